@@ -1,0 +1,50 @@
+"""tailscaled's serve config. Others write it too, so we write when our plan changes and never to undo theirs."""
+
+from containerboot import log
+from containerboot.model.errors import Refused
+from containerboot.model.serve import ServeConfig
+from containerboot.model.snapshot import ServePlan, Snapshot
+from containerboot.plan.serve import plan_serve, stepping_stone
+from containerboot.reconcile import Applier
+from containerboot.runtime import Runtime
+
+
+class ServeApplier(Applier[ServePlan]):
+    name = "serve"
+    failure = "The serve config is not applied yet"
+    longest_retry_seconds = 10
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def plan(self, snapshot: Snapshot) -> ServePlan | None:
+        return plan_serve(snapshot)
+
+    async def apply(self, wanted: ServePlan, done: ServePlan | None) -> None:
+        if wanted.config is not None:
+            try:
+                await self._replace(wanted.config)
+            except Refused as error:
+                fix = 'Set "Locked": false in the config file' if "locked" in str(error) else "Correct it"
+                raise Refused(f"tailscaled refused TS_SERVE_CONFIG: {error}. {fix}; the last good one stays.") from None
+            if wanted.config.document:
+                log.info("Serve config applied")
+        self._runtime.troubles.set("https", wanted.declined)
+        self._runtime.store.update(serve=wanted)
+
+    async def _replace(self, config: ServeConfig) -> None:
+        """In one step where tailscaled allows it: an advertised Service must never meet an empty config."""
+        api = self._runtime.api
+        try:
+            await api.set_serve_config(config)
+        except Refused:
+            stored = await api.serve_config()
+            stone = stepping_stone(stored, config)
+            if stone is None:
+                raise
+            await api.set_serve_config(stone)
+            try:
+                await api.set_serve_config(config)
+            except Refused:
+                await api.set_serve_config(stored)
+                raise

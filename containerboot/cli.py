@@ -1,0 +1,69 @@
+"""The command line. Each command imports its own code, so `health` stays quick."""
+
+import sys
+
+import click
+
+from containerboot import __version__
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """An entrypoint for Tailscale container images.
+
+    With no arguments it starts tailscaled, logs in, and keeps forwarding, serve config and the state Secret in step
+    with its TS_* environment variables. Given any other program, such as `tailscaled` or `sh -c ...`, it runs that.
+    """
+
+
+@cli.command()
+@as_json
+def check(as_json: bool) -> None:
+    """Validate settings and files, and show what would follow.
+
+    It changes nothing, and needs no root, tailscaled or cluster. Exit 0 if all is valid, 1 if not.
+    """
+    from containerboot.commands import check
+
+    sys.exit(check.run(as_json=as_json))
+
+
+@cli.command()
+@as_json
+@click.option("--all", "everything", is_flag=True, help="Do not shorten long lists.")
+def status(as_json: bool, everything: bool) -> None:
+    """Show what the running entrypoint is doing.
+
+    Exit 0 if it is ready, 1 if something is waiting, 3 if it is not running.
+    """
+    from containerboot.commands import status
+
+    sys.exit(status.run(as_json=as_json, everything=everything))
+
+
+@cli.command()
+@as_json
+def doctor(as_json: bool) -> None:
+    """Test what this mode needs, and say how to fix it.
+
+    Exit 0 if no test fails, 1 if one does.
+    """
+    from containerboot.commands import doctor
+
+    sys.exit(doctor.run(as_json=as_json))
+
+
+@cli.command()
+@as_json
+@click.option("--ready", is_flag=True, help="Ask what /readyz asks, not what /healthz does.")
+def health(as_json: bool, ready: bool) -> None:
+    """Say whether the node is healthy, for a HEALTHCHECK.
+
+    It needs no port. Exit 0 if healthy, 1 if not.
+    """
+    from containerboot.commands import health
+
+    sys.exit(health.run(as_json=as_json, ready=ready))

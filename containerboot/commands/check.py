@@ -1,0 +1,104 @@
+"""`containerboot check`: the real parsers and planners, run on a stand-in tailnet."""
+
+import os
+import shlex
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from containerboot import inputs, log
+from containerboot.commands.mounted import Mounted
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
+from containerboot.model.addresses import FAMILIES, host_prefix, parse_address
+from containerboot.model.errors import Fatal
+from containerboot.model.settings import Settings
+from containerboot.model.snapshot import FirewallPlan, Snapshot
+from containerboot.model.syntax import iptables_listing, nft_script
+from containerboot.model.tailnet import Dns, Node, Peer, State, Tailnet
+from containerboot.plan.argv import cli_argv, daemon_argv, plan_prefs
+from containerboot.plan.host import describe_mode, describe_state, forwarding_needs
+from containerboot.plan.rules import plan_firewall
+from containerboot.system.host import FORWARDING
+
+# Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
+OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))
+NAMED = (parse_address("192.0.2.2"), parse_address("2001:db8::2"))
+STAND_INS = f"{' and '.join(OWN)} stand for this node's addresses, {' and '.join(NAMED)} for a name's."
+
+
+class Verdict(Struct):
+    ok: bool = False
+    problems: list[str] = []
+    warnings: list[str] = []
+    mode: str = ""
+    state: str = ""
+    commands: list[list[str]] = []
+    sysctls: list[str] = []
+    rules: list[str] = []
+    serve: object = None
+
+
+def run(*, as_json: bool) -> int:
+    verdict = Verdict()
+    try:
+        _examine(inputs.load_settings(os.environ), verdict)
+    except Fatal as error:
+        verdict.problems += error.args
+    verdict.ok = not verdict.problems
+    verdict.problems, verdict.warnings = [*map(log.clean, verdict.problems)], [*map(log.clean, verdict.warnings)]
+    verdict.commands = [[*map(log.clean, argv)] for argv in verdict.commands]
+    verdict.mode, verdict.state = log.clean(verdict.mode), log.clean(verdict.state)
+    if as_json:
+        print_json(verdict)
+    else:
+        _print(verdict)
+    return 0 if verdict.ok else 1
+
+
+def _examine(settings: Settings, verdict: Verdict) -> None:
+    mounted = Mounted(settings)
+    verdict.problems += mounted.problems
+    verdict.warnings += [*settings.warnings, *mounted.warnings]
+    verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
+    verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
+    verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings))]
+    verdict.serve = mounted.snapshot.serve_file and mounted.snapshot.serve_file.document
+    plan = plan_firewall(settings, set(FAMILIES), _with_stand_ins(settings, mounted.snapshot))
+    if settings.has_rules and isinstance(plan, FirewallPlan):
+        verdict.problems += plan.problems.values()
+        verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
+
+
+def _login_commands(settings: Settings) -> list[list[str]]:
+    if settings.config_dir:
+        return []
+    plan = plan_prefs(settings.login, {})
+    secrets = {
+        flag: f"file:{credential.path}" if credential.cli_reads_path else f"file:<{credential.source}>"
+        for flag, credential in settings.login.credentials.items()
+    }
+    return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]
+
+
+def _with_stand_ins(settings: Settings, snapshot: Snapshot) -> Snapshot:
+    names = [service.target.fqdn for service in snapshot.egress.good.values()] if snapshot.egress else []
+    prefixes = tuple(map(host_prefix, NAMED))
+    peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
+    tailnet = Tailnet(State.Running, Node("", "", OWN), peers, Dns())
+    return replace(snapshot, tailnet=tailnet, backends=frozenset(NAMED) if settings.dest_dns_name else None)
+
+
+def _print(verdict: Verdict) -> None:
+    if verdict.mode:
+        print_row("Mode", verdict.mode)
+        print_row("State", verdict.state)
+    for label, argv in zip(("Daemon", "First login", "Later starts"), verdict.commands, strict=False):
+        print_row(label, shlex.join(argv))
+    print_rows("Sysctls", verdict.sysctls)
+    print_rows("Rules", verdict.rules and [*verdict.rules, f"({STAND_INS})"])
+    for warning in verdict.warnings:
+        print_row("Warning", warning, DOUBTFUL)
+    for problem in verdict.problems:
+        print_row("Problem", problem, BAD)
+    if verdict.ok:
+        print_row("Result", "the settings are valid", GOOD)

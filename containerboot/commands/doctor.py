@@ -1,0 +1,164 @@
+"""`containerboot doctor`: test what this mode needs. It changes nothing."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from containerboot import inputs, log, preflight
+from containerboot.commands.backends import examine_backends
+from containerboot.commands.findings import FAIL, OK, WARN, Finding
+from containerboot.commands.mounted import Mounted
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
+from containerboot.commands.running import fetch_report
+from containerboot.firewall_choice import choose_firewall
+from containerboot.model.addresses import family
+from containerboot.model.errors import Fatal, Problem, Refused, Transient
+from containerboot.model.report import Report
+from containerboot.model.settings import Settings
+from containerboot.plan.host import describe_state, forwarding_needs
+from containerboot.system import host, network, programs
+
+# The tunnel's 1280 bytes, plus WireGuard's 32, UDP's 8 and IPv4's 20.
+LEAST_MTU = 1340
+_COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
+
+
+def run(*, as_json: bool) -> int:
+    findings = [Finding(each.test, each.result, log.clean(each.detail)) for each in _examine()]
+    ok = all(finding.result != FAIL for finding in findings)
+    if as_json:
+        print_json({"ok": ok, "findings": findings})
+    else:
+        for finding in findings:
+            print_row(finding.test, f"{finding.result:<6}{finding.detail}", _COLOURS[finding.result])
+    return 0 if ok else 1
+
+
+def _examine() -> Iterator[Finding]:
+    try:
+        settings = inputs.load_settings(os.environ)
+    except Fatal as error:
+        yield from (Finding("settings", FAIL, reason) for reason in error.args)
+        return
+    try:
+        report = fetch_report()
+    except Transient:
+        report = None
+    mounted = Mounted(settings)
+    problems = [*mounted.problems, *preflight.missing_programs()]
+    warnings = [each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning()]
+    yield from [Finding("settings", FAIL, problem) for problem in problems] or [Finding("settings", OK, "valid")]
+    yield from (Finding("settings", WARN, warning) for warning in warnings)
+    if not settings.userspace:
+        yield _attempt("tun", lambda: f"{host.TUN} {'opens' if host.check_tun() else 'will be made at start'}")
+        yield _attempt("capabilities", lambda: _capabilities(settings))
+        yield from _sysctls(settings, report)
+        yield _attempt("firewall", lambda: _firewall(settings, report))
+    yield from _route()
+    if settings.state_secret:
+        yield from asyncio.run(_rbac(settings))
+    yield _attempt("state", lambda: _state(settings))
+    yield from examine_backends(settings, mounted.snapshot, report)
+
+
+def _attempt(test: str, attempt: Callable[[], str]) -> Finding:
+    try:
+        return Finding(test, OK, attempt())
+    except Problem as error:
+        return Finding(test, FAIL, str(error))
+
+
+def _capabilities(settings: Settings) -> str:
+    host.check_net_admin()
+    if settings.firewall_mode == "iptables" and not host.has_capability(host.NET_RAW):
+        raise Refused("iptables needs the NET_RAW capability. Add it, or set TS_DEBUG_FIREWALL_MODE=nftables.")
+    return "NET_ADMIN is granted"
+
+
+def _sysctls(settings: Settings, report: Report | None) -> Iterator[Finding]:
+    set_at_start = forwarding_needs(settings)
+    in_rules = {family(rule.to) for rule in report.rules.forwards} if report and report.rules else set()
+    for_groups = {family(address) for address in settings.pod_ips} if settings.has_rules else set()
+
+    def examine(needed: int) -> str:
+        name = host.FORWARDING[needed]
+        if host.check_forwarding(needed):
+            return f"{name} is 1"
+        if report is None and needed in set_at_start:
+            return f"{name} will be set at start"
+        raise Refused(
+            f"{name} is not 1, so nothing is forwarded. Run `sysctl -w {name}=1`, and set it for the container."
+        )
+
+    for needed in sorted({*set_at_start, *for_groups} or in_rules):
+        yield _attempt("sysctls", partial(examine, needed))
+
+
+def _firewall(settings: Settings, report: Report | None) -> str:
+    firewall = choose_firewall(settings)
+    if report and report.firewall == firewall.other.name:
+        firewall = choose_firewall(settings._replace(firewall_mode=report.firewall))
+    name = firewall.backend.name
+    if name == "iptables" and "legacy" not in programs.run(["iptables", "--version"]):
+        raise Refused(
+            "tailscaled runs `iptables`, which here is not the legacy one, so its rules and ours would be in different"
+            " backends. Run `update-alternatives --set iptables /usr/sbin/iptables-legacy`, or set"
+            " TS_DEBUG_FIREWALL_MODE=nftables."
+        )
+    if report and report.rules and report.rules.forwards and not firewall.backend.holds(report.rules):
+        raise Refused(f"Some of our {name} rules are missing. They are put back within 15 s: find what removes them.")
+    return f"{name} works"
+
+
+def _route() -> Iterator[Finding]:
+    link = network.default_link()
+    if link is None:
+        fix = "Attach the container to a network that has a gateway."
+        yield Finding("route", FAIL, f"There is no default route, so the control server cannot be reached. {fix}")
+        return
+    yield Finding("route", OK, f"the default route is by {link.name}")
+    if link.mtu < LEAST_MTU:
+        fix = f"Raise the network's MTU to {LEAST_MTU} or more ({LEAST_MTU + 20} for IPv6)."
+        yield Finding("mtu", FAIL, f"{link.name} has MTU {link.mtu}, too small for a full tunnel packet. {fix}")
+    else:
+        yield Finding("mtu", OK, f"{link.name} has MTU {link.mtu}")
+
+
+async def _rbac(settings: Settings) -> list[Finding]:
+    from containerboot.state_secret import StateSecret
+
+    try:
+        secret = StateSecret(settings)
+        await secret.choose_address()
+        await secret.check_access()
+        may_create_events = await secret.allowed("create", "events")
+    except Transient as error:
+        return [
+            Finding("rbac", FAIL, f"Permissions are unknown: {error}. Check the Pod's network policy and its token.")
+        ]
+    except Fatal as error:
+        return [Finding("rbac", FAIL, str(error))]
+    findings = [Finding("rbac", OK, f"Secret {secret.name} can be read, updated and patched")]
+    if not secret.writable:
+        findings = [Finding("rbac", FAIL, f"{secret.denial(['patch'])} Without it the node cannot report itself.")]
+    if not may_create_events:
+        findings.append(
+            Finding("rbac", WARN, "Lasting trouble cannot become an Event. Add create on events to the Role.")
+        )
+    return findings
+
+
+def _state(settings: Settings) -> str:
+    if problems := list(preflight.path_problems(settings)):
+        raise Refused(" ".join(problems))
+    if settings.state_is_in_memory:
+        raise Refused(inputs.memory_state_warning())
+    if settings.state_dir and not settings.kube_secret:
+        mount_point, kind = host.mount_of(settings.state_dir)
+        if mount_point == "/" or kind in ("tmpfs", "ramfs"):
+            raise Refused(
+                f"TS_STATE_DIR={settings.state_dir} is not on a volume, so the device is lost with the container."
+                " Mount a volume there."
+            )
+    return f"kept in {describe_state(settings)}"

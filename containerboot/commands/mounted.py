@@ -1,0 +1,69 @@
+"""The files that the settings name, read once, for `check` and `doctor`."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from containerboot import inputs
+from containerboot.model.errors import Fatal, Refused
+from containerboot.model.serve import likely_mistakes, parse_serve
+from containerboot.model.services import parse_egress, parse_ingress
+from containerboot.model.settings import Settings
+from containerboot.model.snapshot import Snapshot
+from containerboot.preflight import collect
+from containerboot.system import daemon, files
+
+T = TypeVar("T")
+NEWEST_KNOWN_CAPABILITY = 142
+
+
+class Mounted:
+    def __init__(self, settings: Settings) -> None:
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        (self.warnings if settings.login.once else self.problems).extend(inputs.credential_problems(settings))
+        self.config_path = ""
+        config = None
+        if settings.config_dir:
+            with collect(self.problems):
+                self.config_path = inputs.choose_daemon_config(settings, self._capability())
+                config = inputs.read_daemon_config(self.config_path)
+        serve = None
+        if settings.serve_config_is_inline:
+            with collect(self.problems, "TS_SERVE_CONFIG cannot be used: "):
+                serve = parse_serve(os.fsencode(settings.serve_config))
+        else:
+            serve = self._read("TS_SERVE_CONFIG", settings.serve_config, parse_serve)
+        if serve:
+            self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(serve)]
+        if serve and config and config.locked:
+            self.problems.append(
+                f'TS_SERVE_CONFIG cannot be applied while {self.config_path} is locked. Add "Locked": false.'
+            )
+        self.snapshot = Snapshot(
+            daemon_config=config,
+            serve_file=serve,
+            ingress=self._read("TS_INGRESS_PROXIES_CONFIG_PATH", settings.ingress_path, parse_ingress),
+            egress=self._read("TS_EGRESS_PROXIES_CONFIG_PATH", settings.egress_path, parse_egress),
+        )
+
+    def _capability(self) -> int:
+        try:
+            return daemon.capability_version()
+        except Fatal:
+            self.warnings.append(
+                f"tailscale is not here, so its capability version is taken as {NEWEST_KNOWN_CAPABILITY}."
+            )
+            return NEWEST_KNOWN_CAPABILITY
+
+    def _read(self, setting: str, path: str, parse: Callable[[bytes], T]) -> T | None:
+        if not path:
+            return None
+        try:
+            raw = files.read_file(path)
+            if raw is None:
+                self.warnings.append(f"{setting}: {path} counts as empty for now: {files.why_absent(path)}.")
+            return parse(raw or b"")
+        except Refused as error:
+            self.problems.append(f"{setting}: {path} cannot be used: {error}. Correct the file.")
+            return None

@@ -1,0 +1,31 @@
+"""Asking the entrypoint that runs in this container for its report."""
+
+import os
+import socket
+
+import msgspec
+
+from containerboot.model.errors import Transient
+from containerboot.model.report import Report, report_socket
+from containerboot.model.settings import socket_path
+
+TIMEOUT_SECONDS = 5
+
+
+def fetch_report() -> Report:
+    path = report_socket(socket_path(os.environ))
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(TIMEOUT_SECONDS)
+            connection.connect(path)
+            with connection.makefile("rb") as answer:
+                return msgspec.json.decode(answer.read(), type=Report)
+    except PermissionError:
+        raise Transient(f"{path} belongs to another user. Run this as the user that the container runs as.") from None
+    except TimeoutError:
+        raise Transient(f"containerboot did not answer in {TIMEOUT_SECONDS} s. Read the container's log.") from None
+    except (OSError, msgspec.DecodeError):
+        raise Transient(
+            f"containerboot is not running here: nothing answers on {path}."
+            " Run this inside its container, with the same TS_SOCKET."
+        ) from None

@@ -1,0 +1,1 @@
+"""What the entrypoint answers over HTTP and on its report socket."""

@@ -1,0 +1,1 @@
+"""Loops that bring facts from outside into the Store."""

@@ -1,0 +1,1 @@
+"""One outside thing per module, with no policy. Library errors stop here."""

@@ -1,0 +1,36 @@
+"""Packet counters of our forwards, read independently of the program that wrote the rules. Never in the supervisor."""
+
+from collections.abc import Iterator
+
+from containerboot.model.addresses import FAMILIES, family
+from containerboot.model.errors import Transient
+from containerboot.model.ruleset import Ruleset
+from containerboot.model.syntax import iptables_chain
+from containerboot.system.netfilter import Nftables
+
+
+def packet_counts(backend: str, rules: Ruleset) -> list[int | None]:
+    """One for each forward. None where the kernel cannot be read or does not hold these rules."""
+    if backend == Nftables.name:
+        try:
+            counts = Nftables().packet_counts(rules.tunnel)
+        except Transient:
+            counts = []
+        return list(_if_complete(counts, len(rules.forwards)))
+    sizes = {each: sum(family(rule.to) == each for rule in rules.forwards) for each in FAMILIES}
+    by_family = {each: _if_complete(_legacy_counts(each, rules.tunnel), size) for each, size in sizes.items() if size}
+    return [next(by_family[family(rule.to)]) for rule in rules.forwards]
+
+
+def _if_complete(counts: list[int], size: int) -> Iterator[int | None]:
+    return iter(counts) if len(counts) == size else iter([None] * size)
+
+
+def _legacy_counts(each: int, tunnel: str) -> list[int]:
+    try:
+        import iptc
+
+        table = (iptc.Table if each == 4 else iptc.Table6)("nat", autocommit=False)
+        return [rule.get_counters()[0] for rule in iptc.Chain(table, iptables_chain("PREROUTING", tunnel)).rules]
+    except Exception:  # An optional extra, whose import alone fails in many ways when its C libraries are missing.
+        return []
