@@ -1,0 +1,59 @@
+"""Fixtures. A lab that cannot start fails its tests: nothing is skipped."""
+
+from contextlib import ExitStack, closing
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests.lab import parts
+from tests.lab.cluster import Cluster
+from tests.lab.lab import Lab
+from tests.lab.world import World
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def world():
+    parts.system_tools()
+    with closing(World()) as world:
+        yield world
+
+
+@pytest.fixture(scope="session")
+def get_cluster(world):
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(closing(Cluster(world))))
+
+
+@pytest.fixture
+def lab(world, get_cluster):
+    with closing(Lab(world, get_cluster)) as lab:
+        yield lab
+
+
+@pytest.fixture(params=parts.VERSIONS)
+def version(request):
+    return request.param
+
+
+@pytest.fixture(params=[(parts.OLD, "iptables"), (parts.NEW, "nftables")], ids="-".join)
+def stack(request):
+    """Each daemon and each backend once, for tests in which the two do not interact."""
+    return request.param
+
+
+@pytest.fixture(params=["iptables", "nftables"])
+def firewall(request):
+    return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    lab = getattr(item, "funcargs", {}).get("lab")
+    if report.failed and lab:
+        report.sections += lab.logs()
+    return report

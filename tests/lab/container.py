@@ -1,0 +1,198 @@
+"""A container: new mount and PID namespaces in a Pod's network, with its own /tmp, /run, /dev and /etc."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.lab import parts, traffic
+from tests.lab.world import end
+from tests.support.waiting import eventually
+
+OURS = str(Path(sys.executable).parent / "containerboot")
+STARTED = "Startup complete, waiting for shutdown signal"
+_DEVICES = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9)}
+_NEEDED = (parts.CHECKOUT, parts.CACHE, Path(sys.prefix), Path(sys.base_prefix))
+
+
+def _cover(directory, mode):
+    """Lay an empty directory over one of the machine's, keeping what the entrypoint runs from."""
+    lines = ["mkdir /run/cover", f"mount -t tmpfs -o mode={mode} none /run/cover"]
+    for path in sorted(path for path in _NEEDED if path.is_relative_to(directory)):
+        place = shlex.quote(f"/run/cover/{path.relative_to(directory)}")
+        lines += [f"mkdir -p {place}", f"mount --rbind {shlex.quote(str(path))} {place}"]
+    return [*lines, f"mount --move /run/cover {directory}", "rmdir /run/cover"]
+
+
+def _set_up(pod, mounts, termination_log):
+    lines = [
+        "set -e; umask 022",
+        "mount -t tmpfs -o mode=755 none /run; mount -t tmpfs -o mode=755 none /var/lib",
+        *_cover("/tmp", 1777),
+        *_cover("/root", 755),
+        "mount -t tmpfs -o mode=755 none /dev",
+        *(f"mknod -m 666 /dev/{name} c {major} {minor}" for name, (major, minor) in _DEVICES.items()),
+        "mkdir /run/etc /run/etc/upper /run/etc/work",
+        "mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work none /etc",
+        "rm -f /etc/hosts /etc/resolv.conf; echo 'nameserver 127.0.0.1' >/etc/resolv.conf",
+        f"hostname {pod.name}",
+    ]
+    for target, source in {"/etc/hosts": pod.hosts, "/dev/termination-log": termination_log, **mounts}.items():
+        make = f"mkdir -p {target}" if Path(source).is_dir() else f"mkdir -p {Path(target).parent}; touch {target}"
+        lines += [make, f"mount --bind {source} {target}"]
+    return lines
+
+
+class Container:
+    def __init__(self, pod, command, env, *, mounts=None, prepare="", wrap=(), hold=False):
+        """`prepare` is shell to run first, and `wrap` a command such as setpriv. `hold` waits for `release`."""
+        self.pod, self.env, self._wrap = pod, env, list(wrap)
+        number = pod.world.number()
+        self.log_path = pod.directory / f"container-{number}.log"
+        self.termination_log = pod.directory / f"termination-{number}"
+        self.termination_log.touch()
+        script = "\n".join(
+            [
+                *_set_up(pod, mounts or {}, self.termination_log),
+                prepare,
+                'cd /; echo ready; read -r _; exec "$@" >&2 </dev/null',
+            ]
+        )
+        namespaces = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        with open(self.log_path, "wb") as log:
+            self.process = subprocess.Popen(
+                [*pod.enter(), *namespaces, "sh", "-c", script, "sh", *map(str, [*self._wrap, *command])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=env,
+            )
+        with self.process.stdout as output:
+            assert output.readline() == b"ready\n", self.log
+        self.init = psutil.Process(self.process.pid).children()[0].children()[0]
+        if not hold:
+            self.release()
+
+    def release(self):
+        with self.process.stdin as gate:
+            gate.write(b"\n")
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    @property
+    def own_lines(self):
+        return [line for line in self.log.splitlines() if line.startswith("boot: ")]
+
+    @property
+    def last_line(self):
+        return self.log.splitlines()[-1]
+
+    @property
+    def is_running(self):
+        return self.process.poll() is None
+
+    def await_log(self, text, timeout=45, *, times=1):
+        def has_text():
+            running = self.is_running
+            found = self.log.count(text) >= times
+            if not (found or running):
+                raise RuntimeError(f"the container ended without logging {text!r}:\n{self.log[-3000:]}")
+            return found
+
+        eventually(has_text, timeout)
+        return self
+
+    def await_started(self, timeout=45):
+        return self.await_log(STARTED, timeout)
+
+    def wait(self, timeout=45):
+        return self.process.wait(timeout)
+
+    def signal(self, number=signal.SIGTERM):
+        with suppress(psutil.NoSuchProcess):
+            self.init.send_signal(number)
+
+    def stop(self):
+        self.signal()
+        return self.wait()
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        end(self.process)
+
+    def processes(self):
+        return [self.init, *self.init.children(recursive=True)]
+
+    @property
+    def daemon(self):
+        def find():
+            with suppress(psutil.NoSuchProcess):
+                return next((each for each in self.processes() if each.name() == "tailscaled"), None)
+
+        return eventually(find)
+
+    @property
+    def supervisor(self):
+        return self.daemon.parent()
+
+    def path(self, inside):
+        return Path(f"/proc/{self.init.pid}/root{inside}")
+
+    def exec(self, *argv, env=None):
+        enter = ["nsenter", f"--target={self.init.pid}", "--mount", "--net", "--pid", "--uts"]
+        command = [*enter, *self._wrap, *map(str, argv)]
+        return subprocess.run(command, env=self.env | (env or {}), capture_output=True, text=True, timeout=60)
+
+    def tailscale(self, *argv):
+        done = self.exec("tailscale", f"--socket={self.env.get('TS_SOCKET', '/tmp/tailscaled.sock')}", *argv)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def status(self):
+        return json.loads(self.exec(OURS, "status", "--json").stdout)
+
+    def localapi(self, path, method="GET", body=None):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(40)
+            connection.connect(os.fspath(self.path(self.env.get("TS_SOCKET", "/tmp/tailscaled.sock"))))
+            sent = None if body is None else json.dumps(body)
+            reply = traffic.exchange(
+                connection, method, f"/localapi/v0/{path}", sent, {"Host": "local-tailscaled.sock"}
+            )
+        assert reply.status == 200, reply.text
+        return json.loads(reply.body or "null")
+
+    @property
+    def prefs(self):
+        return self.localapi("prefs")
+
+    @property
+    def advertised(self):
+        return sorted(self.prefs["AdvertiseServices"] or [])
+
+    @property
+    def serve_config(self):
+        return self.localapi("serve-config") or {}
+
+    def get(self, path, port=9002):
+        return traffic.request(self.pod.world, self.pod.ipv4, port, path)
+
+    def await_ready(self, timeout=45):
+        def is_ready():
+            reply = self.get("/readyz")
+            assert reply.status == 200, reply.text
+            return True
+
+        eventually(is_ready, timeout)
+        return self

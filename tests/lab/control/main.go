@@ -1,0 +1,68 @@
+// The lab's control server: Tailscale's test server, a relay, and routes that let tests steer the tailnet.
+package main
+
+import (
+	"flag"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+	"testing"
+
+	"tailscale.com/tailcfg"
+	"tailscale.com/tstest/integration"
+	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/types/logger"
+)
+
+const domain = "lab.ts.net"
+
+// outsideTests is the little of testing.TB that the relay uses.
+type outsideTests struct{ testing.TB }
+
+func (outsideTests) Helper()             {}
+func (outsideTests) Cleanup(func())      {}
+func (outsideTests) Logf(string, ...any) {}
+func (outsideTests) Fatal(args ...any)   { log.Fatal(args...) }
+
+type lab struct {
+	control *testcontrol.Server
+
+	mu          sync.Mutex
+	hijacked    []net.Conn
+	services    map[string]map[string]any
+	certDomains []string
+	records     []tailcfg.DNSRecord
+	apiCalls    []string
+}
+
+func main() {
+	listen := flag.String("listen", "", "IP:port")
+	flag.Parse()
+	host, _, err := net.SplitHostPort(*listen)
+	if err != nil {
+		log.Fatal(err)
+	}
+	l := &lab{services: map[string]map[string]any{}, control: &testcontrol.Server{
+		Logf:            logger.Discard,
+		ExplicitBaseURL: "http://" + *listen,
+		DERPMap:         integration.RunDERPAndSTUN(outsideTests{}, logger.Discard, host),
+		MagicDNSDomain:  domain,
+		DNSConfig:       &tailcfg.DNSConfig{},
+		AllOnline:       true,
+	}}
+	mux := http.NewServeMux()
+	for _, path := range []string{"/key", "/ts2021", "/machine/", "/generate_204"} {
+		mux.Handle(path, l.control)
+	}
+	l.addSteering(mux)
+	l.addAdminAPI(mux)
+	server := &http.Server{Addr: *listen, Handler: mux, ConnState: func(conn net.Conn, state http.ConnState) {
+		if state == http.StateHijacked {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.hijacked = append(l.hijacked, conn)
+		}
+	}}
+	log.Fatal(server.ListenAndServe())
+}

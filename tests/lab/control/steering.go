@@ -1,0 +1,154 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/key"
+)
+
+// route serves POST /lab/<name>: JSON in, JSON out, one call at a time.
+func route[In any](l *lab, mux *http.ServeMux, name string, handle func(In) any) {
+	mux.HandleFunc("POST /lab/"+name, func(w http.ResponseWriter, r *http.Request) {
+		var in In
+		if err := json.NewDecoder(r.Body).Decode(&in); err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		json.NewEncoder(w).Encode(handle(in))
+	})
+}
+
+func (l *lab) node(id tailcfg.NodeID) *tailcfg.Node {
+	nodes := l.control.AllNodes()
+	return nodes[slices.IndexFunc(nodes, func(n *tailcfg.Node) bool { return n.ID == id })]
+}
+
+// publish sends every node a whole new map.
+func (l *lab) publish() {
+	if l.control.DNSConfig != nil {
+		l.control.DNSConfig = &tailcfg.DNSConfig{CertDomains: l.certDomains, ExtraRecords: l.records}
+	}
+	l.control.SetMasqueradeAddresses(nil)
+}
+
+type peer struct {
+	ID        tailcfg.NodeID
+	Name      string
+	Addresses []netip.Prefix
+	Routes    []netip.Prefix
+}
+
+func (l *lab) addSteering(mux *http.ServeMux) {
+	c := l.control
+	peerKeys := map[tailcfg.NodeID]key.NodePublic{}
+	mapOnly := func(p peer) *tailcfg.Node {
+		if _, known := peerKeys[p.ID]; !known {
+			peerKeys[p.ID] = key.NewNode().Public()
+		}
+		info := &tailcfg.Hostinfo{Hostname: p.Name, OS: "linux", IPNVersion: "1.94.2"}
+		return &tailcfg.Node{
+			ID: p.ID, StableID: tailcfg.StableNodeID(fmt.Sprint("PEER", p.ID)), Name: p.Name + "." + domain + ".",
+			User: 1, Key: peerKeys[p.ID], DiscoKey: key.NewDisco().Public(), HomeDERP: 1, MachineAuthorized: true,
+			Addresses: p.Addresses, AllowedIPs: slices.Concat(p.Addresses, p.Routes), Hostinfo: info.View(),
+		}
+	}
+
+	route(l, mux, "devices", func(struct{}) any {
+		return slices.DeleteFunc(c.AllNodes(), func(n *tailcfg.Node) bool { return n.Machine.IsZero() })
+	})
+	route(l, mux, "policy", func(in struct {
+		AuthKey                        string
+		Interactive, Approval, NoHTTPS bool
+	}) any {
+		c.RequireAuthKey, c.RequireAuth, c.RequireMachineAuth = in.AuthKey, in.Interactive, in.Approval
+		c.DNSConfig = &tailcfg.DNSConfig{}
+		if in.NoHTTPS {
+			c.DNSConfig = nil
+		}
+		l.publish()
+		return nil
+	})
+	route(l, mux, "complete-login", func(url string) any { return c.CompleteAuth(url) })
+	route(l, mux, "edit", func(in struct {
+		ID                tailcfg.NodeID
+		Name              string
+		Expired, Approved *bool
+		Deleted           bool
+	}) any {
+		n := l.node(in.ID)
+		if in.Name != "" {
+			n.Name = in.Name + "." + domain + "."
+		}
+		if in.Approved != nil {
+			n.MachineAuthorized = *in.Approved
+		}
+		if in.Expired != nil {
+			n.KeyExpiry = time.Time{}
+			if *in.Expired {
+				n.KeyExpiry = time.Unix(1, 0)
+			}
+		}
+		if in.Deleted { // The test server cannot forget a node, but refuses the map to another machine.
+			n.Machine = key.MachinePublic{}
+		}
+		c.UpdateNode(n)
+		if in.Deleted {
+			for _, conn := range l.hijacked {
+				conn.Close()
+			}
+		}
+		l.publish()
+		return nil
+	})
+	route(l, mux, "peers", func(peers []peer) any {
+		for _, p := range peers {
+			c.UpdateNode(mapOnly(p))
+		}
+		return nil
+	})
+	route(l, mux, "routes", func(in struct {
+		ID       tailcfg.NodeID
+		Routes   []netip.Prefix
+		Services map[string][]netip.Addr
+	}) any {
+		k := l.node(in.ID).Key
+		hosted, _ := json.Marshal(in.Services)
+		if len(in.Services) > 0 {
+			c.SetNodeCapMap(k, tailcfg.NodeCapMap{tailcfg.NodeAttrServiceHost: {tailcfg.RawMessage(hosted)}})
+		}
+		c.SetSubnetRoutes(k, in.Routes)
+		l.publish()
+		return nil
+	})
+	route(l, mux, "dns", func(in tailcfg.DNSConfig) any {
+		l.certDomains, l.records = in.CertDomains, in.ExtraRecords
+		l.publish()
+		return nil
+	})
+	// After a delta, the test server sends that node no more whole maps.
+	route(l, mux, "delta", func(in struct {
+		To        tailcfg.NodeID
+		Changed   []peer
+		Removed   []tailcfg.NodeID
+		Addresses []netip.Prefix
+	}) any {
+		n := l.node(in.To)
+		delta := &tailcfg.MapResponse{PeersRemoved: in.Removed}
+		for _, p := range in.Changed {
+			delta.PeersChanged = append(delta.PeersChanged, mapOnly(p))
+		}
+		if in.Addresses != nil {
+			n.Addresses, n.AllowedIPs, delta.Node = in.Addresses, in.Addresses, n
+		}
+		return c.AddRawMapResponse(n.Key, delta)
+	})
+	route(l, mux, "api-calls", func(struct{}) any { return l.apiCalls })
+}

@@ -1,0 +1,173 @@
+"""The lab's real parts, built or installed once into a cache outside the checkout.
+
+Run as `python -m tests.lab.parts`. It needs only the standard library.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+OLD, NEW = VERSIONS = ("1.94.2", "1.102.5")
+PEBBLE = "v2.10.3"
+CHECKOUT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("CONTAINERBOOT_LAB_CACHE") or Path.home() / ".cache/containerboot-lab")
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+DEBIAN_PACKAGES = {
+    "conntrack": "conntrack",
+    "ethtool": "ethtool",
+    "git": "git",
+    "ip": "iproute2",
+    "iptables-legacy": "iptables",
+    "nft": "nftables",
+    "openssl": "openssl",
+    "setpriv": "util-linux",
+    "sysctl": "procps",
+}
+IMAGE_PACKAGES = {"podman": "podman", "runc": "runc", "mmdebstrap": "mmdebstrap"}
+
+
+class Missing(Exception):
+    """A prerequisite that we cannot install, and how to get it."""
+
+
+def step(what, argv, **options):
+    """Run a long command, and show that it is still going."""
+    print(f"  {what} ", end="", flush=True, file=sys.stderr)
+    started = time.monotonic()
+    process = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    while True:
+        try:
+            output, _ = process.communicate(timeout=10)
+            break
+        except subprocess.TimeoutExpired:
+            print(".", end="", flush=True, file=sys.stderr)
+    print(f" {time.monotonic() - started:.0f} s", file=sys.stderr)
+    if process.returncode:
+        raise Missing(f"{what} failed:\n{output[-4000:]}")
+
+
+@contextmanager
+def _locked(name):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def system_tools(packages=DEBIAN_PACKAGES):
+    if sys.platform != "linux" or os.geteuid() != 0:
+        raise Missing("The lab makes network namespaces, so it needs root on Linux. Run this with sudo, or in a VM.")
+    with _locked("apt"):
+        missing = sorted({package for tool, package in packages.items() if not shutil.which(tool, path=SYSTEM_PATH)})
+        if missing and not shutil.which("apt-get"):
+            raise Missing(f"Install these with your package manager (Debian's names): {' '.join(missing)}")
+        if missing:
+            step("Updating the package lists", ["apt-get", "update"])
+            env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+            step(f"Installing {' '.join(missing)}", ["apt-get", "install", "-y", *missing], env=env)
+
+
+def _conda(name, program, packages, otherwise):
+    directory = CACHE / name
+    with _locked(name):
+        if not (directory / "bin" / program).exists():
+            if not shutil.which("micromamba"):
+                raise Missing(
+                    f"{program} is missing. {otherwise}, or put micromamba on PATH and it is installed for you."
+                )
+            step(f"Installing {name}", ["micromamba", "create", "-y", "-p", directory, "-c", "conda-forge", *packages])
+    return directory / "bin"
+
+
+@cache
+def go():
+    return shutil.which("go") or _conda("go", "go", ["go-nocgo>=1.26"], "Install Go 1.26 or newer") / "go"
+
+
+def _go_build(name, program, what, arguments, cwd=None):
+    """The directory that holds `program`. A build that was cut short leaves nothing there."""
+    directory = CACHE / name
+    with _locked(name):
+        if not (directory / program).exists():
+            staging = CACHE / f"{name}.building"
+            env = os.environ | {"CGO_ENABLED": "0", "GOBIN": str(staging)}
+            step(what, [go(), "install", "-trimpath", *arguments], env=env, cwd=cwd)
+            directory.mkdir(exist_ok=True)
+            for built in sorted(staging.iterdir(), key=lambda path: path.name == program):
+                built.rename(directory / built.name)
+            staging.rmdir()
+    return directory
+
+
+def _tailscale_programs(version, names):
+    stamps = " ".join(f"-X tailscale.com/version.{stamp}Stamp={version}" for stamp in ("long", "short"))
+    packages = [f"tailscale.com/cmd/{name}@v{version}" for name in names]
+    what = f"Building {', '.join(names)} v{version} (minutes, once)"
+    return _go_build(f"tailscale-v{version}", names[0], what, ["-ldflags", stamps, *packages])
+
+
+@cache
+def tailscale(version):
+    """Holds tailscaled, tailscale and, as our peer, Tailscale's own containerboot."""
+    return _tailscale_programs(version, ["tailscaled", "tailscale", "containerboot"])
+
+
+@cache
+def operator():
+    return _tailscale_programs(OLD, ["k8s-operator"]) / "k8s-operator"
+
+
+@cache
+def operator_manifest():
+    argv = [go(), "mod", "download", "-json", f"tailscale.com@v{OLD}"]
+    module = json.loads(subprocess.run(argv, capture_output=True, check=True, cwd="/").stdout)
+    return Path(module["Dir"]) / "cmd/k8s-operator/deploy/manifests/operator.yaml"
+
+
+@cache
+def pebble():
+    package = f"github.com/letsencrypt/pebble/v2/cmd/pebble@{PEBBLE}"
+    return _go_build(f"pebble-{PEBBLE}", "pebble", "Building the test CA", [package]) / "pebble"
+
+
+@cache
+def control():
+    source = Path(__file__).parent / "control"
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(source.iterdir()))).hexdigest()[:12]
+    return _go_build(f"control-{digest}", "control", "Building the control server", ["."], cwd=source) / "control"
+
+
+@cache
+def kubernetes():
+    """Holds kube-apiserver and etcd."""
+    if assets := os.environ.get("KUBEBUILDER_ASSETS"):
+        return Path(assets)
+    otherwise = "Set KUBEBUILDER_ASSETS to a directory with kube-apiserver and etcd"
+    return _conda("kubernetes", "kube-apiserver", ["kubernetes-server=1.34", "etcd"], otherwise)
+
+
+def prepare(*, everything=True):
+    system_tools()
+    kubernetes()
+    for version in VERSIONS if everything else [OLD]:
+        tailscale(version)
+    control()
+    if everything:
+        operator()
+        operator_manifest()
+        pebble()
+
+
+if __name__ == "__main__":
+    try:
+        prepare()
+    except Missing as error:
+        sys.exit(str(error))

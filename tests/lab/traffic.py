@@ -1,0 +1,167 @@
+"""Real packets: a backend that says who it is, and the clients that ask it."""
+
+import hashlib
+import http.client
+import random
+import selectors
+import socket
+import threading
+from contextlib import suppress
+from functools import cache
+from http.server import BaseHTTPRequestHandler
+from typing import NamedTuple
+
+from tests.support.waiting import eventually
+
+PORT = 8080
+
+
+@cache
+def ten_megabytes():
+    return random.Random(0).randbytes(10_000_000)
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+
+def exchange(connection, method, path, body=None, headers=None):
+    client = http.client.HTTPConnection("lab")
+    client.sock = connection
+    try:
+        client.request(method, path, body, headers or {})
+        response = client.getresponse()
+        return Reply(response.status, response.headers, response.read())
+    except http.client.HTTPException as error:
+        raise ConnectionError(repr(error)) from error
+    finally:
+        client.close()
+
+
+def request(network, address, port, path="/", method="GET", body=None, headers=None, timeout=3):
+    return exchange(network.connect(address, port, timeout=timeout), method, path, body, headers)
+
+
+def tcp_name(network, address, port=PORT, host=None):
+    """The name of the backend that answers."""
+    return request(network, address, port, headers=host and {"Host": host}, timeout=2).text
+
+
+def ask(flow):
+    flow.send(b"who?")
+    return flow.recv(100).decode()
+
+
+def udp_flow(network, address, port=PORT):
+    return network.connect(address, port, kind=socket.SOCK_DGRAM, timeout=0.5)
+
+
+def udp_name(network, address, port=PORT):
+    with udp_flow(network, address, port) as flow:
+        return ask(flow)
+
+
+def assert_reaches(network, address, backend, port=PORT):
+    """By TCP and by UDP. The first packets of a new WireGuard session may be lost, so each gets some time."""
+    eventually(lambda: tcp_name(network, address, port) == backend.name, 45)
+    eventually(lambda: udp_name(network, address, port) == backend.name)
+
+
+def assert_carries_ten_megabytes(network, address, port=PORT):
+    blob = ten_megabytes()
+    assert request(network, address, port, "/blob", timeout=30).body == blob
+    assert request(network, address, port, "/", "POST", blob, timeout=30).text == hashlib.sha256(blob).hexdigest()
+
+
+class _Page(BaseHTTPRequestHandler):
+    timeout = 30
+
+    def do_GET(self):
+        self._answer(ten_megabytes() if self.path == "/blob" else self.server.name.encode())
+
+    def do_POST(self):
+        self._answer(hashlib.sha256(self.rfile.read(int(self.headers["Content-Length"]))).hexdigest().encode())
+
+    def _answer(self, body):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Seen-From", self.client_address[0])
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+class Backend:
+    """Answers HTTP and UDP with its name, at each of `addresses` in a network."""
+
+    def __init__(self, network, name, addresses, port=PORT):
+        self.name = name
+        self._selector = selectors.DefaultSelector()
+        for address in addresses:
+            for kind, handle in ((socket.SOCK_STREAM, self._accept), (socket.SOCK_DGRAM, self._echo)):
+                server = network.open_socket(address, kind)
+                server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                server.bind((address, port))
+                if kind == socket.SOCK_STREAM:
+                    server.listen(512)
+                self._selector.register(server, selectors.EVENT_READ, handle)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self):
+        while not self._stop.is_set():
+            for key, _ in self._selector.select(0.1):
+                with suppress(OSError):
+                    key.data(key.fileobj)
+
+    def _accept(self, server):
+        threading.Thread(target=self._page, args=server.accept(), daemon=True).start()
+
+    def _page(self, connection, client):
+        with connection, suppress(OSError):
+            _Page(connection, client, self)
+
+    def _echo(self, server):
+        server.sendto(self.name.encode(), server.recvfrom(100)[1])
+
+    def close(self):
+        self._stop.set()
+        self._thread.join()
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()
+        self._selector.close()
+
+
+class Repeating:
+    """Calls `attempt` in the background, a bounded number of times, and keeps each result or error."""
+
+    def __init__(self, attempt, interval=0.02, most=200_000):
+        self.results, self.errors = [], []
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(attempt, interval, most), daemon=True)
+
+    def _run(self, attempt, interval, most):
+        for _ in range(most):
+            try:
+                self.results.append(attempt())
+            except (OSError, AssertionError) as error:
+                self.errors.append(error)
+            if self._stop.wait(interval):
+                return
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception):
+        self._stop.set()
+        self._thread.join()

@@ -1,0 +1,179 @@
+"""Namespaces of our own: one bridge that routes nowhere, hosts on it, and processes that die with it."""
+
+import ctypes
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.lab.parts import SYSTEM_PATH
+
+BRIDGE4, BRIDGE6 = "10.42.0.1", "fd00:42::1"
+_CLONE_NEWNET = 0x40000000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_SET_UP = f"""
+set -e
+mount -t tmpfs none /run
+mount -t tmpfs none /var/lib
+ip link set lo up
+sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.default.accept_dad=0
+# The bridge is a plain switch, whatever modules the machine has loaded.
+sysctl -qew net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0
+ip link add bridge address 02:00:00:00:00:01 mtu 1500 type bridge
+ip addr add {BRIDGE4}/16 dev bridge
+ip addr add {BRIDGE6}/64 dev bridge nodad
+ip link set bridge up
+echo ready
+cat >/dev/null
+"""
+
+
+def _setns(descriptor):
+    if _libc.setns(descriptor, _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "setns failed")
+
+
+class Network:
+    """A network namespace in the world."""
+
+    def __init__(self, world, namespace_path):
+        self.world = world
+        self._namespace_path = namespace_path
+
+    def enter(self):
+        """The start of a command line that runs here."""
+        return ["nsenter", f"--target={self.world.pid}", "--mount", "--pid", f"--net={self._namespace_path}"]
+
+    def sh(self, script, *, check=True):
+        env = {"PATH": self.world.path}
+        done = subprocess.run([*self.enter(), "sh", "-ec", script], capture_output=True, text=True, env=env, timeout=60)
+        assert not (check and done.returncode), f"{script}: {done.stderr}"
+        return done.stdout
+
+    def spawn(self, argv, log, env=None):
+        with open(log, "ab") as output:
+            return subprocess.Popen(
+                [*self.enter(), *map(str, argv)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={"PATH": self.world.path, "TS_NO_LOGS_NO_SUPPORT": "true", **(env or {})},
+            )
+
+    @contextmanager
+    def inside(self):
+        """Sockets made by this thread meanwhile belong here for good."""
+        with open("/proc/thread-self/ns/net") as home, open(self._namespace_path) as here:
+            _setns(here.fileno())
+            try:
+                yield
+            finally:
+                _setns(home.fileno())
+
+    def open_socket(self, address, kind=socket.SOCK_STREAM):
+        with self.inside():
+            return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
+
+    def connect(self, address, port, *, kind=socket.SOCK_STREAM, timeout=3):
+        connection = self.open_socket(address, kind)
+        try:
+            connection.settimeout(timeout)
+            connection.connect((address, port))
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+
+def end(process):
+    """Kill a process that we started, with all its descendants."""
+    if process.poll() is None:
+        try:
+            for each in reversed(psutil.Process(process.pid).children(recursive=True)):
+                each.kill()
+        except psutil.NoSuchProcess:
+            pass
+        process.kill()
+    process.wait()
+
+
+class World(Network):
+    def __init__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="containerboot-lab-", dir="/var/tmp"))
+        self.directory.chmod(0o755)
+        # As in the image, these two names are the legacy programs.
+        links = self.directory / "bin"
+        links.mkdir()
+        for name in ("iptables", "ip6tables"):
+            (links / name).symlink_to(shutil.which(f"{name}-legacy", path=SYSTEM_PATH))
+        self.path = f"{links}:{SYSTEM_PATH}"
+        # It ends when its input closes, so nothing outlives the tests even if they are killed.
+        self._holder = subprocess.Popen(
+            ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", _SET_UP],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"PATH": self.path},
+        )
+        assert self._holder.stdout.readline() == b"ready\n", "the lab's namespaces cannot be made"
+        self.pid = psutil.Process(self._holder.pid).children()[0].pid
+        super().__init__(self, f"/proc/{self.pid}/ns/net")
+        assert os.stat(self._namespace_path).st_ino != os.stat("/proc/self/ns/net").st_ino
+        self._numbers = itertools.count(2)
+
+    def number(self):
+        return next(self._numbers)
+
+    def close(self):
+        self._holder.communicate(timeout=30)
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    @contextmanager
+    def outage(self, port, *, source=None, verdict="reject with tcp reset"):
+        """Cut a port on the bridge off, for one host or for all but the tests themselves."""
+        table = f"outage{self.number()}"
+        match = f"ip saddr {source.ipv4}" if source else "iifname bridge"
+        chain = f"type filter hook input priority 0; {match} tcp dport {port} {verdict};"
+        self.sh(f"nft 'add table ip {table} {{ chain input {{ {chain} }}; }}'")
+        try:
+            yield
+        finally:
+            self.sh(f"nft delete table ip {table}")
+
+
+class Host(Network):
+    """A machine or a Pod's network: a namespace on a veth, with forwarding off."""
+
+    def __init__(self, world, name):
+        number = world.number()
+        self.name = name
+        self.ipv4, self.ipv6 = f"10.42.{number // 250 + 1}.{number % 250 + 1}", f"fd00:42::{number:x}"
+        self._id = f"host{number}"
+        world.sh(f"""
+            ip netns add {self._id}
+            ip link add {self._id} type veth peer name eth0 netns {self._id}
+            ip link set {self._id} master bridge up
+        """)
+        super().__init__(world, f"/proc/{world.pid}/root/run/netns/{self._id}")
+        self.sh(f"""
+            sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.eth0.accept_dad=0
+            sysctl -qw net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0
+            ip link set lo up
+            ip addr add {self.ipv4}/16 dev eth0
+            ip addr add {self.ipv6}/64 dev eth0 nodad
+            ip link set eth0 up
+            ip route add default via {BRIDGE4}
+            ip -6 route add default via {BRIDGE6}
+        """)
+
+    def address(self, family):
+        return self.ipv4 if family == 4 else self.ipv6
+
+    def close(self):
+        self.world.sh(f"ip link delete {self._id}; ip netns delete {self._id}", check=False)
