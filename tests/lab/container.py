@@ -18,6 +18,7 @@ from tests.support.waiting import eventually
 
 OURS = str(Path(sys.executable).parent / "containerboot")
 STARTED = "Startup complete, waiting for shutdown signal"
+AS_USER_1000 = ["setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "--inh-caps=-all"]
 _DEVICES = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9)}
 _NEEDED = (parts.CHECKOUT, parts.CACHE, Path(sys.prefix), Path(sys.base_prefix))
 
@@ -186,7 +187,8 @@ class Container:
         return self.localapi("serve-config") or {}
 
     def get(self, path, port=9002):
-        return traffic.request(self.pod.world, self.pod.ipv4, port, path)
+        """From inside the Pod, since an egress proxy forwards all that comes from outside."""
+        return traffic.request(self.pod, "127.0.0.1", port, path)
 
     def await_ready(self, timeout=45):
         def is_ready():

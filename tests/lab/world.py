@@ -45,11 +45,11 @@ class Network:
 
     def __init__(self, world, namespace_path):
         self.world = world
-        self._namespace_path = namespace_path
+        self.namespace_path = namespace_path
 
     def enter(self):
         """The start of a command line that runs here."""
-        return ["nsenter", f"--target={self.world.pid}", "--mount", "--pid", f"--net={self._namespace_path}"]
+        return ["nsenter", f"--target={self.world.pid}", "--mount", "--pid", f"--net={self.namespace_path}"]
 
     def sh(self, script, *, check=True):
         env = {"PATH": self.world.path}
@@ -70,7 +70,7 @@ class Network:
     @contextmanager
     def inside(self):
         """Sockets made by this thread meanwhile belong here for good."""
-        with open("/proc/thread-self/ns/net") as home, open(self._namespace_path) as here:
+        with open("/proc/thread-self/ns/net") as home, open(self.namespace_path) as here:
             _setns(here.fileno())
             try:
                 yield
@@ -124,7 +124,7 @@ class World(Network):
         assert self._holder.stdout.readline() == b"ready\n", "the lab's namespaces cannot be made"
         self.pid = psutil.Process(self._holder.pid).children()[0].pid
         super().__init__(self, f"/proc/{self.pid}/ns/net")
-        assert os.stat(self._namespace_path).st_ino != os.stat("/proc/self/ns/net").st_ino
+        assert os.stat(self.namespace_path).st_ino != os.stat("/proc/self/ns/net").st_ino
         self._numbers = itertools.count(2)
 
     def number(self):

@@ -1,0 +1,103 @@
+"""`make bench`: ours and Tailscale's Go entrypoint, alternately, in one run. docs/performance.md has the method."""
+
+import json
+import os
+import platform
+import sys
+from collections import defaultdict
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import click
+
+from tests.bench import report, scenarios
+from tests.bench.scenarios import Setup
+from tests.lab import parts
+from tests.lab.cluster import Cluster
+from tests.lab.lab import Lab
+from tests.lab.world import World
+
+COMPARED = {
+    "ingress": scenarios.ingress,
+    "egress": scenarios.egress,
+    "peers": scenarios.peers,
+    "peers-pod": partial(scenarios.peers, in_kubernetes=True),
+    "sidecar": scenarios.sidecar,
+    "pod": scenarios.operator_pod,
+    "idle": scenarios.idle,
+}
+STACKS = {"main": (parts.OLD, "iptables"), "newer": (parts.NEW, "iptables"), "nftables": (parts.OLD, "nftables")}
+SECTIONS = (*STACKS, "scale", "image")
+
+
+def compare(run, stack, names, rounds):
+    samples = {"ours": defaultdict(list), "go": defaultdict(list)}
+    for name in names:
+        for number in range(1 if name == "idle" else rounds):
+            for who in ("ours", "go") if number % 2 else ("go", "ours"):
+                click.echo(f"  {' '.join(stack)}: {name}, {who}, round {number + 1}", err=True)
+                for measure, values in run(COMPARED[name], Setup(who == "ours", *stack)).items():
+                    samples[who][measure] += values
+    return {
+        key: report.comparison(samples["ours"][key], samples["go"][key])
+        for key in report.MEASURES
+        if samples["ours"][key]
+    }
+
+
+def scale(run, rounds):
+    def row(scenario, size, time_key, memory_key):
+        click.echo(f"  scale: {scenario.__name__}, {size}", err=True)
+        results = [run(partial(scenario, count=size, probe=True), Setup(True, *STACKS["main"])) for _ in range(rounds)]
+        return {
+            "size": size,
+            "seconds": median(result[time_key][0] for result in results),
+            "memory_mib": median(result[memory_key][0] for result in results),
+            "slowest_healthz_seconds": max(max(result["healthz"]) for result in results),
+        }
+
+    return {
+        "services": [row(scenarios.ingress, size, "ingress", "memory") for size in (100, 1000, 4000)],
+        "peers": [row(scenarios.peers, size, "peers_cpu", "peers_memory") for size in (200, 2000, 10_000)],
+    }
+
+
+@click.command()
+@click.option(
+    "--rounds", default=5, show_default=True, help="For the main table. The others get a third, at least one."
+)
+@click.option("--section", "sections", multiple=True, type=click.Choice(SECTIONS), default=SECTIONS)
+@click.option("--scenario", "names", multiple=True, type=click.Choice(COMPARED), default=tuple(COMPARED))
+@click.option("--output", type=Path, default="build/bench.json", show_default=True, help="The chart goes beside it.")
+def main(rounds, sections, names, output):
+    """Measure ours beside Tailscale's entrypoint. Exit 1 if a ceiling is not met."""
+    parts.prepare()
+    results = {"machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"}
+    with closing(World()) as world, closing(Cluster(world)) as cluster:
+
+        def run(scenario, setup):
+            with closing(Lab(world, lambda: cluster)) as lab:
+                return scenario(lab, setup)
+
+        for section, stack in STACKS.items():
+            if section in sections:
+                results[section] = compare(run, stack, names, rounds if section == "main" else max(1, rounds // 3))
+        if "scale" in sections:
+            results["scale"] = scale(run, max(1, rounds // 3))
+    if "image" in sections:
+        from tests.lab import image
+
+        results["image_mb"] = image.size_bytes(image.build()) / 1e6
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps(results, indent=2) + "\n")
+    if "main" in results:
+        output.with_suffix(".svg").write_text(report.chart(results["main"]))
+    click.echo(report.tables(results, STACKS))
+    misses = list(report.misses(results))
+    click.echo("\n".join(f"NOT MET: {miss}" for miss in misses) or "Every ceiling that was measured is met.")
+    sys.exit(bool(misses))
+
+
+main()

@@ -1,0 +1,103 @@
+"""Benchmark results as Markdown tables, a chart, and a list of ceilings that were missed."""
+
+import math
+from itertools import pairwise
+from statistics import median
+
+# The label, the unit, and the most that ours ÷ theirs may be.
+MEASURES = {
+    "ingress": ("1,000 ingress services, file to status", "s", 0.02),
+    "egress": ("1,000 egress services, file to status", "s", 0.02),
+    "change": ("One backend changed among 1,000", "s", 0.5),
+    "peers_cpu": ("CPU for 10 target changes, 2,000 peers", "s", 0.3),
+    "peers_memory": ("Memory with 2,000 peers", "MiB", 1.2),
+    "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.3),
+    "pod_restart": ("Restart to healthy, operator Pod", "s", 1.5),
+    "sidecar_memory": ("Memory, userspace sidecar", "MiB", 1.5),
+    "pod_memory": ("Memory, operator Pod", "MiB", 2.5),
+    "peers_cpu_pod": ("CPU for 10 target changes, 2,000 peers, operator Pod", "s", None),
+    "peers_memory_pod": ("Memory with 2,000 peers, operator Pod", "MiB", None),
+    "sidecar_stop": ("Time to stop, userspace sidecar", "s", None),
+    "pod_stop": ("Time to stop, operator Pod", "s", None),
+    "idle": ("Idle ingress replica, 20 services", "% of a core", None),
+}
+IDLE_PERCENT, HEALTHZ_SECONDS = 0.2, 0.25
+
+
+def comparison(ours, go):
+    def summary(samples):
+        return {"median": median(samples), "least": min(samples), "most": max(samples), "samples": samples}
+
+    return {"ours": summary(ours), "go": summary(go), "ratio": median(ours) / median(go)}
+
+
+def _cell(summary, unit):
+    spread = f" ({summary['least']:.3g} to {summary['most']:.3g})" if len(summary["samples"]) > 1 else ""
+    return f"{summary['median']:.3g} {unit}{spread}"
+
+
+def tables(results, stacks):
+    lines = [results["machine"]]
+    for section, (version, firewall) in stacks.items():
+        if section in results:
+            lines += ["", f"tailscaled v{version}, {firewall}", ""]
+            lines += ["| Measure | Ours | Go | Ours ÷ Go | Ceiling |", "|---|---|---|---|---|"]
+            for key, row in results[section].items():
+                label, unit, ceiling = MEASURES[key]
+                cells = (_cell(row["ours"], unit), _cell(row["go"], unit), f"{row['ratio']:.3g}")
+                lines.append(f"| {label} | {' | '.join(cells)} | {(section == 'main' and ceiling) or ''} |")
+    if "scale" in results:
+        lines += ["", "| Input | Time (services) or CPU (peers) | Memory | Slowest /healthz |", "|---|---|---|---|"]
+        lines += [
+            f"| {row['size']:,} {kind} | {row['seconds']:.3g} s | {row['memory_mib']:.3g} MiB"
+            f" | {row['slowest_healthz_seconds'] * 1000:.0f} ms |"
+            for kind, rows in results["scale"].items()
+            for row in rows
+        ]
+    if "image_mb" in results:
+        lines += ["", f"Image: {results['image_mb']:.0f} MB unpacked"]
+    return "\n".join(lines) + "\n"
+
+
+def misses(results):
+    for key, row in results.get("main", {}).items():
+        label, _, ceiling = MEASURES[key]
+        if ceiling and row["ratio"] > ceiling:
+            yield f"{label}: {row['ratio']:.3g} is over {ceiling}"
+        if key == "idle" and row["ours"]["median"] >= IDLE_PERCENT:
+            yield f"{label}: {row['ours']['median']:.3g} % is over {IDLE_PERCENT} %"
+    for kind, rows in results.get("scale", {}).items():
+        for small, large in pairwise(rows):
+            for figure in ("seconds", "memory_mib"):
+                if large[figure] / small[figure] > large["size"] / small["size"]:
+                    yield f"{figure} grows faster than {kind} from {small['size']} to {large['size']}"
+        for row in rows:
+            if row["slowest_healthz_seconds"] > HEALTHZ_SECONDS:
+                yield f"/healthz took {row['slowest_healthz_seconds']:.3g} s with {row['size']} {kind}"
+
+
+def chart(rows):
+    """Ratios as bars on a log scale: left of the line, ours is ahead."""
+
+    def x(ratio):
+        return round(760 + 130 * math.log10(max(ratio, 0.001)))
+
+    height = 60 + 26 * len(rows)
+    shapes = [
+        f'<rect width="900" height="{height}" fill="white"/>',
+        '<text x="10" y="20">Ours ÷ Go (less is better)</text>',
+    ]
+    for tick in (0.001, 0.01, 0.1, 1, 10):
+        shapes.append(f'<path d="M{x(tick)} 28V{height - 24}" stroke="{"#333" if tick == 1 else "#ddd"}"/>')
+        shapes.append(f'<text x="{x(tick)}" y="{height - 8}" text-anchor="middle">{tick}</text>')
+    for number, (key, row) in enumerate(rows.items()):
+        y, ratio = 34 + 26 * number, row["ratio"]
+        left, right = sorted((x(ratio), x(1)))
+        colour, label_x, anchor = ("#2a7ab0", left - 5, "end") if ratio <= 1 else ("#d9822b", right + 5, "start")
+        shapes.append(f'<text x="10" y="{y + 14}">{MEASURES[key][0]}</text>')
+        shapes.append(f'<rect x="{left}" y="{y}" width="{right - left}" height="18" fill="{colour}"/>')
+        shapes.append(f'<text x="{label_x}" y="{y + 14}" text-anchor="{anchor}">{ratio:.2g}</text>')
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 {height}" font-family="sans-serif" font-size="13">'
+    )
+    return "\n".join([head, *shapes, "</svg>", ""])

@@ -1,0 +1,49 @@
+"""The files in examples/, run as written. test_operator.py covers the ProxyClass."""
+
+import yaml
+
+from tests.lab import parts
+from tests.lab.acme import CertificateAuthority
+from tests.lab.cluster import Secret
+from tests.lab.container import AS_USER_1000
+from tests.lab.tailnet import AUTH_KEY, DOMAIN
+from tests.lab.traffic import Backend, tcp_name
+from tests.lab.workloads import RunningPod, create
+from tests.support.waiting import eventually
+
+EXAMPLES = parts.CHECKOUT / "examples"
+
+
+def test_the_compose_sidecar_serves_its_app_over_https(lab):
+    service = yaml.safe_load((EXAMPLES / "compose.yaml").read_text())["services"]["tailscale"]
+    ca, client, pod = lab.own(CertificateAuthority(lab)), lab.node(), lab.pod("app")
+    for volume in service["volumes"]:
+        source, target, *_ = volume.split(":")
+        if source.startswith("./"):
+            pod.mounts[target] = EXAMPLES / source
+        else:
+            pod.plain_volume(target)
+    lab.own(Backend(pod, "app", ["127.0.0.1"]))
+    for_the_lab = {"TS_AUTHKEY": AUTH_KEY, "TS_EXTRA_ARGS": f"--login-server={lab.control.url}", **ca.env}
+    container = pod.start(env=service["environment"] | for_the_lab)
+
+    eventually(lambda: ca.fetch(client, pod.device.ipv4, f"app.{DOMAIN}") == "app", 60)
+    assert container.exec(*service["healthcheck"]["test"][1:]).returncode == 0
+    assert not [line for line in container.own_lines if "warning" in line]
+
+
+def test_the_kubernetes_sidecar_runs_with_its_own_role(lab):
+    *access, document = yaml.safe_load_all((EXAMPLES / "sidecar.yaml").read_text())
+    for each in access:
+        create(lab.namespace.cluster, each, lab.namespace.name)
+    secret = Secret(lab.namespace, "app-tailscale")
+    secret.create({"authkey": AUTH_KEY})
+    lab.control.policy(AuthKey=AUTH_KEY)
+    client = lab.node()
+    pod = RunningPod(lab, lab.namespace, document, {"TS_EXTRA_ARGS": f"--login-server={lab.control.url}"}).pod
+    lab.own(Backend(pod, "app", ["127.0.0.1"]))
+    container = pod.start(wrap=AS_USER_1000)
+
+    eventually(lambda: tcp_name(client, pod.device.ipv4) == "app")
+    assert container.get("/healthz").status == 200
+    assert "authkey" not in secret.read()
