@@ -11,6 +11,7 @@ from containerboot.login import Authenticator
 from containerboot.model.errors import Fatal, Problem, Refused
 from containerboot.model.settings import DEFAULT_BOOT_SECONDS
 from containerboot.model.snapshot import Snapshot
+from containerboot.model.tailnet import State
 from containerboot.plan.health import why_not_running
 from containerboot.plan.secret import plan_reset, pod_fields, status_room_bytes
 from containerboot.reconcile import retry
@@ -23,6 +24,7 @@ from containerboot.system.daemon import describe_exit
 from containerboot.tasks import first_to_end, forever
 
 EXIT_GRACE_SECONDS = 0.2
+PERSON_POLL_SECONDS = 1
 
 
 class DaemonEnded(Exception):
@@ -173,7 +175,9 @@ class Life:
 
     async def _wait_for_people(self, limit: asyncio.Timeout) -> NoReturn:
         """Unless TS_BOOT_TIMEOUT is set, a person may take as long as they like to log in or approve."""
-        await self._store.until(lambda snapshot: snapshot.tailnet and snapshot.tailnet.awaits_person)
+        await asyncio.sleep(PERSON_POLL_SECONDS)
+        while not await self._awaits_person():
+            await asyncio.sleep(PERSON_POLL_SECONDS)
         log.info(f"Waiting for a person: {why_not_running(self._store.snapshot)}")
         if self._settings.boot_seconds is None and self._deadline is not None:
             limit.reschedule(None)
@@ -183,6 +187,14 @@ class Life:
                 self._deadline = asyncio.get_running_loop().time() + self._boot_seconds
             limit.reschedule(self._deadline)
         await forever()
+
+    async def _awaits_person(self) -> bool:
+        """Only `status` tells: the bus gives the login URL to the client that asked for it, and not to us."""
+        try:
+            status = await self._runtime.api.status()
+        except Problem:
+            return False
+        return bool(status.auth_url) or status.backend_state == State.NeedsMachineAuth.name
 
     async def _write_device_id(self) -> None:
         """Before any rule, so that the operator can delete the device of a proxy whose rules never work."""

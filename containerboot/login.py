@@ -127,7 +127,8 @@ class Authenticator:
             try:
                 await self._run("up", flags, secrets)
             except UnmentionedPrefs as error:
-                await self._run("up", error.flags | flags, secrets)  # Keep what a person set by hand.
+                by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
+                await self._run("up", by_hand | flags, secrets)
         except Refused as error:
             fix = f"Check that {sources} is valid, unused and not expired" if sources else "Check TS_AUTHKEY"
             raise Fatal(f"Login failed: {error}. {fix}, and check TS_EXTRA_ARGS.") from None

@@ -43,13 +43,12 @@ class StateSecret:
     async def choose_address(self) -> None:
         if not self._may_use_name:
             return
-        server = BY_NAME
         try:
             await resolve(BY_NAME.host, DNS_SECONDS)
         except Transient as error:
-            log.info(f"{BY_NAME.host} does not resolve ({error}), so both programs use {self._by_address}")
-            server = self._by_address
-        await self._worker.run(self._kube.prefer, server)
+            if self._kube.server == BY_NAME:
+                log.info(f"{BY_NAME.host} does not resolve ({error}), so both programs use {self._by_address}")
+            await self._worker.run(self._kube.prefer, self._by_address)
 
     async def check_access(self) -> dict[str, bytes] | None:
         """The Secret's keys, or None if tailscaled has yet to create it. Fatal if it could not keep its state there."""

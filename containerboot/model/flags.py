@@ -113,16 +113,11 @@ def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list
 def parse_help(up_help: str, set_help: str) -> dict[str, Flag]:
     """The flags that the CLI's own help lists. Switches read `--x, --x=false`."""
 
-    def listed(text: str) -> dict[str, tuple[bool, str]]:
-        found = {}
-        for name, head, body in re.findall(r"^ +--([a-z0-9-]+)(.*)\n?((?:[ ]*\t.*\n?)*)", text, re.MULTILINE):
-            boolean = head.startswith(",")
-            default = re.search(r"\(default \"?([^\"()]*)\"?\)\s*$", body)
-            found[name] = (boolean, default[1] if default else "false" if boolean else "")
-        return found
+    def listed(text: str) -> dict[str, bool]:
+        return {name: bool(comma) for name, comma in re.findall(r"^ +--([a-z0-9-]+)(,?)", text, re.MULTILINE)}
 
     up, set_ = listed(up_help), listed(set_help)
-    return {name: Flag(name in up, name in set_, *kind) for name, kind in (set_ | up).items()}
+    return {name: Flag(name in up, name in set_, boolean) for name, boolean in (set_ | up).items()}
 
 
 def daemon_flag(words: tuple[str, ...], name: str) -> str | None:

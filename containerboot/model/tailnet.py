@@ -75,7 +75,6 @@ class Message(Struct, rename="pascal"):
     prefs: Prefs | None = None
     health: _Health | None = None
     err_message: str | None = None
-    browse_to_url: str | None = field(name="BrowseToURL", default=None)
     net_map: _NetMap | None = None
     self_change: _SelfNode | None = None
     peers_changed: list[Peer] | None = None
@@ -101,7 +100,6 @@ class Tailnet(Struct, frozen=True):
     prefs: Prefs = Prefs()
     warnings: Mapping[str, str] = {}
     refusal: str = ""  # What the control server said to a login. An outage leaves this empty.
-    awaits_person: bool = False
 
     @property
     def running_node(self) -> Node | None:
@@ -135,10 +133,8 @@ def fold(tailnet: Tailnet, message: Message, *, keep_peers: bool) -> Tailnet:
         tailnet = replace(tailnet, warnings={code: warning.text for code, warning in warnings.items()})
     if message.err_message and SLOW_WATCH_MESSAGE not in message.err_message:
         tailnet = replace(tailnet, refusal=message.err_message)
-    if message.browse_to_url or tailnet.state is State.NeedsMachineAuth:
-        tailnet = replace(tailnet, awaits_person=True)
     if tailnet.state is State.Running:
-        tailnet = replace(tailnet, refusal="", awaits_person=False)
+        tailnet = replace(tailnet, refusal="")
     if own := (message.net_map.self_node if message.net_map else message.self_change):
         tailnet = replace(tailnet, node=Node(own.stable_id, own.name, addresses_of(own)))
     if message.net_map:

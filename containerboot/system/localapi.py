@@ -39,6 +39,8 @@ class _Self(Struct, rename="pascal"):
 
 class Status(Struct, rename="pascal"):
     have_node_key: bool = False
+    backend_state: str = ""
+    auth_url: str = field(name="AuthURL", default="")
     own: _Self | None = field(name="Self", default=None)
 
 

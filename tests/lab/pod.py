@@ -111,6 +111,7 @@ class Pod(Host):
             self.secret.create(dict(secret))
         self.env |= {
             "KUBERNETES_SERVICE_HOST": BRIDGE4,
+            "KUBERNETES_SERVICE_PORT": "443",
             "KUBERNETES_SERVICE_PORT_HTTPS": "443",
             "TS_KUBE_SECRET": self.name,
             "POD_NAME": self.name,

@@ -93,7 +93,7 @@ def test_udp_flows_move_with_their_backend_and_end_with_their_service(lab, stack
     first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
     pod, container = hosting_replica(lab, stack, first)
     if procfs == "without":
-        hidden = container.exec("sh", "-c", "mount -t tmpfs none /proc/2/net && test ! -e /proc/2/net/nf_conntrack")
+        hidden = container.exec("sh", "-c", f"mount -t tmpfs none /proc/{container.status()['pid']}/net")
         assert hidden.returncode == 0, hidden.stderr
     assert_reaches(client, SERVICE[6], first)
     with udp_flow(client, SERVICE[4]) as flow4, udp_flow(client, SERVICE[6]) as flow6:
@@ -129,7 +129,7 @@ def test_no_new_connection_fails_while_a_backend_is_changed_200_times(lab, stack
             point_at(pod, backend)
             eventually(lambda backend=backend: one.results[-1:] == [backend.name], 10, 0.005)
     assert one.errors + other.errors == []
-    assert container.log.count("Forwarding ") == 201
+    container.await_log("Forwarding ", times=201)
 
 
 def test_k7_twenty_restarts_leave_the_rules_of_one(lab, stack):

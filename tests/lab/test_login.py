@@ -94,16 +94,14 @@ def test_s10_a_workload_identity_token_logs_in(lab, version, variable):
     assert "hush" not in argv.read_text() + container.log
 
 
-def test_our_table_of_flags_matches_the_real_cli():
-    listed = {}
-    for version in parts.VERSIONS:
-        helps = [
-            subprocess.run([parts.tailscale(version) / "tailscale", each, "--help"], capture_output=True, text=True)
-            for each in ("up", "set")
-        ]
-        listed |= parse_help(*(done.stdout + done.stderr for done in helps))
+def test_our_table_of_flags_matches_the_real_cli(version):
+    argvs = ([parts.tailscale(version) / "tailscale", command, "--help"] for command in ("up", "set"))
+    up_help, set_help = (subprocess.run(argv, capture_output=True, text=True).stderr for argv in argvs)
+    listed = parse_help(up_help, set_help)
     assert len(listed) > 25
-    assert {name: KNOWN_FLAGS.get(name) for name in listed} == listed
+    assert {name: KNOWN_FLAGS[name]._replace(default="") for name in listed} == listed
+    defaults = dict(re.findall(r"--([a-z-]+).*\n.*\(default (\w+)\)", up_help))
+    assert {name: KNOWN_FLAGS[name].default for name in defaults} == defaults != {}
 
 
 def test_s1_s3_s4_s5_flags_as_people_type_them_reach_the_daemon(lab, version):

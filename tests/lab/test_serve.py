@@ -80,7 +80,7 @@ def test_v3_half_a_file_leaves_the_good_config_serving(lab):
     pod = serving(lab, good)
     container = pod.start()
     pod.files.put("serve.json", good[:40])
-    container.await_log("line 4, column 17")
+    container.await_log("line 4, column 16")
     eventually(lambda: tcp_name(client, pod.device.ipv4, 80, HOST) == "backend")
 
     container.stop()

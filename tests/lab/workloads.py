@@ -110,6 +110,7 @@ class StatefulSets:
                     f"/apis/apps/v1/namespaces/{self._namespace.name}/statefulsets"
                 )["items"]:
                     for ordinal in reversed(range(owner["spec"]["replicas"])):
+                        owner["spec"]["template"]["metadata"]["labels"]["apps.kubernetes.io/pod-index"] = str(ordinal)
                         self._keep(f"{owner['metadata']['name']}-{ordinal}", owner["spec"]["template"])
         except Exception as error:
             self._failure = error

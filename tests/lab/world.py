@@ -138,7 +138,7 @@ class World(Network):
     def outage(self, port, *, source=None, verdict="reject with tcp reset"):
         """Cut a port on the bridge off, for one host or for all but the tests themselves."""
         table = f"outage{self.number()}"
-        match = f"ip saddr {source.ipv4}" if source else "iifname bridge"
+        match = f"ip saddr {source.ipv4}" if source else 'iifname "bridge"'
         chain = f"type filter hook input priority 0; {match} tcp dport {port} {verdict};"
         self.sh(f"nft 'add table ip {table} {{ chain input {{ {chain} }}; }}'")
         try:
