@@ -2,12 +2,12 @@
 
 import gc
 import os
-import sys
 
 from containerboot import __version__, init, inputs, log, preflight
 from containerboot.model.errors import Problem
 from containerboot.plan.host import describe_mode, describe_state
 from containerboot.system import host
+from containerboot.system.imports import as_if_missing
 
 
 def run() -> int:
@@ -33,19 +33,11 @@ def _boot() -> None:
         return
     # With no Secret to reset first, tailscaled starts up while we import the rest of ourselves.
     daemon = None if settings.state_secret else prepared.launch(prepared.config, {})
-    _import_asyncio_without_tls()
-    from containerboot.supervisor import supervise
+    # asyncio loads OpenSSL if it can, which is 4 MiB that only `kubernetes` has a use for.
+    with as_if_missing("ssl"):
+        from containerboot.supervisor import supervise
 
     supervise(prepared, daemon)
-
-
-def _import_asyncio_without_tls() -> None:
-    """asyncio loads OpenSSL if it can, which is 4 MiB that only `kubernetes` has a use for."""
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]  # Python's documented way to make an import fail.
-        import asyncio  # noqa: F401
-
-        del sys.modules["ssl"]
 
 
 def _fail(*reasons: str) -> int:

@@ -19,6 +19,7 @@ from containerboot.reissue import KeyReissued
 from containerboot.runtime import Runtime
 from containerboot.shutdown import shut_down
 from containerboot.system.daemon import Daemon
+from containerboot.system.imports import as_if_missing
 from containerboot.tasks import first_to_end
 
 CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
@@ -39,7 +40,9 @@ async def _run(runtime: Runtime, daemon: Daemon | None) -> None:
         runtime.adopt(daemon)
     try:
         if runtime.settings.state_secret:
-            from containerboot.state_secret import StateSecret
+            # `kubernetes` brings in text detection, archive formats and a YAML parser that it will never call here.
+            with as_if_missing("charset_normalizer", "chardet", "bz2", "lzma", "yaml.cyaml"):
+                from containerboot.state_secret import StateSecret
 
             runtime.secret = StateSecret(runtime.settings)
         gc.freeze()

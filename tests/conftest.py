@@ -54,6 +54,6 @@ def firewall(request):
 def pytest_runtest_makereport(item, call):
     report = yield
     lab = getattr(item, "funcargs", {}).get("lab")
-    if report.failed and lab:
+    if report.failed and lab and call.when != "teardown":
         report.sections += lab.logs()
     return report

@@ -1,5 +1,7 @@
 """Rules into the kernel, and UDP flows onto the new rules."""
 
+from functools import cache, partial
+
 from msgspec import Struct
 
 from containerboot import log
@@ -40,7 +42,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         runtime = self._runtime
         wrote = done is None or wanted.rules != done.rules
         if wrote:
-            await runtime.kernel.run(self._firewall.backend.replace, wanted.rules, done.rules if done else None)
+            await runtime.kernel.run(partial(self._firewall.backend.replace, wanted.rules, afresh=done is None))
             log.info(f"Forwarding {_summary(wanted.rules)}")
         runtime.troubles.report("services", wanted.problems)
         # The receipt is the plan that went in: the config may have moved on meanwhile.
@@ -78,7 +80,7 @@ class FlowsApplier(Applier[_Commit]):
     async def apply(self, wanted: _Commit, done: _Commit | None) -> None:
         def move() -> int:
             flows, old = conntrack.udp_flows(), done.rules if done else None
-            stale = flows and list(stale_flows(flows, old, wanted.rules, wanted.own, sockets.is_local))
+            stale = list(stale_flows(flows, old, wanted.rules, wanted.own, cache(sockets.is_local)))
             if stale:
                 conntrack.forget(stale)
             return len(stale)

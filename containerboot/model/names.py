@@ -24,7 +24,7 @@ class Directory:
     def lookup(self, name: str) -> tuple[Address, ...]:
         """A peer, else a Tailscale Service that some peer hosts, else a 4via6 address that some peer routes."""
         key = _key(name)
-        if peer := self._peers.get(key):
+        if peer := self._peers.get(f"{key}.") or self._peers.get(key):
             return tuple(sorted(addresses_of(peer)))
         hosted = {address for address in self._records.get(key, ()) if host_prefix(address) in self._routes}
         if hosted:
@@ -39,14 +39,13 @@ class Directory:
         if _via_address(key):
             return "no visible node routes that 4via6 address. Advertise and approve the route"
         if full := next((known for known in self._peers if known.startswith(f"{key}.")), None):
-            return f"short names do not match. Write {full}"
+            return f"short names do not match. Write {_key(full)}"
         return "no peer or Service has that name. Check its spelling, and that the tailnet's ACLs let this node see it"
 
     @cached_property
     def _peers(self) -> dict[str, Peer]:
         # While a device that was made again is listed twice, the newer one wins.
-        peers = self._tailnet.peers
-        return {_key(peers[number].name): peers[number] for number in sorted(peers)}
+        return {peer.name.lower(): peer for _, peer in sorted(self._tailnet.peers.items())}
 
     @cached_property
     def _records(self) -> dict[str, list[Address]]:

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from containerboot.model.addresses import Address, family, maybe_address
+from containerboot.model.addresses import Address, family, parse_address
 from containerboot.model.documents import Fields, as_object, parse_document, type_name
 from containerboot.model.errors import Refused, shown
 
@@ -22,6 +22,7 @@ _PORT = Fields(("protocol", "matchPort", "targetPort"))
 class Services(Struct, Generic[S], frozen=True):
     good: Mapping[str, S]
     bad: Mapping[str, str]  # Why each was set aside.
+    written: Mapping[str, Any]
 
 
 class AddressMapping(Struct, frozen=True, gc=False, rename={"service_ip": "TailscaleServiceIP", "to": "ClusterIP"}):
@@ -55,22 +56,24 @@ class EgressService(Struct, frozen=True, gc=False):
     health_url: str
 
 
-def parse_ingress(raw: bytes) -> Services[IngressService]:
-    return _parse_entries(raw, _ingress_service)
+def parse_ingress(raw: bytes, last: Services[IngressService] | None = None) -> Services[IngressService]:
+    return _parse_entries(raw, _ingress_service, last)
 
 
-def parse_egress(raw: bytes) -> Services[EgressService]:
-    return _parse_entries(raw, _egress_service)
+def parse_egress(raw: bytes, last: Services[EgressService] | None = None) -> Services[EgressService]:
+    return _parse_entries(raw, _egress_service, last)
 
 
-def _parse_entries(raw: bytes, parse: Callable[[Any], S]) -> Services[S]:
+def _parse_entries(raw: bytes, parse: Callable[[Any], S], last: Services[S] | None) -> Services[S]:
+    """A change usually touches one entry in thousands, so the others are taken from `last`."""
     good, bad = {}, {}
-    for name, entry in as_object(parse_document(raw), "the top level").items():
+    written = as_object(parse_document(raw), "the top level")
+    for name, entry in written.items():
         try:
-            good[name] = parse(entry)
+            good[name] = last.good[name] if last and name in last.good and last.written[name] == entry else parse(entry)
         except Refused as error:
             bad[name] = str(error)
-    return Services(good, bad)
+    return Services(good, bad, written)
 
 
 def _ingress_service(entry: Any) -> IngressService:
@@ -131,7 +134,7 @@ def _text(fields: dict[str, Any], name: str) -> str:
 
 def _address(fields: dict[str, Any], name: str) -> Address:
     text = _text(fields, name)
-    address = maybe_address(text)
-    if address is None:
-        raise Refused(f"its {name} is {shown(text) if text else 'missing'}, not an IP address")
-    return address
+    try:
+        return parse_address(text)
+    except ValueError:
+        raise Refused(f"its {name} is {shown(text) if text else 'missing'}, not an IP address") from None

@@ -33,19 +33,21 @@ def stale_flows(
     own: tuple[Address, ...],
     is_local: Callable[[Address], bool],
 ) -> Iterator[Flow]:
+    # Our own packets never pass the prerouting hook, and a local socket such as WireGuard's keeps what it answers.
+    candidates = [flow for flow in flows if not (_is_served_locally(flow) or is_local(flow.source))]
+    if not candidates:
+        return
     before, after = _Index(old), _Index(new)
     sources = {target.address: target.source for target in new.targets}
-    for flow in flows:
+    for flow in candidates:
         from_tunnel = flow.destination in own
         backend = (flow.reply_source, flow.reply_port)
-        translated = backend != (flow.destination, flow.port)
-        if flow.answered and not translated:
-            continue  # A local socket, such as WireGuard's, is serving it.
-        wanted = after.backends(flow, from_tunnel=from_tunnel)
-        if not wanted:
-            stale = backend in before.backends(flow, from_tunnel=from_tunnel)
-        else:
-            stale = backend not in wanted or sources.get(backend[0], flow.reply_destination) != flow.reply_destination
-        # Our own packets never pass the prerouting hook.
-        if stale and not is_local(flow.source):
+        if wanted := after.backends(flow, from_tunnel=from_tunnel):
+            if backend not in wanted or sources.get(backend[0], flow.reply_destination) != flow.reply_destination:
+                yield flow
+        elif backend in before.backends(flow, from_tunnel=from_tunnel):
             yield flow
+
+
+def _is_served_locally(flow: Flow) -> bool:
+    return flow.answered and (flow.reply_source, flow.reply_port) == (flow.destination, flow.port)

@@ -67,11 +67,11 @@ def _take_daemon_config(runtime: Runtime, raw: bytes | None) -> None:
 
 
 def _take_ingress(runtime: Runtime, raw: bytes | None) -> None:
-    runtime.store.update(ingress=parse_ingress(raw or b"{}"))
+    runtime.store.update(ingress=parse_ingress(raw or b"{}", runtime.store.snapshot.ingress))
 
 
 def _take_egress(runtime: Runtime, raw: bytes | None) -> None:
-    runtime.store.update(egress=parse_egress(raw or b"{}"))
+    runtime.store.update(egress=parse_egress(raw or b"{}", runtime.store.snapshot.egress))
 
 
 def _take_serve(runtime: Runtime, raw: bytes | None) -> None:

@@ -1,11 +1,13 @@
-"""Packet counters of our forwards, read independently of the program that wrote the rules. Never in the supervisor."""
+"""Packet counters of our forwards, read independently of the program that wrote the rules."""
 
+import sys
 from collections.abc import Iterator
 
 from containerboot.model.addresses import FAMILIES, family
 from containerboot.model.errors import Transient
 from containerboot.model.ruleset import Ruleset
 from containerboot.model.syntax import iptables_chain
+from containerboot.system import programs
 from containerboot.system.netfilter import Nftables
 
 
@@ -27,10 +29,10 @@ def _if_complete(counts: list[int], size: int) -> Iterator[int | None]:
 
 
 def _legacy_counts(each: int, tunnel: str) -> list[int]:
+    reader = [sys.executable, "-P", "-m", "containerboot.system.legacy_counters"]
     try:
-        import iptc
-
-        table = (iptc.Table if each == 4 else iptc.Table6)("nat", autocommit=False)
-        return [rule.get_counters()[0] for rule in iptc.Chain(table, iptables_chain("PREROUTING", tunnel)).rules]
-    except Exception:  # An optional extra, whose import alone fails in many ways when its C libraries are missing.
+        return [
+            int(count) for count in programs.run([*reader, str(each), iptables_chain("PREROUTING", tunnel)]).split()
+        ]
+    except (Transient, ValueError):  # python-iptables is an optional extra.
         return []

@@ -58,16 +58,17 @@ class LocalApi:
             lossy = not capability.isdigit() or int(capability) < _LOSSY_BELOW_CAPABILITY
             count, line = 0, bytearray()
             async for chunk in chunks:
-                *ends, rest = chunk.split(b"\n")
-                for end in ends:
-                    line += end
+                start = 0
+                while (end := chunk.find(b"\n", start)) >= 0:
+                    line += chunk[start:end]
+                    start = end + 1
                     message, line = parse_message(line), bytearray()
                     yield message
                     del message  # It may hold ten thousand peers, and the next may be hours away.
                     count += 1
                     if lossy and count >= _LOSSY_WATCH_MESSAGES:
                         return
-                line += rest
+                line += memoryview(chunk)[start:]
                 await asyncio.sleep(0)  # A read of buffered data never yields, and /healthz must not wait for a burst.
 
     async def status(self) -> Status:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import Protocol
 
-from containerboot.model.addresses import FAMILIES, family
+from containerboot.model.addresses import FAMILIES
 from containerboot.model.errors import Transient
 from containerboot.model.ruleset import Ruleset
 from containerboot.model.syntax import HOOKS, iptables_chain, iptables_rules, nft_rules, nft_script, nft_table
@@ -26,8 +26,8 @@ class Backend(Protocol):
 
     def has_ipv6_nat(self) -> bool: ...
 
-    def replace(self, rules: Ruleset, in_force: Ruleset | None) -> None:
-        """`in_force` is what we last wrote, if the kernel is known to hold it."""
+    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
+        """`afresh`: the kernel may not hold what we last wrote."""
 
     def holds(self, rules: Ruleset) -> bool: ...
 
@@ -37,6 +37,9 @@ class Backend(Protocol):
 
 class Iptables:
     name = "iptables"
+
+    def __init__(self) -> None:
+        self._written: dict[int, dict[str, list[str]]] = {}
 
     def probe(self) -> bool:
         programs.run([_IPTABLES[4], *_LOCK_WAIT, "-t", "nat", "-S", "OUTPUT"])
@@ -49,18 +52,16 @@ class Iptables:
             return False
         return True
 
-    def replace(self, rules: Ruleset, in_force: Ruleset | None) -> None:
+    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
         for each in FAMILIES:
-            if in_force and _part(in_force, each) == _part(rules, each):
-                continue
-            wanted = iptables_rules(rules, each)
-            before = iptables_rules(in_force, each) if in_force else None
+            wanted, before = iptables_rules(rules, each), None if afresh else self._written.get(each)
             if before and all(bool(before[hook]) == bool(wanted[hook]) for hook in HOOKS):
                 # The same chains and jumps as before, so there is no need to read the kernel.
                 changed = {hook: listed for hook, listed in wanted.items() if listed != before[hook]}
                 self._restore(each, rules.tunnel, changed, dict.fromkeys(HOOKS, 1))
             else:
                 self._write_all(each, rules.tunnel, wanted)
+            self._written[each] = wanted
 
     def holds(self, rules: Ruleset) -> bool:
         for each in FAMILIES:
@@ -110,11 +111,6 @@ class Iptables:
             programs.run([f"{_IPTABLES[each]}-restore", "--noflush", *_LOCK_WAIT], script)
 
 
-def _part(rules: Ruleset, each: int) -> object:
-    forwards = [rule for rule in rules.forwards if family(rule.to) == each]
-    return forwards, [target for target in rules.targets if family(target.address) == each], each in rules.clamped
-
-
 def _jumps(saved: str, hook: str, chain: str) -> int:
     return saved.splitlines().count(f"-A {hook} -j {chain}")
 
@@ -129,7 +125,7 @@ class Nftables:
     def has_ipv6_nat(self) -> bool:
         return True
 
-    def replace(self, rules: Ruleset, in_force: Ruleset | None) -> None:
+    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
         programs.run(["nft", "-f", "-"], "\n".join(nft_script(rules)) + "\n")
 
     def holds(self, rules: Ruleset) -> bool:

@@ -70,7 +70,7 @@ def ingress(lab, setup, count=1000, *, probe=False):
     ):
         install = timed(services, lambda status: status.get("configs") == services)
         assert _forward_count(pod) >= count
-        for number in range(1, 4):
+        for number in range(1, 6):
             time.sleep(SETTLE_SECONDS)
             services["svc:service-00000"] = ingress_entry(("100.100.0.1", f"10.43.200.{number}"))
             changes.append(timed(services, lambda status: status.get("configs") == services))

@@ -59,6 +59,7 @@ class CertificateAuthority:
             json.dumps({"pebble": {**addresses, "certificate": str(self._certificate), "privateKey": str(key)}})
         )
         lenient = {"PEBBLE_VA_ALWAYS_VALID": "1", "PEBBLE_VA_NOSLEEP": "1", "PEBBLE_WFE_NONCEREJECT": "0"}
+        lenient["PEBBLE_AUTHZREUSE"] = "0"
         self._process = world.spawn([parts.pebble(), "-config", config], lab.directory / "pebble.log", lenient)
         self.root = eventually(lambda: self.ask("GET", "/roots/0", port=self._admin_port).text)
 

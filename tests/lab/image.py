@@ -1,7 +1,6 @@
 """Building and running the real Dockerfile with podman, with no image registry."""
 
 import os
-import shutil
 import ssl
 import subprocess
 from functools import cache
@@ -77,22 +76,24 @@ class ImageContainer:
 
     def __init__(self, host, *command, env=None, options=()):
         self.name = f"lab-{os.getpid()}-{host.world.number()}"
+        # With --network=host, both `run` and `exec` get the network of their caller.
+        self._enter = ["nsenter", f"--net={host.namespace_path}"]
         self.log_path = host.world.directory / f"{self.name}.log"
         variables = [
             f"--env={name}={value}" for name, value in {"TS_NO_LOGS_NO_SUPPORT": "true", **(env or {})}.items()
         ]
         run = podman("run", f"--name={self.name}", "--network=host", *LIMITS, *variables, *options, build(), *command)
         with open(self.log_path, "wb") as log:
-            self.process = subprocess.Popen(
-                [shutil.which("nsenter"), f"--net={host.namespace_path}", *run], stdout=log, stderr=log
-            )
+            self.process = subprocess.Popen([*self._enter, *run], stdout=log, stderr=log)
 
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
 
     def exec(self, *command):
-        return subprocess.run(podman("exec", self.name, *command), capture_output=True, text=True, timeout=60)
+        return subprocess.run(
+            [*self._enter, *podman("exec", self.name, *command)], capture_output=True, text=True, timeout=60
+        )
 
     def stop(self):
         subprocess.run(podman("stop", self.name), capture_output=True, check=True)

@@ -46,7 +46,9 @@ def test_replica_0_obtains_each_certificate_on_its_own_schedule(lab, version):
     pod.proxies.put("serve-config.json", services(WIKI, SHOP))
     container.daemon.kill()
     container.await_log("Startup complete", times=2)
-    throughout(lambda: ca.orders == {WIKI: 1, SHOP: 1, LATE: 1}, 2)
+    # v1.102 also orders certificates by itself, so count our own attempts.
+    throughout(lambda: container.log.count(f"certificate for {SHOP} cannot be obtained") == 1, 2)
+    assert 'apply_failures_total{applier="certificates"} 1.0' in container.get("/metrics").text
     assert SHOP in container.get("/readyz").text
 
     chain = Secret(lab.namespace, WIKI)["tls.crt"]

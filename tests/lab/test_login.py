@@ -99,7 +99,9 @@ def test_our_table_of_flags_matches_the_real_cli(version):
     up_help, set_help = (subprocess.run(argv, capture_output=True, text=True).stderr for argv in argvs)
     listed = parse_help(up_help, set_help)
     assert len(listed) > 25
-    assert {name: KNOWN_FLAGS[name]._replace(default="") for name in listed} == listed
+    for name, flag in listed.items():
+        hidden_from_up = name == "report-posture"
+        assert KNOWN_FLAGS[name]._replace(default="") == flag._replace(up=flag.up or hidden_from_up), name
     defaults = dict(re.findall(r"--([a-z-]+).*\n.*\(default (\w+)\)", up_help))
     assert {name: KNOWN_FLAGS[name].default for name in defaults} == defaults != {}
 

@@ -42,7 +42,7 @@ class Operator:
             create(self.cluster, document, "tailscale")
         self.namespace = Namespace(self.cluster, "tailscale")
         start_operator(lab, self.namespace, documents).container.await_log("Startup complete", 120)
-        self.workloads = lab.own(StatefulSets(lab, self.namespace))
+        self.workloads = StatefulSets(lab, self.namespace)
 
     def create(self, version, kind, name, spec, **metadata):
         document = {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
@@ -86,7 +86,9 @@ class Operator:
 
 @pytest.fixture
 def operator(lab):
-    return Operator(lab)
+    operator = Operator(lab)
+    yield operator
+    operator.workloads.close()
 
 
 def test_a_load_balancer_service_gets_its_name_and_address_and_carries_traffic(lab, operator):

@@ -237,7 +237,7 @@ def test_a_daemon_that_fell_back_to_memory_is_started_again(lab, version):
     device_id = pod.secret["device_id"]
     pod.configure(AuthKey=None)
     # Only its first start finds the API server gone, just after we read the Secret.
-    first_time = f"mkdir /tmp/once 2>/dev/null && export TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV=true"
+    first_time = "mkdir /tmp/once 2>/dev/null && export TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV=true"
     real = parts.tailscale(version) / "tailscaled"
     pod.shim("tailscaled", f'{first_time} KUBERNETES_SERVICE_PORT_HTTPS=9; exec {real} "$@"')
 

@@ -65,7 +65,7 @@ def test_a_broken_document_says_where(raw, cause):
 
 
 def test_keys_in_another_case_mean_the_same_and_two_spellings_at_once_are_refused():
-    assert parse_ingress(encoded({"a": INGRESS}).lower()) == parse_ingress(encoded({"a": INGRESS}))
+    assert parse_ingress(encoded({"a": INGRESS}).lower()).good == parse_ingress(encoded({"a": INGRESS})).good
     assert parse_serve(encoded(SERVE).lower()) == parse_serve(
         encoded(SERVE).replace(b"TS_CERT_DOMAIN", b"ts_cert_domain")
     )
@@ -109,6 +109,7 @@ def test_k9_a_damaged_entry_never_harms_its_neighbour(ingress, egress):
         services = parse(encoded({"other": other, "good": good}))
         assert services.good["good"] == parse(encoded({"good": good})).good["good"]
         assert ("other" in services.good) != ("other" in services.bad)
+        assert parse(encoded({"other": other, "good": good}), parse(encoded({"other": good, "good": good}))) == services
 
 
 @given(st.binary(max_size=40) | documents.map(encoded))
