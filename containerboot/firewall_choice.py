@@ -20,7 +20,10 @@ def choose_firewall(settings: Settings) -> Firewall:
     backend, other, why = _choose(settings.firewall_mode)
     no_ipv6 = host.why_no_ipv6()
     if not no_ipv6 and settings.has_rules and not backend.has_ipv6_nat():
-        no_ipv6 = "ip6tables has no nat table here (the kernel module is ip6table_nat)"
+        if settings.firewall_mode != backend.name and _probe(other) is not None:
+            backend, other, why = other, backend, "the legacy tables have no IPv6 NAT here"
+        else:
+            no_ipv6 = "ip6tables has no nat table here (the kernel module is ip6table_nat)"
     fixed = {
         "TS_DEST_IP": settings.dest_ip,
         "TS_TAILNET_TARGET_IP": settings.target_ip,
@@ -55,13 +58,14 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
                 " NET_RAW and load nf_tables or iptable_nat on the host, or set TS_USERSPACE=true."
             ) from None
         return nft, legacy, f"the legacy tables do not work here ({legacy_error})"
-    if mode == "auto" and not legacy_in_use and _in_use(nft):
+    if mode == "auto" and not legacy_in_use and _probe(nft):
         return nft, legacy, "only nftables already holds rules"
     return legacy, nft, "the kernel has the legacy tables"
 
 
-def _in_use(backend: Backend) -> bool:
+def _probe(backend: Backend) -> bool | None:
+    """Whether it holds rules; None if it does not work."""
     try:
         return backend.probe()
     except Transient:
-        return False
+        return None

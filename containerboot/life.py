@@ -1,6 +1,7 @@
 """One life of tailscaled: reset the Secret, launch, log in, then keep everything in force until the daemon ends."""
 
 import asyncio
+import signal
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
@@ -152,7 +153,8 @@ class Life:
         self._runtime.accepted_config = self._store.snapshot.loaded_config
         failure = await self._store.until(store_failure)
         # It has fallen back to memory for good, and with an auth key it is about to register a second device.
-        await self._runtime.kill_daemon()
+        if daemon := self._runtime.live_daemon:
+            daemon.send(signal.SIGKILL)
         raise DaemonEnded(f"could not open its stored state ({failure})")
 
     async def _boot_and_reconcile(self, authenticator: Authenticator) -> None:
@@ -175,9 +177,10 @@ class Life:
 
     async def _wait_for_people(self, limit: asyncio.Timeout) -> NoReturn:
         """Unless TS_BOOT_TIMEOUT is set, a person may take as long as they like to log in or approve."""
-        await asyncio.sleep(PERSON_POLL_SECONDS)
-        while not await self._awaits_person():
+        while True:
             await asyncio.sleep(PERSON_POLL_SECONDS)
+            if await self._awaits_person():
+                break
         log.info(f"Waiting for a person: {why_not_running(self._store.snapshot)}")
         if self._settings.boot_seconds is None and self._deadline is not None:
             limit.reschedule(None)

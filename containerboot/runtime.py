@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from containerboot.model.daemon_config import DaemonConfig
 from containerboot.model.report import Certificate
-from containerboot.model.snapshot import Snapshot
+from containerboot.model.snapshot import ServePlan, Snapshot
 from containerboot.preflight import Prepared
 from containerboot.reconcile import Store, Tally
 from containerboot.system.daemon import Daemon
@@ -33,7 +33,9 @@ class Runtime:
         self.kernel = Worker("netfilter")
         self.flows = Worker("conntrack")
         self.certificates: dict[str, Certificate] = {}  # The CA limits failures, so back-off must survive a crash.
-        self.accepted_config: DaemonConfig | None = None  # The last one that tailscaled took.
+        # The last that tailscaled took, for a life that begins while a file is one that it refuses.
+        self.accepted_config: DaemonConfig | None = None
+        self.accepted_serve: ServePlan | None = None
         self.has_booted = False
         self.daemon_restarts = 0
         self.daemon: Daemon | None = None

@@ -6,11 +6,13 @@ from collections.abc import Awaitable
 
 from containerboot import log
 from containerboot.model.errors import Problem
+from containerboot.model.tailnet import State
 from containerboot.plan.secret import state_is_whole
 from containerboot.runtime import Runtime
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
+LOGIN_IN_FLIGHT_SECONDS = 5
 
 
 async def shut_down(runtime: Runtime) -> None:
@@ -22,10 +24,14 @@ async def shut_down(runtime: Runtime) -> None:
     term_seconds, kill_seconds = KUBERNETES_LIMITS if settings.api_server else DOCKER_LIMITS
     # Whoever asks for a longer drain has also given the container longer to stop.
     started = asyncio.get_running_loop().time() + max(0, settings.drain_seconds + 2 - term_seconds)
-    if runtime.store.snapshot.tailnet:
+    tailnet = runtime.store.snapshot.tailnet
+    if tailnet:
         await _step("withdraw Services", _drain(runtime), started + term_seconds)
     if runtime.writable_secret:
-        await _step("check the state Secret", _await_whole_state(runtime), started + term_seconds)
+        # Before a login, tailscaled stores only its machine key, and no wait would make that whole.
+        is_logged_in = tailnet and tailnet.state not in (State.NoState, State.NeedsLogin)
+        deadline = started + (term_seconds if is_logged_in else LOGIN_IN_FLIGHT_SECONDS)
+        await _step("check the state Secret", _await_whole_state(runtime), deadline)
     daemon.send(signal.SIGTERM)
     if await runtime.daemon_exit(started + kill_seconds - asyncio.get_running_loop().time()) is None:
         log.warning("tailscaled did not stop in time, so it is killed.")

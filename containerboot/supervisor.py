@@ -92,7 +92,7 @@ async def _live_lives(runtime: Runtime) -> None:
             if len(crashes) >= CRASH_LIMIT:
                 raise Fatal(
                     f"tailscaled {ended}, its {CRASH_LIMIT}th failure in {CRASH_WINDOW_SECONDS // 60} minutes."
-                    " Its own lines above say why; if it is killed, raise the container's memory limit."
+                    " Correct what its own lines above name; if it is killed, raise the container's memory limit."
                 ) from None
             log.warning(f"tailscaled {ended}. Starting it again.")
             runtime.daemon_restarts += 1

@@ -10,6 +10,7 @@ from containerboot.model.tailnet import Prefs
 from containerboot.plan.secret import profile_key
 from containerboot.reconcile import Applier
 from containerboot.runtime import Runtime
+from containerboot.system.files import read_file
 
 
 class ConfigApplier(Applier[DaemonConfig]):
@@ -41,7 +42,14 @@ class ConfigApplier(Applier[DaemonConfig]):
         copy = runtime.daemon.config_copy if runtime.daemon else None
         if copy:
             copy.write(config.plain)
-        if not await runtime.api.reload_config():
+        try:
+            is_loaded = await runtime.api.reload_config()
+        except Transient:
+            runtime.store.update(loaded_config=None)  # It may have loaded the file all the same.
+            raise
+        if not is_loaded:
+            if not copy and not _still_holds(runtime.prepared.config_path, config):
+                raise Transient("the file changed again before tailscaled read it")
             cause = "Look for a field that it does not know, or a value of the wrong type"
             if not (copy or config.daemon_can_read):
                 cause = "Save it as UTF-8 with no byte order mark, or restart the container"
@@ -58,3 +66,10 @@ class ConfigApplier(Applier[DaemonConfig]):
         except msgspec.DecodeError:  # Not a form that we know, so there is nothing to compare.
             return True
         return saved.advertised == (await self._runtime.api.prefs()).advertised
+
+
+def _still_holds(path: str, config: DaemonConfig) -> bool:
+    try:
+        return read_file(path) == config.raw
+    except Refused:
+        return False

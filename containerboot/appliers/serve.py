@@ -21,16 +21,23 @@ class ServeApplier(Applier[ServePlan]):
         return plan_serve(snapshot)
 
     async def apply(self, wanted: ServePlan, done: ServePlan | None) -> None:
-        if wanted.config is not None:
-            try:
-                await self._replace(wanted.config)
-            except Refused as error:
-                fix = 'Set "Locked": false in the config file' if "locked" in str(error) else "Correct it"
-                raise Refused(f"tailscaled refused TS_SERVE_CONFIG: {error}. {fix}; the last good one stays.") from None
-            if wanted.config.document:
+        runtime = self._runtime
+        try:
+            await self._put_in_force(wanted)
+        except Refused as error:
+            if runtime.accepted_serve and runtime.store.snapshot.serve is None:  # A new life of the daemon.
+                await self._put_in_force(runtime.accepted_serve)
+            fix = 'Set "Locked": false in the config file' if "locked" in str(error) else "Correct it"
+            raise Refused(f"tailscaled refused TS_SERVE_CONFIG: {error}. {fix}; the last good one stays.") from None
+
+    async def _put_in_force(self, plan: ServePlan) -> None:
+        if plan.config is not None:
+            await self._replace(plan.config)
+            if plan.config.document:
                 log.info("Serve config applied")
-        self._runtime.troubles.set("https", wanted.declined)
-        self._runtime.store.update(serve=wanted)
+        self._runtime.accepted_serve = plan
+        self._runtime.troubles.set("https", plan.declined)
+        self._runtime.store.update(serve=plan)
 
     async def _replace(self, config: ServeConfig) -> None:
         """In one step where tailscaled allows it: an advertised Service must never meet an empty config."""

@@ -3,22 +3,19 @@
 from collections.abc import Coroutine
 from typing import Any
 
+from containerboot.appliers.firewall import FirewallApplier
 from containerboot.reconcile import Applier, converge
 from containerboot.runtime import Runtime
 
 
 def start_appliers(runtime: Runtime) -> list[Coroutine[Any, Any, object]]:
     settings = runtime.settings
-    appliers: list[Applier[Any]] = []
+    appliers: list[Applier[Any]] = [FirewallApplier(runtime)]
     jobs: list[Coroutine[Any, Any, object]] = []
     if settings.has_rules:
-        from containerboot.appliers.firewall import FirewallApplier, FlowsApplier
+        from containerboot.appliers.flows import FlowsApplier
 
-        appliers += [FirewallApplier(runtime), FlowsApplier(runtime)]
-    else:
-        from containerboot.appliers.no_rules import NoRulesApplier
-
-        appliers.append(NoRulesApplier(runtime))
+        appliers.append(FlowsApplier(runtime))
     if runtime.prepared.firewall:
         from containerboot.appliers.leftovers import remove_leftovers
 

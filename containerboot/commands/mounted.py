@@ -61,8 +61,9 @@ class Mounted:
             return None
         try:
             raw = files.read_file(path)
-            if raw is None:
-                self.warnings.append(f"{setting}: {path} counts as empty for now: {files.why_absent(path)}.")
+            if not raw:
+                why = files.why_absent(path) if raw is None else "it is empty"
+                self.warnings.append(f"{setting}: {path} configures nothing for now: {why}.")
             return parse(raw or b"")
         except Refused as error:
             self.problems.append(f"{setting}: {path} cannot be used: {error}. Correct the file.")

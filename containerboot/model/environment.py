@@ -87,7 +87,11 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self.problems: list[str] = []
+        self.problems = [
+            f"{name} is not UTF-8 text. Save the file that sets it as UTF-8."
+            for name in VARIABLES
+            if any("\ud800" <= character <= "\udfff" for character in environ.get(name, ""))
+        ]
         self.warnings: list[str] = []
 
     def is_set(self, name: str) -> bool:

@@ -121,7 +121,9 @@ def _port(entry: Any) -> Port:
 def _port_number(fields: dict[str, Any], name: str) -> int:
     number = fields.get(name)
     if type(number) is not int or not 1 <= number <= 65535:
-        raise Refused(f"its {name} is {shown(number)}, not a number from 1 to 65535")
+        raise Refused(
+            f"its {name} is {'missing' if number is None else shown(number)}. Write a bare whole number from 1 to 65535"
+        )
     return number
 
 

@@ -72,7 +72,7 @@ class Settings(NamedTuple):
     @property
     def has_rules(self) -> bool:
         single = self.dest_ip or self.dest_dns_name or self.target_ip or self.target_fqdn or self.cluster_traffic_ip
-        return bool(single or self.ingress_path or self.egress_dir)
+        return not self.userspace and bool(single or self.ingress_path or self.egress_dir)
 
     @property
     def follows_peers(self) -> bool:
@@ -235,7 +235,7 @@ def _check_modes(env: Environment, settings: Settings) -> None:
     groups = [name for name in ("TS_INGRESS_PROXIES_CONFIG_PATH", "TS_EGRESS_PROXIES_CONFIG_PATH") if env.text(name)]
     if settings.userspace:
         targets = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
-        names = [name for name in targets if env.text(name)] + groups
+        names = [name for name in targets if env.text(name)]
         names += [name for name, on in ((UDP_GRO, settings.udp_gro), (VIA_INGRESS, settings.cluster_traffic_ip)) if on]
         cause, fix = "TS_USERSPACE is true (the default)", "Set TS_USERSPACE=false"
         if settings.tunnel == "userspace-networking":
@@ -267,7 +267,7 @@ def _check_daemon(env: Environment, settings: Settings) -> None:
     if len(settings.socket.encode(errors="replace")) > LONGEST_SOCKET_PATH:
         env.problems.append(f"TS_SOCKET is longer than the {LONGEST_SOCKET_PATH} bytes that Linux allows. Shorten it.")
     # The name goes into rules and chain names.
-    if not settings.userspace and settings.has_rules and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
+    if settings.has_rules and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
         env.problems.append(
             f"TS_TAILSCALED_EXTRA_ARGS names the tunnel {shown(settings.tunnel)}, which cannot go in a firewall rule."
             " Use up to 15 letters, digits, '_', '.' and '-'."

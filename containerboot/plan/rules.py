@@ -6,7 +6,7 @@ from containerboot.model.addresses import Address, family, of_family
 from containerboot.model.errors import Fatal, shown
 from containerboot.model.names import Directory
 from containerboot.model.ruleset import Forward, Ruleset, Target
-from containerboot.model.services import EgressService, IngressService, Services
+from containerboot.model.services import EgressService, IngressService, S, Services
 from containerboot.model.settings import Settings
 from containerboot.model.snapshot import FirewallPlan, Hold, Snapshot
 from containerboot.model.tailnet import Node
@@ -46,10 +46,13 @@ def plan_firewall(settings: Settings, nat_families: Set[int], snapshot: Snapshot
     ingress = egress = None
     room = snapshot.status_room_bytes
     if snapshot.ingress is not None:
-        ingress, left_out = ingress_status(draft.add_ingress(snapshot.ingress), settings.pod_ips, room)
+        ingress, left_out = ingress_status(
+            draft.add_ingress(_forwardable(settings, snapshot.ingress)), settings.pod_ips, room
+        )
         draft.note_unreported("ingress", left_out)
     if snapshot.egress is not None:
-        claims = draft.add_egress(snapshot.egress, directory, settings.local_listener and settings.local_listener.port)
+        own_port = settings.local_listener and settings.local_listener.port
+        claims = draft.add_egress(_forwardable(settings, snapshot.egress), directory, own_port)
         egress, left_out = egress_status(claims, settings.pod_ips, room - len(ingress or b""))
         draft.note_unreported("egress", left_out)
     if settings.target_ip:
@@ -63,6 +66,14 @@ def plan_firewall(settings: Settings, nat_families: Set[int], snapshot: Snapshot
             raise Fatal(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
         draft.add([Forward(name, address) for address in draft.usable(found)])
     return FirewallPlan(draft.ruleset(settings.tunnel), node, ingress, egress, draft.problems)
+
+
+def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:
+    """A ProxyGroup that only serves HTTP may run in userspace, where nothing can be forwarded."""
+    if not settings.userspace:
+        return services
+    why = "it needs kernel networking. Set TS_USERSPACE=false"
+    return Services({}, {**services.bad, **dict.fromkeys(services.good, why)}, services.written)
 
 
 def spread(name: str, own: Address, backends: Set[Address]) -> list[Forward]:

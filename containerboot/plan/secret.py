@@ -19,7 +19,7 @@ _DAEMON_STATE = ("_machinekey", "_current-profile", "_profiles")
 def pod_fields(settings: Settings, capability: int) -> dict[str, bytes | None]:
     fields: dict[str, bytes | None] = {"tailscale_capver": str(capability).encode()}
     if settings.pod_uid:
-        fields["pod_uid"] = settings.pod_uid.encode(errors="replace")
+        fields["pod_uid"] = settings.pod_uid.encode()
     return fields
 
 

@@ -39,8 +39,7 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
     """Run to the end, passing each line to `relay` as it comes: one of them may be the login URL."""
     with ExitStack() as stack:
         files = {
-            flag: stack.enter_context(closing(MemoryFile(secret.value.encode(errors="surrogateescape"))))
-            for flag, secret in secrets.items()
+            flag: stack.enter_context(closing(MemoryFile(secret.value.encode()))) for flag, secret in secrets.items()
         }
         try:
             process = await asyncio.create_subprocess_exec(

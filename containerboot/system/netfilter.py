@@ -42,12 +42,12 @@ class Iptables:
         self._written: dict[int, dict[str, list[str]]] = {}
 
     def probe(self) -> bool:
-        programs.run([_IPTABLES[4], *_LOCK_WAIT, "-t", "nat", "-S", "OUTPUT"])
+        self._rehearse(4)
         return "\n-A " in self._save(4)
 
     def has_ipv6_nat(self) -> bool:
         try:
-            programs.run([_IPTABLES[6], *_LOCK_WAIT, "-t", "nat", "-S", "OUTPUT"])
+            self._rehearse(6)
         except Transient:
             return False
         return True
@@ -77,6 +77,11 @@ class Iptables:
     def remove(self, tunnel: str) -> bool:
         removed = [self._write_all(each, tunnel, {hook: [] for hook in HOOKS}) for each in FAMILIES]
         return any(removed)
+
+    def _rehearse(self, each: int) -> None:
+        """Open each table that we or tailscaled need, and commit nothing."""
+        script = "".join(f"*{table}\nCOMMIT\n" for table in ("filter", "mangle", "nat"))
+        programs.run([f"{_IPTABLES[each]}-restore", "--test", "--noflush", *_LOCK_WAIT], script)
 
     def _save(self, each: int) -> str:
         """Every table in use. Naming none keeps the kernel from loading one that nobody needs."""

@@ -1,4 +1,4 @@
-"""One experiment: a tailnet of its own, a Kubernetes namespace of its own, and the Pods that the operator would make."""
+"""One experiment: its own tailnet and Kubernetes namespace, and the Pods that the operator would make."""
 
 from contextlib import ExitStack, closing
 from functools import cached_property

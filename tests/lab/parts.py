@@ -75,21 +75,10 @@ def system_tools(packages=DEBIAN_PACKAGES):
             step(f"Installing {' '.join(missing)}", ["apt-get", "install", "-y", *missing], env=env)
 
 
-def _conda(name, program, packages, otherwise):
-    directory = CACHE / name
-    with _locked(name):
-        if not (directory / "bin" / program).exists():
-            if not shutil.which("micromamba"):
-                raise Missing(
-                    f"{program} is missing. {otherwise}, or put micromamba on PATH and it is installed for you."
-                )
-            step(f"Installing {name}", ["micromamba", "create", "-y", "-p", directory, "-c", "conda-forge", *packages])
-    return directory / "bin"
-
-
-@cache
 def go():
-    return shutil.which("go") or _conda("go", "go", ["go-nocgo>=1.26"], "Install Go 1.26 or newer") / "go"
+    if program := shutil.which("go"):
+        return program
+    raise Missing("Go is missing. Install Go 1.26.6 or newer from go.dev/dl, and put it on PATH.")
 
 
 def _go_build(name, program, what, arguments, cwd=None):
@@ -150,8 +139,17 @@ def kubernetes():
     """Holds kube-apiserver and etcd."""
     if assets := os.environ.get("KUBEBUILDER_ASSETS"):
         return Path(assets)
-    otherwise = "Set KUBEBUILDER_ASSETS to a directory with kube-apiserver and etcd"
-    return _conda("kubernetes", "kube-apiserver", ["kubernetes-server=1.34", "etcd"], otherwise)
+    directory = CACHE / "kubernetes"
+    with _locked("kubernetes"):
+        if not (directory / "bin/kube-apiserver").exists():
+            if not shutil.which("micromamba"):
+                raise Missing(
+                    "kube-apiserver and etcd are missing. Set KUBEBUILDER_ASSETS to a directory that holds them,"
+                    " or put micromamba on PATH and they are installed for you."
+                )
+            packages = ["-c", "conda-forge", "kubernetes-server=1.34", "etcd"]
+            step("Installing kube-apiserver and etcd", ["micromamba", "create", "-y", "-p", directory, *packages])
+    return directory / "bin"
 
 
 def prepare(*, everything=True):

@@ -30,6 +30,7 @@ class FaultRun:
         self.container = self.pod.start()
         self.device = self.pod.device
         lab.control.approve_routes(self.device, services={"svc:db": [SERVICE]})
+        assert_reaches(self.client, SERVICE, self.backend)  # A UDP socket keeps the route that it first found.
         self.kills = 0
         self.in_place = [
             self.api_outage, self.control_outage, self.flush_rules, self.good_ingress, self.good_serve,

@@ -261,7 +261,7 @@ def test_rules_that_someone_removed_come_back_and_theirs_stay(lab, firewall, dam
 def test_p5_without_legacy_tables_both_programs_use_nftables(lab, version):
     backend, client = lab.backend(), lab.node()
     pod = lab.proxy(version=version, TS_DEST_IP=backend.ipv4, TS_DEBUG_FIREWALL_MODE=None)
-    for name in ("iptables", "ip6tables", "iptables-legacy", "ip6tables-legacy", "iptables-legacy-save"):
+    for name in ("iptables", "ip6tables", "iptables-legacy-restore", "iptables-legacy-save"):
         pod.shim(name, NO_LEGACY_TABLES)
     container = pod.start()
     assert "nftables, since the legacy tables do not work" in container.log
@@ -313,3 +313,31 @@ def test_a_failing_commit_is_retried_claims_nothing_and_is_fatal_after_a_minute(
     pod.proxies.set({})
     assert container.wait(90) == 1
     assert re.search("after 60 s.*out of memory", container.last_line)
+
+
+def test_without_legacy_ipv6_nat_auto_takes_nftables(lab):
+    pod = lab.proxy(TS_DEST_IP="fd00:43::30")
+    pod.shim("ip6tables-legacy-restore", NO_LEGACY_TABLES)
+    assert pod.start().status()["firewall"] == "nftables"
+    assert pod.mentions("fd00:43::30")
+
+
+def test_a_dns_backend_keeps_its_last_answer_through_a_failure_and_follows_the_next(lab):
+    pod = lab.proxy(TS_EXPERIMENTAL_DEST_DNS_NAME="db.example")
+    hosts = pod.hosts.read_text()
+    pod.hosts.write_text(f"{hosts}10.43.0.30 db.example\n")
+    hurried = "import containerboot.sources.dns as d, containerboot.__main__ as m; d.REFRESH_SECONDS = 0.2; m.main()"
+    container = pod.start("python", "-c", hurried)
+    pod.hosts.write_text(hosts)
+    container.await_log("The last answer stays in force")
+    assert pod.mentions("10.43.0.30")
+    pod.hosts.write_text(f"{hosts}10.43.0.31 db.example\n")
+    eventually(lambda: pod.mentions("10.43.0.31") and not pod.mentions("10.43.0.30"))
+
+
+def test_a_group_in_userspace_serves_and_names_what_it_cannot_forward(lab):
+    pod = lab.ingress_replica(TS_USERSPACE="true")
+    container = pod.start().await_ready()
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE[4], "10.43.0.30"))})
+    container.await_log("'svc:db' is skipped: it needs kernel networking")
+    assert "configs" not in pod.secret.json("ingress-config.json")

@@ -38,7 +38,8 @@ def test_the_image_has_the_layout_that_users_rely_on(lab):
         set -e
         for tool in sh sysctl wget ip nft; do command -v $tool; done
         ls /usr/local/bin/containerboot /usr/local/bin/tailscale /usr/local/bin/tailscaled /tailscale/run.sh
-        ls /opt/containerboot/lib/*/site-packages/containerboot/__pycache__/life.*.pyc /etc/ssl/certs/ca-certificates.crt
+        ls /opt/containerboot/lib/*/site-packages/containerboot/__pycache__/life.*.pyc
+        ls /etc/ssl/certs/ca-certificates.crt
         for compiler in cc gcc go; do if command -v $compiler; then exit 1; fi; done
         iptables --version; ip6tables --version; grep SigBlk /proc/self/status
     """

@@ -91,7 +91,7 @@ def test_ingress_l7_serves_and_publishes_its_endpoint(lab, version):
 
 
 @pytest.mark.parametrize("family", [4, 6])
-def test_ingress_l7_takes_cluster_traffic(lab, stack, family):
+def test_k6_ingress_l7_takes_cluster_traffic(lab, stack, family):
     version, firewall = stack
     backend, in_cluster = lab.backend(), lab.host()
     pod = lab.proxy(
@@ -101,9 +101,11 @@ def test_ingress_l7_takes_cluster_traffic(lab, stack, family):
         TS_DEBUG_FIREWALL_MODE=firewall,
     )
     pod.volume("/etc/tailscaled/proxy").put("serve-config", site(backend.ipv4))
+    block_icmp(pod, backend, in_cluster)
     pod.start(env={"POD_IP": pod.address(family)})
 
     eventually(lambda: tcp_name(in_cluster, pod.address(family), 80, f"proxy.{DOMAIN}") == "backend")
+    assert_carries_ten_megabytes(in_cluster, pod.address(family), 80, f"proxy.{DOMAIN}")
 
 
 def test_k6_egress_by_name_carries_both_families_and_ten_megabytes(lab, version, firewall):
@@ -136,7 +138,7 @@ def test_k6_egress_by_address_clamps_the_mss_both_ways(lab, stack, family):
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) <= 1240
 
 
-def test_a_connector_routes_its_subnets_and_serves_as_exit_node(lab, stack):
+def test_k6_a_connector_routes_its_subnets_and_serves_as_exit_node(lab, stack):
     version, firewall = stack
     backend, client = lab.backend(), lab.node()
     behind = {4: "10.77.0.5", 6: "fd00:77::5"}
@@ -150,11 +152,13 @@ def test_a_connector_routes_its_subnets_and_serves_as_exit_node(lab, stack):
     lab.own(traffic.Backend(backend, backend.name, [*behind.values(), outside]))
     routes = ["10.77.0.0/24", "fd00:77::/64", "0.0.0.0/0", "::/0"]
     pod.configure(AdvertiseRoutes=routes)
+    block_icmp(pod, backend, client)
     pod.start(env={"TS_INTERNAL_APP": "k8s-operator-connector-resource"})
     lab.control.approve_routes(pod.device, routes)
 
     for address in behind.values():
         assert_reaches(client, address, backend)
+        assert_carries_ten_megabytes(client, address)
     client.daemon.tailscale("set", f"--exit-node={pod.device.ipv4}", "--exit-node-allow-lan-access")
     assert_reaches(client, outside, backend)
     assert pod.rules() == []

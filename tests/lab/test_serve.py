@@ -257,3 +257,25 @@ def test_a_config_file_with_a_byte_order_mark_boots_and_reloads(lab, version):
     container = pod.start()
     pod.config.put("cap-106.hujson", f"\ufeff{json.dumps(pod.config_fields | {'AdvertiseServices': ['svc:a']})}")
     container.await_log("Advertised Services: svc:a")
+
+
+def test_a_refused_serve_file_keeps_the_last_good_one_through_a_crash(lab):
+    pod = serving(lab, FIRST, TS_STATE_DIR=None)
+    container = pod.start().await_ready()
+    pod.files.put("serve.json", {"TCP": {"80": {"TCPForward": 5}}})
+    container.await_log("tailscaled refused").daemon.kill()
+    container.await_log("Startup complete", times=2)
+    await_config(container, FIRST)
+
+
+def test_a_good_config_that_was_broken_before_its_reload_loads_when_it_is_back(lab):
+    pod = lab.proxy()
+    container = pod.start()
+    container.daemon.suspend()
+    pod.configure(AdvertiseServices=["svc:a"])
+    eventually(lambda: "has not loaded" in container.get("/readyz").text)
+    pod.config.put("cap-106.hujson", "{")
+    container.daemon.resume()
+    container.await_log("changed again")
+    pod.configure()
+    container.await_log("Advertised Services: svc:a").await_ready()

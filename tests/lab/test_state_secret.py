@@ -33,7 +33,7 @@ def test_reset_then_device_id_then_rules_then_name_and_addresses(lab, version):
     gate = pod.directory / "gate"
     pod.shim(
         "iptables-legacy-restore",
-        f'until [ -e {gate} ]; do sleep 0.05; done; exec /usr/sbin/iptables-legacy-restore "$@"',
+        f'until [ -e {gate} -o "$1" = --test ]; do sleep 0.05; done; exec /usr/sbin/iptables-legacy-restore "$@"',
     )
     history = []
     with pod.secret.watch(history.append):
@@ -180,8 +180,12 @@ def test_the_boot_timeout_names_what_was_waited_for(lab):
     assert "API server" in container.last_line
 
 
-@pytest.mark.parametrize("verdict", ["reject with tcp reset", "drop"])
-def test_k2_rules_follow_config_while_the_api_server_is_away(lab, verdict):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("verdict", "seconds"),
+    [("reject with tcp reset", 1), ("drop", 1), pytest.param("drop", 600, marks=pytest.mark.soak)],
+)
+def test_k2_rules_follow_config_while_the_api_server_is_away(lab, verdict, seconds):
     first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
     pod = lab.ingress_replica()
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", first.ipv4))})
@@ -193,7 +197,8 @@ def test_k2_rules_follow_config_while_the_api_server_is_away(lab, verdict):
         pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", second.ipv4))})
         assert_reaches(client, "100.100.9.9", second)
         eventually(lambda: "API server" in container.get("/readyz").text)
-        assert container.get("/healthz").status == 200
+        throughout(lambda: container.get("/healthz").status == 200, seconds, 1)
+        assert_reaches(client, "100.100.9.9", second)
         assert first.ipv4 in pod.secret["ingress-config.json"]
     eventually(lambda: second.ipv4 in pod.secret["ingress-config.json"])
     container.await_ready()

@@ -73,10 +73,10 @@ def assert_reaches(network, address, backend, port=PORT):
     eventually(lambda: udp_name(network, address, port) == backend.name)
 
 
-def assert_carries_ten_megabytes(network, address, port=PORT):
-    blob = ten_megabytes()
-    assert request(network, address, port, "/blob", timeout=30).body == blob
-    assert request(network, address, port, "/", "POST", blob, timeout=30).text == hashlib.sha256(blob).hexdigest()
+def assert_carries_ten_megabytes(network, address, port=PORT, host=None):
+    blob, options = ten_megabytes(), {"headers": host and {"Host": host}, "timeout": 30}
+    assert request(network, address, port, "/blob", **options).body == blob
+    assert request(network, address, port, "/", "POST", blob, **options).text == hashlib.sha256(blob).hexdigest()
 
 
 class _Page(BaseHTTPRequestHandler):

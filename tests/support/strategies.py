@@ -8,7 +8,12 @@ addresses = st.ip_addresses().map(lambda address: parse_address(str(address)))
 # Few enough that they collide.
 few_addresses = st.sampled_from(["10.0.0.1", "10.0.0.2", "100.64.0.5", "100.64.0.6", "fd00::1", "fd00::2"])
 
-_KEYS = ["TCP", "Web", "Services", "Handlers", "Proxy", "HTTPS", "Tun", "TCPForward", "TerminateTLS", "443", "a:443", "IPv4Mapping", "IPv6Mapping", "ClusterIP", "TailscaleServiceIP", "tailnetTarget", "ip", "fqdn", "ports", "protocol", "matchPort", "targetPort", "Version", "AuthKey", "Locked", "tcp", "version", "State", "NetMap", "SelfNode", "SelfChange", "Peers", "PeersChanged", "PeersRemoved", "ID", "Name", "Addresses", "DNS", "Prefs", "Health", "Warnings"]
+_KEY_WORDS = """
+    TCP Web Services Handlers Proxy HTTPS Tun TCPForward TerminateTLS 443 a:443 IPv4Mapping IPv6Mapping ClusterIP
+    TailscaleServiceIP tailnetTarget ip fqdn ports protocol matchPort targetPort Version AuthKey Locked tcp version
+    State NetMap SelfNode SelfChange Peers PeersChanged PeersRemoved ID Name Addresses DNS Prefs Health Warnings
+"""
+_KEYS = _KEY_WORDS.split()
 _LEAVES = st.none() | st.booleans() | st.integers(-1, 70000) | st.text(max_size=8) | few_addresses | st.just("alpha0")
 # Any JSON, with keys that parsers look for, so that it gets past their first check.
 documents = st.recursive(

@@ -137,7 +137,10 @@ def test_bytes_that_are_no_certificate_have_no_expiry(der):
     assert expiry(b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(der)) is None
 
 
-FLOW = "ipv6 10 udp 17 29 src=fd00:0:0:0:0:0:0:1 dst=fd00::2 sport=5 dport=53 [UNREPLIED] src=fd00::3 dst=fd00::4 sport=54 dport=6"
+FLOW = (
+    "ipv6 10 udp 17 29 src=fd00:0:0:0:0:0:0:1 dst=fd00::2 sport=5 dport=53"
+    " [UNREPLIED] src=fd00::3 dst=fd00::4 sport=54 dport=6"
+)
 
 
 @given(st.lists(st.sampled_from([*FLOW.split(), "src=", "sport=x"]), max_size=16))
