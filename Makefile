@@ -22,7 +22,7 @@ image-test: lab
 	$(BIN)/pytest -s -m image
 
 soak: lab
-	$(BIN)/pytest -s -m soak
+	$(BIN)/pytest -n 3 -rfEP -m soak
 
 bench: lab
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -14,6 +14,7 @@ from containerboot.system import daemon, files, host
 
 if TYPE_CHECKING:
     from containerboot.model.daemon_config import DaemonConfig
+    from containerboot.model.serve import ServeConfig
 
 CONFIG_DIR = "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR"
 USUAL_STATE_DIR = "/var/lib/tailscale"
@@ -72,6 +73,17 @@ def credential_problems(settings: Settings) -> Iterator[str]:
             read_credential(credential)
         except Fatal as error:
             yield str(error)
+
+
+def inline_serve_config(settings: Settings) -> "ServeConfig | None":
+    from containerboot.model.serve import parse_serve
+
+    try:
+        return parse_serve(settings.serve_config.encode())
+    except Refused as error:
+        raise Fatal(
+            f"TS_SERVE_CONFIG holds JSON that cannot be used: {error}. Correct it, or give a file's path."
+        ) from None
 
 
 def choose_daemon_config(settings: Settings, capability: int) -> str:

@@ -58,6 +58,9 @@ def prepare(settings: Settings) -> Prepared:
         # With TS_AUTH_ONCE people delete the key's file after the first login.
         (log.warning if settings.login.once else problems.append)(problem)
 
+    if settings.serve_config_is_inline:
+        with collect(problems):
+            inputs.inline_serve_config(settings)
     capability, config_path, config = 0, "", None
     with collect(problems):
         if settings.config_dir or settings.state_secret:

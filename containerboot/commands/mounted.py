@@ -1,6 +1,5 @@
 """The files that the settings name, read once, for `check` and `doctor`."""
 
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -30,8 +29,8 @@ class Mounted:
                 config = inputs.read_daemon_config(self.config_path)
         serve = None
         if settings.serve_config_is_inline:
-            with collect(self.problems, "TS_SERVE_CONFIG cannot be used: "):
-                serve = parse_serve(os.fsencode(settings.serve_config))
+            with collect(self.problems):
+                serve = inputs.inline_serve_config(settings)
         else:
             serve = self._read("TS_SERVE_CONFIG", settings.serve_config, parse_serve)
         if serve:

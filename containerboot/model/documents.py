@@ -9,10 +9,11 @@ import msgspec
 from containerboot.model import limits
 from containerboot.model.errors import Refused, shown
 
-# An unclosed string or comment runs to the end, so that no input makes these patterns quadratic.
-_STRING = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT = rf"({_STRING}|/\*(?:(?!\*/).)*+\Z)|//[^\n]*|/\*.*?\*/"
-_TRAILING_COMMA = rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])"
+# An unclosed string or comment runs to the end, so that no input makes these patterns quadratic. What a pattern's
+# group matches is kept. They have no possessive quantifier, which the image's Python 3.11.2 gets wrong.
+_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"?'
+_COMMENT = rf"//[^\n]*|/\*.*?\*/|({_STRING}|/\*.*)"
+_TRAILING_COMMA = rf"({_STRING}|[\[{{,]\s*,)|,(?=\s*[\]}}])"
 _TOO_DEEP = f"it nests deeper than {limits.NESTING_LEVELS} levels"
 
 

@@ -1,5 +1,6 @@
 """Every variable that we read, and a reader that collects what is wrong with them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
@@ -132,8 +133,12 @@ class Environment:
 
     def near_misses(self) -> Iterator[str]:
         """Variables that look meant for us. Acting on them would make a swap of images change routing."""
-        for name in sorted(self._environ):
-            if name not in VARIABLES and name not in NOT_OURS and (meant := _probably_meant(name)):
+        # The kubelet sets seven variables for each Service of the namespace, and the operator's are named ts-*.
+        services = {name.removesuffix("_SERVICE_HOST") for name in self._environ if name.endswith("_SERVICE_HOST")}
+        for name in sorted(self._environ.keys() - {*VARIABLES, *NOT_OURS}):
+            if services and re.sub(r"_(SERVICE_HOST|SERVICE_PORT.*|PORT(_[0-9]+_.*)?)$", "", name) in services:
+                continue
+            if meant := _probably_meant(name):
                 yield f"{name} is not a setting, so it has no effect. You probably meant {meant}."
 
 

@@ -27,7 +27,7 @@ async def follow_files(runtime: Runtime) -> None:
         ("egress file", "TS_EGRESS_PROXIES_CONFIG_PATH", settings.egress_path, _take_egress),
     ]
     if settings.serve_config_is_inline:
-        _take_serve(runtime, os.fsencode(settings.serve_config))
+        _take_serve(runtime, settings.serve_config.encode())
     else:
         watched.append(("serve file", "TS_SERVE_CONFIG", settings.serve_config, _take_serve))
     await first_to_end(forever(), *(_follow(runtime, *each) for each in watched if each[2]))

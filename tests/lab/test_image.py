@@ -59,8 +59,9 @@ def test_it_runs_the_operators_sysctler(lab):
 
 @pytest.mark.parametrize("options", [[], ["--entrypoint=/tailscale/run.sh"]], ids=["entrypoint", "run.sh"])
 def test_it_joins_the_tailnet_and_answers_by_exec(lab, options):
-    pod = lab.sidecar()
+    pod = lab.sidecar(TS_SERVE_CONFIG='{"TCP": {/* a */ "80": {"TCPForward": "127.0.0.1:1",},}} // b')
     container = start(lab, pod, options=options)
+    eventually(lambda: "127.0.0.1:1" in container.exec("tailscale", "serve", "status").stdout)
     assert pod.device.ipv4 in container.exec("tailscale", "status").stdout
     assert container.exec("containerboot", "health").returncode == 0
     assert container.exec("wget", "-qO-", "http://127.0.0.1:9002/healthz").stdout == "ok"

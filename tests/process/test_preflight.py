@@ -100,3 +100,7 @@ def test_an_unusable_config_directory_is_refused(lab, files, cause):
 
 def test_a_missing_daemon_is_named(lab):
     assert_refused(lab.sidecar().run(env={"PATH": lab.world.path}), "tailscaled and tailscale cannot be found on PATH")
+
+
+def test_v4_broken_inline_json_is_refused(lab):
+    assert_refused(lab.sidecar(TS_SERVE_CONFIG='{"TCP": x}').run(), "TS_SERVE_CONFIG holds JSON.*column 9")

@@ -260,3 +260,9 @@ def test_a_start_undoes_exactly_what_the_last_one_set_and_this_one_does_not(befo
     assert sent == {name: KNOWN_FLAGS[name].default for name in recorded} | now
     assert all(KNOWN_FLAGS[name].set for name in plan.set)
     assert plan.record.keys() <= now.keys()
+
+
+def test_s9_the_kubelets_variables_for_a_service_draw_no_warning():
+    names = ("TS_LOCAL_ADD_SERVICE_HOST", "TS_LOCAL_ADD_PORT", "TS_LOCAL_ADD_PORT_80_TCP")
+    assert settings(**dict.fromkeys(names, "1")).warnings == ()
+    assert "meant TS_LOCAL_ADDR_PORT" in settings(TS_LOCAL_ADD_PORT="1").warnings[0]
