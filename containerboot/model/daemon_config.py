@@ -24,8 +24,8 @@ class DaemonConfig(Struct, frozen=True):
     @property
     def daemon_can_read(self) -> bool:
         """tailscaled takes comments and trailing commas, but no byte order mark, UTF-16 or unended last comment."""
-        ends_in_comment = b"//" in self.raw.rpartition(b"\n")[2] and not self.raw.endswith(b'"}')
-        return self.raw.lstrip()[:1] in (b"{", b"/") and b"\0" not in self.raw and not ends_in_comment
+        ends_well = self.raw.endswith(b"\n") or self.raw.rstrip().endswith(b"}")
+        return self.raw.lstrip()[:1] in (b"{", b"/") and b"\0" not in self.raw and ends_well
 
 
 def parse_daemon_config(raw: bytes) -> DaemonConfig:

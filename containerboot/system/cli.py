@@ -44,7 +44,7 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
         try:
             process = await asyncio.create_subprocess_exec(
                 *argv,
-                *(f"--{flag}=file:{file.path}" for flag, file in files.items()),
+                *(f"--{flag}=file:{file.inherited_path}" for flag, file in files.items()),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,

@@ -17,10 +17,8 @@ class Daemon:
         self.status: int | None = None
         # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
         watched, self._lifeline = os.pipe()
-        inherited = [watched, config_copy.descriptor] if config_copy else [watched]
+        os.set_inheritable(watched, True)
         try:
-            for descriptor in inherited:
-                os.set_inheritable(descriptor, True)
             # A group of its own keeps Ctrl-C from reaching it before the drain.
             self.pid = os.posix_spawnp(
                 argv[0],
@@ -33,8 +31,6 @@ class Daemon:
         except OSError as error:
             raise Fatal(f"tailscaled cannot be started: {error.strerror}. Put a working one on PATH.") from None
         finally:
-            for descriptor in inherited:
-                os.set_inheritable(descriptor, False)
             os.close(watched)
 
     def wait(self) -> int:

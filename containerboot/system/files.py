@@ -70,7 +70,9 @@ class MemoryFile:
 
     def __init__(self, content: bytes) -> None:
         self.descriptor = os.memfd_create("containerboot")
-        self.path = f"/proc/self/fd/{self.descriptor}"
+        self.inherited_path = f"/proc/self/fd/{self.descriptor}"
+        # For a child that must not inherit it, since its own children would too.
+        self.path = f"{os.path.realpath('/proc/self')}/fd/{self.descriptor}"
         self.write(content)
 
     def write(self, content: bytes) -> None:

@@ -147,3 +147,12 @@ FLOW = (
 def test_a_conntrack_line_is_a_flow_or_nothing(words):
     assert parse_flow(FLOW) == Flow("fd00::1", 5, "fd00::2", 53, "fd00::3", 54, "fd00::4", answered=False)
     assert isinstance(parse_flow(" ".join([*FLOW.split()[:3], *words])), Flow | None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "can_read"),
+    [("", "", True), ("// a\n", " // b\n", True), ("\ufeff", "", False), ("", " // b", False)],
+)
+def test_only_a_config_that_tailscaled_cannot_read_needs_a_copy(before, after, can_read):
+    text = f'{before}{{"Version": "alpha0", "ServerURL": "https://a", "Locked": false}}{after}'
+    assert parse_daemon_config(text.encode()).daemon_can_read == can_read
