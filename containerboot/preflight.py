@@ -38,7 +38,10 @@ class Prepared(NamedTuple):
         if self.settings.cert_share:
             environ["TS_CERT_SHARE_MODE"] = self.settings.cert_share
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
-        return daemon.Daemon(daemon_argv(self.settings, copy.path if copy else self.config_path), environ, copy)
+        argv = daemon_argv(self.settings, copy.path if copy else self.config_path)
+        started = daemon.Daemon(argv, environ, copy)
+        log.debug(f"Started {' '.join(argv)}")
+        return started
 
 
 @contextmanager

@@ -36,6 +36,7 @@ async def _run(runtime: Runtime, daemon: Daemon | None) -> None:
     for number in init.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     init.unblock_signals()
+    log.debug("Supervisor loaded")
     if daemon:
         runtime.adopt(daemon)
     try:
@@ -45,6 +46,7 @@ async def _run(runtime: Runtime, daemon: Daemon | None) -> None:
                 from containerboot.state_secret import StateSecret
 
             runtime.secret = StateSecret(runtime.settings)
+            log.debug("Kubernetes client loaded")
         gc.freeze()
         gc.enable()
         await start_listeners(runtime)
