@@ -80,14 +80,14 @@ def chart(rows):
     """Ratios as bars on a log scale: left of the line, ours is ahead."""
 
     def x(ratio):
-        return round(760 + 130 * math.log10(max(ratio, 0.001)))
+        return round(670 + 100 * math.log10(min(max(ratio, 0.001), 100)))
 
     height = 60 + 26 * len(rows)
     shapes = [
         f'<rect width="900" height="{height}" fill="white"/>',
         '<text x="10" y="20">Ours ÷ Go (less is better)</text>',
     ]
-    for tick in (0.001, 0.01, 0.1, 1, 10):
+    for tick in (0.001, 0.01, 0.1, 1, 10, 100):
         shapes.append(f'<path d="M{x(tick)} 28V{height - 24}" stroke="{"#333" if tick == 1 else "#ddd"}"/>')
         shapes.append(f'<text x="{x(tick)}" y="{height - 8}" text-anchor="middle">{tick}</text>')
     for number, (key, row) in enumerate(rows.items()):
