@@ -4,7 +4,9 @@ import json
 import os
 import random
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.bench.usage import memory_mib
@@ -92,20 +94,19 @@ class FaultRun:
         time.sleep(self.random.uniform(0.5, 2))
 
     def kill_daemon(self):
-        self.kills += 1
-        if self.kills == 5:  # That one would be fatal, by design.
-            return self.restart_container()
-        for process in self.container.init.children(recursive=True):
-            if process.is_running() and process.ppid() != self.container.init.pid:
-                process.kill()
-        return None
+        if self.kills < 4:  # A fifth would be fatal, by design.
+            self.kills += 1
+            for process in self.container.processes():
+                with suppress(psutil.NoSuchProcess):
+                    if process.name() == "tailscaled":
+                        process.kill()
 
     def restart_container(self):
         self.container.kill() if self.random.random() < 0.5 else self.container.stop()
         if self.config_is_broken:  # Fatal at start, by design: a new container has no last good one.
             self.good_config()
-        self.container, self.kills = self.pod.run(), 0
-        eventually(lambda: self.container.get("/healthz"))
+        # A first daemon that dies before it has answered is fatal too.
+        self.container, self.kills = self.pod.run().await_log("Node state"), 0
 
     def inject(self, count, *, may_restart):
         self.may_restart = may_restart

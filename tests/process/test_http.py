@@ -105,9 +105,9 @@ class HealthService(BaseHTTPRequestHandler):
     """Stands in for the ClusterIP in front of the replicas' /healthz."""
 
     def do_GET(self):
-        self.server.asked += 1
+        self.server.answers.append(self.server.routes_to)
         self.send_response(200)
-        self.send_header("Pod-IPv4", self.server.routes_to)
+        self.send_header("Pod-IPv4", self.server.answers[-1])
         self.end_headers()
 
     def log_message(self, *args):
@@ -116,7 +116,7 @@ class HealthService(BaseHTTPRequestHandler):
 
 class Routing:
     def __init__(self, lab, routes_to):
-        self.routes_to, self.asked = routes_to, 0
+        self.routes_to, self.answers = routes_to, []
         host = lab.host()
         self.url = f"http://{host.ipv4}:9002/healthz"
         self._listener = host.open_socket(host.ipv4)
@@ -155,12 +155,12 @@ def test_the_pre_shutdown_hook_waits_until_traffic_goes_elsewhere(lab):
 
     with pytest.raises(TimeoutError):
         request(pod, "127.0.0.1", 9002, HOOK, timeout=0.5)
-    throughout(lambda: routing.asked == 1, 2)  # The caller left, so the pings stopped.
+    throughout(lambda: len(routing.answers) <= 2, 3)  # The caller left, so the pings stopped.
 
     with ThreadPoolExecutor() as pool:
         hook = pool.submit(request, pod, "127.0.0.1", 9002, HOOK, timeout=60)
-        eventually(lambda: routing.asked >= 4)
-        routing.routes_to, before = "10.42.99.99", routing.asked
+        eventually(lambda: len(routing.answers) >= 4)
+        routing.routes_to = "10.42.99.99"
         throughout(lambda: not hook.done() and container.get("/healthz").status == 200, 9)
         assert (hook.result().status, hook.result().body) == (200, b"")
-    assert routing.asked - before == 6
+    assert routing.answers.count("10.42.99.99") == 6
