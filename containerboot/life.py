@@ -177,10 +177,7 @@ class Life:
 
     async def _wait_for_people(self, limit: asyncio.Timeout) -> NoReturn:
         """Unless TS_BOOT_TIMEOUT is set, a person may take as long as they like to log in or approve."""
-        while True:
-            await asyncio.sleep(PERSON_POLL_SECONDS)
-            if await self._awaits_person():
-                break
+        await self._until_a_person_is_needed()
         log.info(f"Waiting for a person: {why_not_running(self._store.snapshot)}")
         if self._settings.boot_seconds is None and self._deadline is not None:
             limit.reschedule(None)
@@ -191,13 +188,16 @@ class Life:
             limit.reschedule(self._deadline)
         await forever()
 
-    async def _awaits_person(self) -> bool:
+    async def _until_a_person_is_needed(self) -> None:
         """Only `status` tells: the bus gives the login URL to the client that asked for it, and not to us."""
-        try:
-            status = await self._runtime.api.status()
-        except Problem:
-            return False
-        return bool(status.auth_url) or status.backend_state == State.NeedsMachineAuth.name
+        while True:
+            await asyncio.sleep(PERSON_POLL_SECONDS)
+            try:
+                status = await self._runtime.api.status()
+            except Problem:
+                continue
+            if status.auth_url or status.backend_state == State.NeedsMachineAuth.name:
+                return
 
     async def _write_device_id(self) -> None:
         """Before any rule, so that the operator can delete the device of a proxy whose rules never work."""

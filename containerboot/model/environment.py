@@ -88,12 +88,15 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self.problems = [
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def check_encoding(self) -> None:
+        self.problems += [
             f"{name} is not UTF-8 text. Save the file that sets it as UTF-8."
             for name in VARIABLES
-            if any("\ud800" <= character <= "\udfff" for character in environ.get(name, ""))
+            if any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
         ]
-        self.warnings: list[str] = []
 
     def is_set(self, name: str) -> bool:
         """Whether the variable exists, even empty."""

@@ -94,6 +94,7 @@ class Settings(NamedTuple):
 
 def parse_settings(environ: Mapping[str, str], ask_cli: AskCli = dict) -> Settings:
     env = Environment(environ)
+    env.check_encoding()
     login = read_login(env, ask_cli)
     config_dir = env.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR")
     if config_dir:
