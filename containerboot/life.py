@@ -81,7 +81,7 @@ class Life:
         ]
         if not reasons and self._runtime.secret and not self._runtime.live_daemon:
             return "the API server has not answered"
-        detail = snapshot.tailnet.warnings.get("login-state", "") if snapshot.tailnet else ""
+        detail = snapshot.tailnet.health.login_failure if snapshot.tailnet else ""
         return "; ".join(filter(None, reasons or [why_not_running(snapshot), detail])) or "a step has not answered"
 
     async def _reset_secret(self) -> dict[str, bytes]:
@@ -146,7 +146,7 @@ class Life:
 
     async def _watch_state_store(self) -> NoReturn:
         def store_failure(snapshot: Snapshot) -> str | None:
-            return snapshot.tailnet.warnings.get("state-store-health") if snapshot.tailnet else None
+            return snapshot.tailnet.health.store_failure if snapshot.tailnet else None
 
         await self._store.until(lambda snapshot: snapshot.tailnet)
         self._answered = True

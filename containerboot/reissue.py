@@ -21,7 +21,7 @@ class KeyReissued(Exception):
 def _why_not_logged_in(snapshot: Snapshot) -> str:
     """Never an outage: a needless request makes the operator delete the device."""
     tailnet = snapshot.tailnet
-    if tailnet and tailnet.refusal and "login-state" in tailnet.warnings:
+    if tailnet and tailnet.login_is_refused:
         return f"The control server refused the login: {tailnet.refusal.rstrip('.')}"
     if tailnet and tailnet.state is State.NeedsLogin:
         return "The node is logged out, and the config file has no AuthKey that works"

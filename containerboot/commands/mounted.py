@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from containerboot import inputs
 from containerboot.model.errors import Fatal, Refused
+from containerboot.model.generations import NEWEST
 from containerboot.model.serve import likely_mistakes, parse_serve
 from containerboot.model.services import parse_egress, parse_ingress
 from containerboot.model.settings import Settings
@@ -13,7 +14,6 @@ from containerboot.preflight import collect
 from containerboot.system import daemon, files
 
 T = TypeVar("T")
-NEWEST_KNOWN_CAPABILITY = 142
 
 
 class Mounted:
@@ -50,10 +50,8 @@ class Mounted:
         try:
             return daemon.capability_version()
         except Fatal:
-            self.warnings.append(
-                f"tailscale is not here, so its capability version is taken as {NEWEST_KNOWN_CAPABILITY}."
-            )
-            return NEWEST_KNOWN_CAPABILITY
+            self.warnings.append(f"tailscale is not here, so its capability version is taken as {NEWEST}.")
+            return NEWEST
 
     def _read(self, setting: str, path: str, parse: Callable[[bytes], T]) -> T | None:
         if not path:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from containerboot.model import limits
 from containerboot.model.addresses import Address
 from containerboot.model.daemon_config import DaemonConfig
+from containerboot.model.generations import Generation
 from containerboot.model.ruleset import Ruleset
 from containerboot.model.serve import ServeConfig
 from containerboot.model.services import EgressService, IngressService, Services
@@ -53,6 +54,7 @@ class Snapshot(Struct, frozen=True):
     stopping: bool = False
 
     # Facts and receipts of one life of the daemon.
+    generation: Generation | None = None
     tailnet: Tailnet | None = None
     firewall: FirewallPlan | None = None
     firewall_commits: int = 0

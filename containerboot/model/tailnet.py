@@ -1,16 +1,12 @@
-"""Both generations of tailscaled's event bus, folded into one value."""
+"""What tailscaled has told us of the tailnet, as one value that is the same for every release."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
-import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from containerboot.model.addresses import Address, maybe_address
-from containerboot.model.errors import Transient
-
-SLOW_WATCH_MESSAGE = "IPN bus consumer fell behind"
 
 
 class State(IntEnum):
@@ -52,44 +48,34 @@ class Prefs(Struct, frozen=True, rename="pascal"):
         return frozenset(self.advertise_services or ())
 
 
-class _SelfNode(Peer, frozen=True, gc=False):
-    stable_id: str = field(name="StableID", default="")
-
-
-class _NetMap(Struct, rename="pascal"):
-    self_node: _SelfNode | None = None
-    peers: list[Peer] | None = None
-    dns: Dns | None = field(name="DNS", default=None)
-
-
-class _Warning(Struct, rename="pascal"):
-    text: str = ""
-
-
-class _Health(Struct, rename="pascal"):
-    warnings: dict[str, _Warning] | None = None
-
-
-class Message(Struct, rename="pascal"):
-    state: int | None = None
-    prefs: Prefs | None = None
-    health: _Health | None = None
-    err_message: str | None = None
-    net_map: _NetMap | None = None
-    self_change: _SelfNode | None = None
-    peers_changed: list[Peer] | None = None
-    peers_removed: list[int] | None = None
-
-    @property
-    def outdates_dns(self) -> bool:
-        """The newer bus sends this with each whole map, but leaves the map's DNS part out."""
-        return self.self_change is not None and self.net_map is None
-
-
 class Node(Struct, frozen=True):
     id: str
     fqdn: str
     addresses: tuple[Address, ...]
+
+
+class Health(Struct, frozen=True):
+    """The warnings of tailscaled that we act on."""
+
+    login_failure: str = ""  # Any failed attempt, an outage included.
+    store_failure: str = ""
+    is_deleted: bool = False
+
+
+class News(Struct):
+    """One message of the bus. None and empty mean no news."""
+
+    state: State | None = None
+    prefs: Prefs | None = None
+    health: Health | None = None
+    refusal: str = ""
+    rate_limit: str = ""
+    node: Node | None = None
+    dns: Dns | None = None
+    outdates_dns: bool = False
+    all_peers: Sequence[Peer] | None = None
+    changed_peers: Sequence[Peer] = ()
+    removed_peers: Sequence[int] = ()
 
 
 class Tailnet(Struct, frozen=True):
@@ -98,66 +84,60 @@ class Tailnet(Struct, frozen=True):
     peers: Mapping[int, Peer] = {}
     dns: Dns | None = None  # None until it is known.
     prefs: Prefs = Prefs()
-    warnings: Mapping[str, str] = {}
+    health: Health = Health()
     refusal: str = ""  # What the control server said to a login. An outage leaves this empty.
+    rate_limit: str = ""  # The control server has put the login off, and tailscaled tries again by itself.
+
+    @property
+    def login_is_refused(self) -> bool:
+        """Also in Running, which a daemon reaches on a cached map before the control server has answered."""
+        return bool(self.refusal and self.health.login_failure)
+
+    @property
+    def is_logged_out(self) -> bool:
+        return self.state is State.NeedsLogin or self.login_is_refused
 
     @property
     def running_node(self) -> Node | None:
         """Identity is trusted only in Running: a daemon that lost its state store can show another."""
-        return self.node if self.state is State.Running else None
-
-
-_DECODER = msgspec.json.Decoder(Message)
-_STATES = {state.value: state for state in State}
-
-
-def parse_message(line: bytes | bytearray | memoryview) -> Message:
-    try:
-        return _DECODER.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Transient(f"tailscaled sent an event that cannot be read: {error}") from None
+        return self.node if self.state is State.Running and not self.login_is_refused else None
 
 
 def addresses_of(peer: Peer) -> tuple[Address, ...]:
     return tuple(filter(None, (maybe_address(prefix.partition("/")[0]) for prefix in peer.addresses or ())))
 
 
-def fold(tailnet: Tailnet, message: Message, *, keep_peers: bool) -> Tailnet:
-    """The tailnet after `message`, in which an absent field means no news."""
-    if message.state is not None:
-        tailnet = replace(tailnet, state=_STATES.get(message.state, State.NoState))
-    if message.prefs is not None:
-        tailnet = replace(tailnet, prefs=message.prefs)
-    if message.health is not None:
-        warnings = message.health.warnings or {}
-        tailnet = replace(tailnet, warnings={code: warning.text for code, warning in warnings.items()})
-    if message.err_message and SLOW_WATCH_MESSAGE not in message.err_message:
-        tailnet = replace(tailnet, refusal=message.err_message)
-    if tailnet.state is State.Running:
-        tailnet = replace(tailnet, refusal="")
-    if own := (message.net_map.self_node if message.net_map else message.self_change):
-        tailnet = replace(tailnet, node=Node(own.stable_id, own.name, addresses_of(own)))
-    if message.net_map:
-        tailnet = replace(tailnet, dns=message.net_map.dns or Dns())
-    if keep_peers:
-        peers = _peers_after(tailnet.peers, message)
-        if peers is not tailnet.peers and peers != tailnet.peers:
-            tailnet = replace(tailnet, peers=peers)
-    return tailnet
+def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
+    """The tailnet after `news`."""
+    after = replace(
+        tailnet,
+        state=tailnet.state if news.state is None else news.state,
+        prefs=news.prefs or tailnet.prefs,
+        health=news.health or tailnet.health,
+        node=news.node or tailnet.node,
+        dns=news.dns or tailnet.dns,
+        peers=_peers_after(tailnet.peers, news) if keep_peers else tailnet.peers,
+    )
+    if news.refusal or news.rate_limit:
+        return replace(after, refusal=news.refusal, rate_limit=news.rate_limit)
+    # The warning and the control server's words come in separate messages, in either order.
+    has_recovered = tailnet.health.login_failure or (news.state is State.Running and tailnet.state is not news.state)
+    if has_recovered and not after.health.login_failure:
+        return replace(after, refusal="", rate_limit="")
+    return after
 
 
-def _peers_after(peers: Mapping[int, Peer], message: Message) -> Mapping[int, Peer]:
-    def by_id(listed: list[Peer] | None) -> dict[int, Peer]:
+def _peers_after(peers: Mapping[int, Peer], news: News) -> Mapping[int, Peer]:
+    def by_id(listed: Sequence[Peer]) -> dict[int, Peer]:
         # Keeping the old object of an unchanged peer lets a whole map's memory go back at once.
-        return {new.id: old if (old := peers.get(new.id)) == new else new for new in listed or ()}
+        return {new.id: old if (old := peers.get(new.id)) == new else new for new in listed}
 
-    if message.net_map:
-        return by_id(message.net_map.peers)
-    if message.self_change:  # It comes with every peer, and with no list of those that left.
-        return by_id(message.peers_changed)
-    if not (message.peers_changed or message.peers_removed):
+    if news.all_peers is not None:
+        after = by_id(news.all_peers)
+    elif news.changed_peers or news.removed_peers:
+        after = {**peers, **by_id(news.changed_peers)}
+        for gone in news.removed_peers:
+            after.pop(gone, None)
+    else:
         return peers
-    changed = {**peers, **by_id(message.peers_changed)}
-    for gone in message.peers_removed or ():
-        changed.pop(gone, None)
-    return changed
+    return peers if after == peers else after

@@ -5,8 +5,9 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from containerboot import log
-from containerboot.model.errors import Refused, Transient
+from containerboot import __version__, log
+from containerboot.model.errors import Fatal, Refused, Transient
+from containerboot.model.generations import KNOWN_RELEASES, NEWEST, RELEASES, Generation
 from containerboot.model.tailnet import Tailnet, fold
 from containerboot.reconcile import Backoff
 from containerboot.runtime import Runtime
@@ -27,27 +28,45 @@ async def _read_bus(runtime: Runtime, dns_is_stale: asyncio.Event) -> None:
     """It awaits nothing but the bus: a reader that falls behind loses messages."""
     backoff = Backoff(0.05, 2, PATIENCE_SECONDS)
     keep_peers = runtime.settings.follows_peers
+    generation = None
     while True:
         is_first, reason = True, "it sent nothing"
         try:
-            async with aclosing(runtime.api.watch(peers=keep_peers)) as messages:
-                async for message in messages:
+            generation = generation or await _ask_generation(runtime)
+            async with aclosing(runtime.api.watch(generation, peers=keep_peers)) as messages:
+                async for news in messages:
                     known = None if is_first else runtime.store.snapshot.tailnet
-                    _publish(runtime, fold(known or Tailnet(), message, keep_peers=keep_peers))
-                    if message.outdates_dns:
+                    _publish(runtime, fold(known or Tailnet(), news, keep_peers=keep_peers))
+                    if news.outdates_dns:
                         dns_is_stale.set()
                     if is_first:
                         backoff.reset()
                         runtime.troubles.set("events", "")
                     is_first = False
-                    del message  # It may hold ten thousand peers, and the next may be hours away.
+                    del news  # It may hold ten thousand peers, and the next may be hours away.
         except Transient as error:
             reason = str(error)
+        except Refused as error:
+            raise Fatal(
+                f"{generation} refuses to send its events to containerboot {__version__}: {error}. This containerboot"
+                f" knows Tailscale {KNOWN_RELEASES}: build the image with one of those, or use a newer containerboot."
+            ) from None
         reason = f"tailscaled's events cannot be followed: {reason}."
         if is_first:
             runtime.troubles.set("events", reason)
         log.debug("Watching tailscaled's events again")
         await asyncio.sleep(backoff.delay(reason))
+
+
+async def _ask_generation(runtime: Runtime) -> Generation:
+    generation = await runtime.api.generation()
+    if generation.is_newer_than_known and not runtime.daemon_restarts:
+        log.warning(
+            f"{generation} is newer than any that containerboot {__version__} knows, so it is treated as"
+            f" {RELEASES[NEWEST]}. If something fails, look for a newer containerboot."
+        )
+    runtime.store.update(generation=generation)
+    return generation
 
 
 def _publish(runtime: Runtime, tailnet: Tailnet) -> None:

@@ -65,7 +65,7 @@ def capability_version() -> int:
     except Transient as error:
         raise Fatal(f"Tailscale's version is unknown: {error}. Put a working tailscale on PATH.") from None
     if not found:
-        raise Fatal("`tailscale version --json` names no capability version. Use Tailscale v1.94 or newer.")
+        raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
     return int(found[1])
 
 

@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Struct, field
 
 from containerboot.model.errors import Refused, Transient
+from containerboot.model.generations import NEWEST, Generation, parse_news
 from containerboot.model.serve import ServeConfig, parse_serve
-from containerboot.model.tailnet import Dns, Message, Prefs, parse_message
+from containerboot.model.tailnet import Dns, News, Prefs
 from containerboot.system.http_client import Request, Response, fetch, stream
 
 T = TypeVar("T")
@@ -19,11 +20,6 @@ T = TypeVar("T")
 CALL_SECONDS = 35
 CERTIFICATE_SECONDS = 30 * 60
 _HOST = [(b"Host", b"local-tailscaled.sock")]
-# State, prefs, network map and health in the first message. Both generations accept these, and the peer bit.
-_MASK, _PEERS_BIT = 2 + 4 + 8 + 128, 4096
-# The older daemon silently drops messages while 128 are queued for us. After any drop we still read those 128,
-# so a watch that ends sooner than that is always followed by a fresh, whole first message.
-_LOSSY_BELOW_CAPABILITY, _LOSSY_WATCH_MESSAGES = 142, 100
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
 
 
@@ -48,25 +44,33 @@ class LocalApi:
     def __init__(self, socket_path: str) -> None:
         self._socket = socket_path
 
-    async def watch(self, *, peers: bool) -> AsyncGenerator[Message, None]:
+    async def generation(self) -> Generation:
+        """Asked of the daemon itself, since the CLI on PATH may be of another release."""
+        response = await self._fetch("GET", "status?peers=false")
+        capability = response.header("tailscale-cap")
+        if response.status >= 500 and not capability:
+            raise Transient(f"tailscaled answered {response.status}: {_reason(response)}")
+        is_number = capability.isascii() and capability.isdigit()
+        return Generation(int(capability) if is_number else NEWEST, response.header("tailscale-version"))
+
+    async def watch(self, generation: Generation, *, peers: bool) -> AsyncGenerator[News, None]:
         """One watch. Its first message is the whole truth; when it ends, watch again."""
-        request = Request("GET", f"/localapi/v0/watch-ipn-bus?mask={_MASK + _PEERS_BIT * peers}", _HOST)
+        request = Request("GET", f"/localapi/v0/watch-ipn-bus?mask={generation.watch_mask(peers=peers)}", _HOST)
         async with stream(self._socket, request) as (response, chunks):
             if response.status != 200:
-                raise Transient(f"tailscaled answered {response.status} to a watch of its events")
-            capability = response.header("tailscale-cap")
-            lossy = not capability.isdigit() or int(capability) < _LOSSY_BELOW_CAPABILITY
+                reason = _reason(response._replace(body=await anext(chunks, b"")))
+                raise (Transient if response.status >= 500 else Refused)(f"it answered {response.status}: {reason}")
             count, line = 0, bytearray()
             async for chunk in chunks:
                 start = 0
                 while (end := chunk.find(b"\n", start)) >= 0:
                     line += chunk[start:end]
                     start = end + 1
-                    message, line = parse_message(line), bytearray()
-                    yield message
-                    del message  # It may hold ten thousand peers, and the next may be hours away.
+                    news, line = parse_news(line), bytearray()
+                    yield news
+                    del news  # It may hold ten thousand peers, and the next may be hours away.
                     count += 1
-                    if lossy and count >= _LOSSY_WATCH_MESSAGES:
+                    if count == generation.trusted_messages:
                         return
                 line += memoryview(chunk)[start:]
                 await asyncio.sleep(0)  # A read of buffered data never yields, and /healthz must not wait for a burst.

@@ -12,6 +12,7 @@ _KEY_WORDS = """
     TCP Web Services Handlers Proxy HTTPS Tun TCPForward TerminateTLS 443 a:443 IPv4Mapping IPv6Mapping ClusterIP
     TailscaleServiceIP tailnetTarget ip fqdn ports protocol matchPort targetPort Version AuthKey Locked tcp version
     State NetMap SelfNode SelfChange Peers PeersChanged PeersRemoved ID Name Addresses DNS Prefs Health Warnings
+    InitialStatus Self Peer NodeID DNSName TailscaleIPs InNetworkMap ErrMessage
 """
 _KEYS = _KEY_WORDS.split()
 _LEAVES = st.none() | st.booleans() | st.integers(-1, 70000) | st.text(max_size=8) | few_addresses | st.just("alpha0")

@@ -11,11 +11,12 @@ from containerboot.model.certificate import expiry
 from containerboot.model.daemon_config import choose_config_file, parse_daemon_config
 from containerboot.model.documents import parse_document
 from containerboot.model.errors import Refused, Transient
+from containerboot.model.generations import parse_news
 from containerboot.model.ruleset import Flow, parse_flow
 from containerboot.model.serve import likely_mistakes, parse_serve
 from containerboot.model.services import parse_egress, parse_ingress
 from containerboot.model.snapshot import ServePlan, Snapshot
-from containerboot.model.tailnet import Tailnet, fold, parse_message
+from containerboot.model.tailnet import Tailnet, fold
 from containerboot.plan.serve import certificate_domains, stepping_stone
 from tests.support.configs import egress_entry, ingress_entry, site
 from tests.support.strategies import damaged, documents
@@ -120,7 +121,7 @@ def test_any_bytes_are_parsed_or_refused(raw):
         except Refused as error:
             assert str(error)
     try:
-        assert isinstance(fold(Tailnet(), parse_message(raw), keep_peers=True), Tailnet)
+        assert isinstance(fold(Tailnet(), parse_news(raw), keep_peers=True), Tailnet)
     except Transient as error:
         assert "cannot be read" in str(error)
 
