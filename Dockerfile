@@ -3,10 +3,13 @@ ARG BASE_IMAGE=debian:bookworm-slim
 
 # Go cross-compiles, so this stage runs natively for both amd64 and arm64.
 FROM --platform=$BUILDPLATFORM ${GO_IMAGE} AS tailscale
-ARG TAILSCALE_VERSION=v1.94.2
+ARG TAILSCALE_VERSION=v1.102.5
 ARG TARGETARCH
+# The golang image sets GOTOOLCHAIN=local, but a newer Tailscale may need Go to fetch a newer toolchain.
+# The tags are those of Tailscale's image. Without the second, a node under containerd turns auto-update on.
 RUN version="${TAILSCALE_VERSION#v}" \
-    && CGO_ENABLED=0 GOARCH="$TARGETARCH" go install -trimpath \
+    && GOTOOLCHAIN=auto CGO_ENABLED=0 GOARCH="$TARGETARCH" go install -trimpath \
+        -tags ts_kube,ts_package_container \
         -ldflags "-s -w -X tailscale.com/version.longStamp=$version -X tailscale.com/version.shortStamp=$version" \
         "tailscale.com/cmd/tailscaled@v$version" "tailscale.com/cmd/tailscale@v$version" \
     && mkdir /out \

@@ -8,6 +8,6 @@ spec:
   statefulSet:
     pod:
       tailscaleContainer:
-        image: containerboot:v1.94.2
+        image: containerboot:v1.102.5
       tailscaleInitContainer:
-        image: containerboot:v1.94.2
+        image: containerboot:v1.102.5

@@ -47,7 +47,7 @@ def test_the_image_has_the_layout_that_users_rely_on(lab):
     assert code == 0, output
     assert output.count("(legacy)") == 2
     assert "SigBlk:\t0000000000000000" in output
-    assert finish(lab, lab.host(), "tailscaled", "--version")[1].startswith(f"{parts.OLD}\n")
+    assert finish(lab, lab.host(), "tailscaled", "--version")[1].startswith(f"{parts.NEW}\n")
 
 
 def test_it_runs_the_operators_sysctler(lab):
@@ -68,6 +68,12 @@ def test_it_joins_the_tailnet_and_answers_by_exec(lab, options):
     assert container.stop() == 0
 
 
+def test_the_node_reports_a_container_package_so_that_it_never_updates_itself(lab):
+    start(lab, lab.sidecar())
+    (node,) = lab.control.call("devices")
+    assert node["Hostinfo"]["Package"] == "container"
+
+
 def test_it_runs_as_user_1000_on_a_read_only_root(lab):
     pod = lab.sidecar()
     pod.state.chmod(0o777)
@@ -79,7 +85,9 @@ def test_it_runs_as_user_1000_on_a_read_only_root(lab):
 
 def test_it_is_an_operator_proxy_and_counts_packets(lab, firewall):
     backend, client = lab.backend(), lab.node()
-    pod = lab.proxy(TS_DEST_IP=backend.ipv4, TS_DEBUG_FIREWALL_MODE=firewall, TS_ENABLE_METRICS="true")
+    pod = lab.proxy(
+        version=parts.NEW, TS_DEST_IP=backend.ipv4, TS_DEBUG_FIREWALL_MODE=firewall, TS_ENABLE_METRICS="true"
+    )
     container = start(lab, pod, options=["--privileged"])
     assert_reaches(client, pod.device.ipv4, backend)
     assert pod.secret["device_fqdn"] == pod.device.fqdn
