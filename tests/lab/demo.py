@@ -36,10 +36,10 @@ def show_change(before, after):
 
 def demo(lab):
     heading("Starting a control server, a backend and a second tailnet node")
-    backend, client = lab.backend("hello-from-the-backend"), lab.node("laptop")
-    pod = lab.proxy(cluster={"secret": STALE}, sysctler=False, TS_DEST_IP=backend.ipv4)
+    backend, client = lab.backend("hello-from-the-backend"), lab.node("laptop", version=parts.NEW)
+    pod = lab.proxy(version=parts.NEW, cluster={"secret": STALE}, sysctler=False, TS_DEST_IP=backend.ipv4)
 
-    heading(f"Starting a proxy Pod with TS_DEST_IP={backend.ipv4}. Each version of its state Secret:")
+    heading(f"Starting a v{parts.NEW} proxy Pod with TS_DEST_IP={backend.ipv4}. Each version of its state Secret:")
     versions = [{}]
 
     def record(fields):

@@ -47,9 +47,9 @@ class Lab:
         self.own(Backend(host, name, [host.ipv4, host.ipv6]))
         return host
 
-    def node(self, name="client", *flags, serves=()):
+    def node(self, name="client", *flags, serves=(), version=parts.OLD):
         """A plain tailscaled, with no entrypoint, that answers on PORT at its tailnet addresses and at `serves`."""
-        pod = self.pod(name)
+        pod = self.pod(name, version)
         daemon = pod.daemon = pod.run(
             "tailscaled", "--state=mem:", "--statedir=/tmp", "--socket=/tmp/tailscaled.sock",
             prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200",

@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,20 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-OLD, NEW = VERSIONS = ("1.94.2", "1.102.5")
+
+def _added_versions():
+    for entry in filter(None, map(str.strip, os.environ.get("CONTAINERBOOT_LAB_VERSIONS", "").split(","))):
+        if not re.fullmatch(r"v?[0-9]+\.[0-9]+\.[0-9]+", entry):
+            sys.exit(f"CONTAINERBOOT_LAB_VERSIONS holds {entry!r}. Give whole versions, such as v1.104.7,v1.106.4.")
+        yield entry.removeprefix("v")
+
+
+def _numbers(version):
+    return tuple(map(int, version.split(".")))
+
+
+OLD, NEW = "1.94.2", "1.102.5"
+VERSIONS = tuple(sorted({OLD, NEW, *_added_versions()}, key=_numbers))
 PEBBLE = "v2.10.3"
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("CONTAINERBOOT_LAB_CACHE") or Path.home() / ".cache/containerboot-lab")
@@ -36,6 +50,10 @@ IMAGE_PACKAGES = {"podman": "podman", "runc": "runc", "mmdebstrap": "mmdebstrap"
 
 class Missing(Exception):
     """A prerequisite that we cannot install, and how to get it."""
+
+
+def versions_since(first):
+    return [version for version in VERSIONS if _numbers(version) >= _numbers(first)]
 
 
 def step(what, argv, **options):
@@ -110,13 +128,19 @@ def tailscale(version):
 
 
 @cache
-def operator():
-    return _tailscale_programs(OLD, ["k8s-operator"]) / "k8s-operator"
+def capability(version):
+    argv = [tailscale(version) / "tailscale", "version", "--json"]
+    return json.loads(subprocess.run(argv, capture_output=True, check=True).stdout)["cap"]
 
 
 @cache
-def operator_manifest():
-    argv = [go(), "mod", "download", "-json", f"tailscale.com@v{OLD}"]
+def operator(version):
+    return _tailscale_programs(version, ["k8s-operator"]) / "k8s-operator"
+
+
+@cache
+def operator_manifest(version):
+    argv = [go(), "mod", "download", "-json", f"tailscale.com@v{version}"]
     module = json.loads(subprocess.run(argv, capture_output=True, check=True, cwd="/").stdout)
     return Path(module["Dir"]) / "cmd/k8s-operator/deploy/manifests/operator.yaml"
 
@@ -155,12 +179,13 @@ def kubernetes():
 def prepare(*, everything=True):
     system_tools()
     kubernetes()
-    for version in VERSIONS if everything else [OLD]:
+    for version in VERSIONS if everything else [NEW]:
         tailscale(version)
     control()
     if everything:
-        operator()
-        operator_manifest()
+        for version in VERSIONS:
+            operator(version)
+            operator_manifest(version)
         pebble()
 
 

@@ -1,4 +1,4 @@
-"""The real operator v1.94.2, with our entrypoint in its Pods, chosen by the example ProxyClass."""
+"""The real operator of each version, with our entrypoint in its Pods, chosen by the example ProxyClass."""
 
 from contextlib import closing
 
@@ -10,7 +10,7 @@ from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Cluster, Namespace, Secret
 from tests.lab.lab import Lab
 from tests.lab.tailnet import DOMAIN
-from tests.lab.traffic import PORT, Backend, assert_reaches, tcp_name
+from tests.lab.traffic import PORT, Backend, assert_reaches, request, tcp_name
 from tests.lab.workloads import UPSTREAM_IMAGE, StatefulSets, create, start_operator
 from tests.lab.world import World
 from tests.support.waiting import eventually
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.timeout(600)
 PROXY_CLASS = (parts.CHECKOUT / "examples/proxyclass.yaml").read_text()
 OUR_IMAGE = yaml.safe_load(PROXY_CLASS)["spec"]["statefulSet"]["pod"]["tailscaleContainer"]["image"]
 OUR_CLASS = {"tailscale.com/proxy-class": "containerboot"}
+since_v1_102 = pytest.mark.parametrize("version", parts.versions_since("1.102.0"))
 
 
 def until(condition):
@@ -34,15 +35,21 @@ def lab():
         yield lab
 
 
+@pytest.fixture(params=parts.VERSIONS)
+def version(request):
+    """Of the operator, and of the daemon and the Go entrypoint in its Pods."""
+    return request.param
+
+
 class Operator:
-    def __init__(self, lab):
-        self.lab, self.cluster = lab, lab.namespace.cluster
-        documents = list(filter(None, yaml.safe_load_all(parts.operator_manifest().read_text())))
+    def __init__(self, lab, version):
+        self.lab, self.cluster, self.version = lab, lab.namespace.cluster, version
+        documents = list(filter(None, yaml.safe_load_all(parts.operator_manifest(version).read_text())))
         for document in documents:
             create(self.cluster, document, "tailscale")
         self.namespace = Namespace(self.cluster, "tailscale")
-        start_operator(lab, self.namespace, documents).container.await_log("Startup complete", 120)
-        self.workloads = StatefulSets(lab, self.namespace)
+        start_operator(lab, self.namespace, documents, version).container.await_log("Startup complete", 120)
+        self.workloads = StatefulSets(lab, self.namespace, version)
 
     def create(self, version, kind, name, spec, **metadata):
         document = {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
@@ -56,10 +63,9 @@ class Operator:
         until(lambda: self.holds(path, "ProxyClassReady"))
         return path
 
-    def proxy_group(self, kind):
-        path = self.create(
-            "tailscale.com/v1alpha1", "ProxyGroup", kind, {"type": kind, "replicas": 2, "proxyClass": "containerboot"}
-        )
+    def proxy_group(self, kind, replicas=2):
+        spec = {"type": kind, "replicas": replicas, "proxyClass": "containerboot"}
+        path = self.create("tailscale.com/v1alpha1", "ProxyGroup", kind, spec)
         until(lambda: self.holds(path, "ProxyGroupAvailable") and self.holds(path, "ProxyGroupReady"))
         return path
 
@@ -81,12 +87,13 @@ class Operator:
         for replica in self.workloads.replicas.values():
             assert {replica.image, *replica.init_images} == {OUR_IMAGE}
             assert "containerboot " in replica.container.own_lines[0]
+            assert replica.container.localapi("status")["Version"] == self.version
         assert set(self.workloads.exit_codes) <= {0}
 
 
 @pytest.fixture
-def operator(lab):
-    operator = Operator(lab)
+def operator(lab, version):
+    operator = Operator(lab, version)
     yield operator
     operator.workloads.close()
 
@@ -198,4 +205,44 @@ def test_swapping_a_groups_image_makes_no_new_device_and_it_stays_available(lab,
     assert {device.id: device.fqdn for device in lab.control.devices()} == devices
     assert_each_replica_serves(lab, operator, ca, client, "wiki", "100.100.9.1")
     assert ca.orders == {domain: 1}
+    operator.assert_all_run_ours()
+
+
+@since_v1_102
+def test_a_peer_relay_is_healthy_follows_its_load_balancer_and_takes_its_device_with_it(lab, operator):
+    operator.proxy_class()
+    path = operator.create("tailscale.com/v1alpha1", "PeerRelay", "relay", {"proxyClass": "containerboot"})
+    name = "peerrelay-relay-0"
+    replica = until(lambda: operator.workloads.replicas[name])
+    container, address = replica.container.await_started(), replica.pod.ipv4
+
+    assert request(lab.world, address, 9002, "/healthz").status == 200
+    device, secret = lab.control.device("relay-0"), Secret(operator.namespace, name)
+    assert (secret["device_id"], secret["device_fqdn"]) == (device.id, device.fqdn)
+
+    balanced = {"status": {"loadBalancer": {"ingress": [{"ip": address}]}}}
+    operator.cluster.call("PATCH", f"{operator.namespace.path}/services/{name}/status", balanced)
+    (endpoint,) = until(lambda: operator.cluster.get(path)["status"]["endpoints"])
+    until(lambda: container.prefs["RelayServerStaticEndpoints"] == [f"{address}:{endpoint['port']}"])
+    operator.assert_all_run_ours()
+
+    operator.cluster.call("DELETE", path)
+    until(lambda: f"DELETE /api/v2/device/{device.id} " in " ".join(lab.control.call("api-calls")))
+
+
+@since_v1_102
+def test_a_replica_whose_key_is_refused_gets_a_new_one_and_comes_up(lab, operator):
+    operator.proxy_class()
+    lab.control.policy(AuthKey="tskey-auth-minted")
+    lab.control.call("next-key", "tskey-auth-spent")
+    secret, history = Secret(operator.namespace, "egress-0"), []
+
+    with secret.watch(history.append):
+        operator.proxy_group("egress", replicas=1)
+
+    assert {fields["reissue_authkey"] for fields in history if "reissue_authkey" in fields} == {"tskey-auth-spent"}
+    assert "reissue_authkey" not in secret.read()
+    assert secret["device_id"] == lab.control.device("egress-0").id
+    assert operator.workloads.exit_codes == [0]
+    operator.workloads.replicas["egress-0"].container.await_ready()
     operator.assert_all_run_ours()

@@ -1,6 +1,7 @@
 """What a kubelet and the StatefulSet controller would do for the operator's Pods, with lab containers."""
 
 import base64
+import fnmatch
 import json
 import re
 import threading
@@ -12,7 +13,7 @@ from tests.lab.world import BRIDGE4
 
 UPSTREAM_IMAGE = "tailscale:upstream"
 _RESOURCES = {"Ingress": "ingresses", "IngressClass": "ingressclasses", "ProxyClass": "proxyclasses"}
-_CLUSTER_WIDE = ("Namespace", "Cluster", "CustomResourceDefinition", "IngressClass", "Proxy")
+_CLUSTER_WIDE = ("Namespace", "Cluster", "CustomResourceDefinition", "IngressClass", "PeerRelay", "Proxy")
 
 
 def collection(document, namespace):
@@ -31,10 +32,10 @@ def create(cluster, document, namespace):
 class RunningPod:
     """A Pod object with its first container running."""
 
-    def __init__(self, lab, namespace, document, env=None):
+    def __init__(self, lab, namespace, document, env=None, version=parts.OLD):
         self._namespace, self._cluster = namespace, namespace.cluster
         self.path = create(self._cluster, document, namespace.name)
-        self.pod = pod = lab.pod(document["metadata"]["name"])
+        self.pod = pod = lab.pod(document["metadata"]["name"], version)
         ready = [{"type": "Ready", "status": "True"}]
         status = {"phase": "Running", "podIP": pod.ipv4, "podIPs": [{"ip": pod.ipv4}], "conditions": ready}
         self._object = self._cluster.call("PATCH", f"{self.path}/status", {"status": status})
@@ -82,15 +83,21 @@ class RunningPod:
                 files |= stored.get("data", {})
             if "items" in reference:
                 files = {item["path"]: files[item["key"]] for item in reference["items"] if item["key"] in files}
+            files |= {name: self._with_control(files[name]) for name in fnmatch.filter(files, "cap-*.hujson")}
             if files != volume.files:
                 volume.set(files)
+
+    def _with_control(self, config):
+        """The operator leaves its login server out of a PeerRelay's config, which would mean Tailscale's own."""
+        fields = json.loads(config)
+        return config if fields.get("ServerURL") else json.dumps(fields | {"ServerURL": self.pod.lab.control.url})
 
 
 class StatefulSets:
     """Keeps each replica running, and rolls them one by one, last first, when the image changes."""
 
-    def __init__(self, lab, namespace):
-        self._lab, self._namespace = lab, namespace
+    def __init__(self, lab, namespace, version):
+        self._lab, self._namespace, self._version = lab, namespace, version
         self.replicas, self.exit_codes = {}, []
         self._stopping, self._failure = None, None
         self._stop = threading.Event()
@@ -131,7 +138,7 @@ class StatefulSets:
                 **template,
                 "metadata": template["metadata"] | {"name": name},
             }
-            self.replicas[name] = RunningPod(self._lab, self._namespace, document).start()
+            self.replicas[name] = RunningPod(self._lab, self._namespace, document, version=self._version).start()
             return
         replica.project_volumes()
         # These Pods have no probes, so the next one goes as soon as the last one's container has started.
@@ -140,7 +147,7 @@ class StatefulSets:
             replica.container.signal()
 
 
-def start_operator(lab, namespace, documents):
+def start_operator(lab, namespace, documents, version):
     (deployment,) = (document for document in documents if document["kind"] == "Deployment")
     template = deployment["spec"]["template"]
     credential = lab.directory / "operator-credential"
@@ -153,4 +160,4 @@ def start_operator(lab, namespace, documents):
         "HOME": "/tmp",
     }
     document = {"apiVersion": "v1", "kind": "Pod", **template, "metadata": template["metadata"] | {"name": "operator"}}
-    return RunningPod(lab, namespace, document, env).start(parts.operator())
+    return RunningPod(lab, namespace, document, env, version).start(parts.operator(version))

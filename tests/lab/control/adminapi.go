@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -31,7 +32,17 @@ func (l *lab) addAdminAPI(mux *http.ServeMux) {
 	token := always(map[string]any{"access_token": "lab-token", "token_type": "Bearer", "expires_in": 3600})
 	handle("POST", "oauth/token", token)
 	handle("POST", "oauth/token-exchange", token)
-	handle("POST", "tailnet/-/keys", always(map[string]any{"key": "tskey-auth-minted"}))
+	// A test can choose the next key, and only that one.
+	nextKey := ""
+	route(l, mux, "next-key", func(key string) any {
+		nextKey = key
+		return nil
+	})
+	handle("POST", "tailnet/-/keys", func(string, []byte) (int, any) {
+		key := cmp.Or(nextKey, "tskey-auth-minted")
+		nextKey = ""
+		return http.StatusOK, map[string]any{"key": key}
+	})
 	handle("DELETE", "device/{name}", always(struct{}{}))
 	handle("GET", "tailnet/-/vip-services", func(string, []byte) (int, any) {
 		return http.StatusOK, map[string]any{"vipServices": slices.Collect(maps.Values(l.services))}
