@@ -12,13 +12,13 @@ def main() -> None:
     arguments = sys.argv[1:]
     if not arguments:
         init.become_supervisor()
-        from containerboot import entrypoint
+        from containerboot.run import entrypoint
 
         # A thread that is stuck in a DNS lookup or an API call must not hold up the exit.
         os._exit(entrypoint.run())
     if arguments[0] in COMMANDS or arguments[0].startswith("-"):
         init.unblock_signals()
-        from containerboot.cli import cli
+        from containerboot.commands.cli import cli
 
         cli(prog_name="containerboot")
     sys.exit(init.replace_with(arguments))

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+from containerboot.base.addresses import Address, Endpoint
+from containerboot.base.errors import Transient, shown
+from containerboot.base.resolver import resolve
+from containerboot.commands import network
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
-from containerboot.model.addresses import Address, Endpoint
-from containerboot.model.errors import Transient, shown
-from containerboot.model.report import Report
-from containerboot.model.serve import ServeConfig
-from containerboot.model.settings import Settings
-from containerboot.model.snapshot import Snapshot
-from containerboot.system import network
-from containerboot.system.resolver import resolve
+from containerboot.run.report import Report
+from containerboot.run.snapshot import Snapshot
+from containerboot.serve.model import ServeConfig
+from containerboot.settings.model import Settings
 
 CONNECTIONS_AT_ONCE = 32
 LOOKUP_SECONDS = 10

@@ -6,19 +6,20 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from containerboot import inputs, log
+from containerboot.base import log
+from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
+from containerboot.base.errors import Fatal
+from containerboot.base.host import FORWARDING
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
-from containerboot.model.addresses import FAMILIES, host_prefix, parse_address
-from containerboot.model.errors import Fatal
-from containerboot.model.settings import Settings
-from containerboot.model.snapshot import FirewallPlan, Snapshot
-from containerboot.model.syntax import iptables_listing, nft_script
-from containerboot.model.tailnet import Dns, Node, Peer, State, Tailnet
-from containerboot.plan.argv import cli_argv, daemon_argv, plan_prefs
-from containerboot.plan.host import describe_mode, describe_state, forwarding_needs
-from containerboot.plan.rules import plan_firewall
-from containerboot.system.host import FORWARDING
+from containerboot.forward.plan import plan_firewall
+from containerboot.forward.syntax import iptables_listing, nft_script
+from containerboot.run.snapshot import FirewallPlan, Snapshot
+from containerboot.settings import load as inputs
+from containerboot.settings.model import Settings
+from containerboot.settings.modes import describe_mode, describe_state, forwarding_needs
+from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
+from containerboot.tailscale.tailnet import Dns, Node, Peer, State, Tailnet
 
 # Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
 OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))

@@ -5,19 +5,21 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from containerboot import inputs, log, preflight
+from containerboot.base import host, log, programs
+from containerboot.base.addresses import family
+from containerboot.base.errors import Fatal, Problem, Refused, Transient
+from containerboot.commands import network
 from containerboot.commands.backends import examine_backends
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
 from containerboot.commands.running import fetch_report
-from containerboot.firewall_choice import choose_firewall
-from containerboot.model.addresses import family
-from containerboot.model.errors import Fatal, Problem, Refused, Transient
-from containerboot.model.report import Report
-from containerboot.model.settings import Settings
-from containerboot.plan.host import describe_state, forwarding_needs
-from containerboot.system import host, network, programs
+from containerboot.forward.choice import choose_firewall
+from containerboot.run import preflight
+from containerboot.run.report import Report
+from containerboot.settings import load as inputs
+from containerboot.settings.model import Settings
+from containerboot.settings.modes import describe_state, forwarding_needs
 
 # The tunnel's 1280 bytes, plus WireGuard's 32, UDP's 8 and IPv4's 20.
 LEAST_MTU = 1340
@@ -126,7 +128,7 @@ def _route() -> Iterator[Finding]:
 
 
 async def _rbac(settings: Settings) -> list[Finding]:
-    from containerboot.state_secret import StateSecret
+    from containerboot.kube.secret import StateSecret
 
     try:
         secret = StateSecret(settings)

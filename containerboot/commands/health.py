@@ -2,9 +2,9 @@
 
 import click
 
+from containerboot.base.errors import Transient
 from containerboot.commands.output import print_json
 from containerboot.commands.running import fetch_report
-from containerboot.model.errors import Transient
 
 
 def run(*, as_json: bool, ready: bool) -> int:

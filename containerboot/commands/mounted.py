@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from containerboot import inputs
-from containerboot.model.errors import Fatal, Refused
-from containerboot.model.generations import NEWEST
-from containerboot.model.serve import likely_mistakes, parse_serve
-from containerboot.model.services import parse_egress, parse_ingress
-from containerboot.model.settings import Settings
-from containerboot.model.snapshot import Snapshot
-from containerboot.preflight import collect
-from containerboot.system import daemon, files
+from containerboot.base import files
+from containerboot.base.errors import Fatal, Refused
+from containerboot.forward.services import parse_egress, parse_ingress
+from containerboot.run.preflight import collect
+from containerboot.run.snapshot import Snapshot
+from containerboot.serve.mistakes import likely_mistakes
+from containerboot.serve.model import parse_serve
+from containerboot.settings import load as inputs
+from containerboot.settings.model import Settings
+from containerboot.tailscale import process as daemon
+from containerboot.tailscale.generations import NEWEST
 
 T = TypeVar("T")
 

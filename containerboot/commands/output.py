@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from containerboot import log
+from containerboot.base import log
 
 GOOD, DOUBTFUL, BAD = "green", "yellow", "red"
 LABEL_WIDTH = 13

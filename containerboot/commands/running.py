@@ -5,9 +5,9 @@ import socket
 
 import msgspec
 
-from containerboot.model.errors import Transient
-from containerboot.model.report import Report, report_socket
-from containerboot.model.settings import socket_path
+from containerboot.base.errors import Transient
+from containerboot.run.report import Report, report_socket
+from containerboot.settings.model import socket_path
 
 TIMEOUT_SECONDS = 5
 

@@ -8,11 +8,11 @@ import msgspec
 import psutil
 from msgspec import Struct
 
+from containerboot.base.errors import Transient
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
 from containerboot.commands.running import fetch_report
-from containerboot.model.errors import Transient
-from containerboot.model.report import Certificate, Report
-from containerboot.system.counters import packet_counts
+from containerboot.forward.counters import packet_counts
+from containerboot.run.report import Certificate, Report
 
 NOT_RUNNING = 3
 MOST_ROWS = 8

@@ -165,3 +165,10 @@ class Repeating:
     def __exit__(self, *exception):
         self._stop.set()
         self._thread.join()
+
+
+def raw_request(pod, data):
+    """All that our listener answers to these bytes."""
+    with pod.connect("127.0.0.1", 9002, timeout=15) as connection:
+        connection.sendall(data)
+        return connection.makefile("rb").read()

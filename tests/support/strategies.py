@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from containerboot.model.addresses import parse_address
+from containerboot.base.addresses import parse_address
 
 addresses = st.ip_addresses().map(lambda address: parse_address(str(address)))
 # Few enough that they collide.

@@ -1,0 +1,83 @@
+"""Files that settings name, read within limits."""
+
+import os
+import stat
+
+from containerboot.base import limits
+from containerboot.base.errors import Refused
+
+
+def read_file(path: str, limit_bytes: int = limits.FILE_BYTES) -> bytes | None:
+    """The file's bytes, or None if it is absent."""
+    try:
+        # Non-blocking, so that a named pipe is refused and not waited for.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISDIR(mode):
+                raise Refused(
+                    "it is a directory. Docker makes one for a missing host file: create the file and mount it again"
+                )
+            if not stat.S_ISREG(mode):
+                raise Refused("it is not a regular file")
+            chunks, size = [], 0
+            while size <= limit_bytes and (chunk := os.read(descriptor, 256 * limits.KIB)):
+                chunks.append(chunk)
+                size += len(chunk)
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        return None
+    except PermissionError:
+        raise Refused(f"user {os.geteuid()} may not read it. Change its mode or owner") from None
+    except OSError as error:
+        raise Refused(f"it cannot be read: {error.strerror}") from None
+    if size > limit_bytes:
+        raise Refused(f"it is larger than the limit of {limit_bytes // limits.KIB:,} KiB")
+    return b"".join(chunks)
+
+
+def why_absent(path: str) -> str:
+    parent = os.path.dirname(path) or "."
+    return "it does not exist" if os.path.isdir(parent) else f"its directory {parent} does not exist. Check the mount"
+
+
+def replace_file(path: str, content: bytes | None) -> None:
+    """Write or remove a file so that a crash leaves the old one or the new one."""
+    try:
+        if content is None:
+            os.unlink(path)
+            return
+        with open(f"{path}.new", "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{path}.new", path)
+    except OSError as error:
+        raise Refused(f"{path} cannot be written: {error.strerror}") from None
+
+
+def can_write_in(directory: str) -> bool:
+    """Whether the directory takes new files, or can be made."""
+    directory = os.path.abspath(directory)
+    while not os.path.lexists(directory):
+        directory = os.path.dirname(directory)
+    return os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
+
+
+class MemoryFile:
+    """Bytes that a child reads by path, and that never touch a disk or a command line."""
+
+    def __init__(self, content: bytes) -> None:
+        self.descriptor = os.memfd_create("containerboot")
+        self.inherited_path = f"/proc/self/fd/{self.descriptor}"
+        # For a child that must not inherit it, since its own children would too.
+        self.path = f"{os.path.realpath('/proc/self')}/fd/{self.descriptor}"
+        self.write(content)
+
+    def write(self, content: bytes) -> None:
+        os.pwrite(self.descriptor, content, 0)
+        os.ftruncate(self.descriptor, len(content))
+
+    def close(self) -> None:
+        os.close(self.descriptor)

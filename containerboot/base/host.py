@@ -1,0 +1,151 @@
+"""The container's devices, sysctls and well-known paths."""
+
+import errno
+import os
+import stat
+
+from containerboot.base.errors import Refused
+
+TUN = "/dev/net/tun"
+CLI_SOCKET = "/var/run/tailscale/tailscaled.sock"
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+TERMINATION_LOG = "/dev/termination-log"
+FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
+NET_ADMIN, NET_RAW, MKNOD = 12, 13, 27
+TUN_FIX = (
+    f"List it under `devices:` ({TUN}:{TUN}), not under `volumes:`, and add NET_ADMIN;"
+    " or make the container privileged; or set TS_USERSPACE=true."
+)
+
+
+def find_program(name: str) -> str | None:
+    paths = (os.path.join(directory, name) for directory in os.get_exec_path())
+    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+
+
+def _sysctl_path(name: str) -> str:
+    return f"/proc/sys/{name.replace('.', '/')}"
+
+
+def sysctl(name: str) -> str | None:
+    try:
+        with open(_sysctl_path(name)) as file:
+            return file.read().strip()
+    except OSError:
+        return None
+
+
+def why_no_ipv6() -> str:
+    """Empty if IPv6 is usable."""
+    if not os.path.isdir("/proc/sys/net/ipv6"):
+        return "the kernel has no IPv6"
+    switches = ("net.ipv6.conf.all.disable_ipv6", "net.ipv6.conf.all.disable_policy")
+    return next((f"IPv6 is off here ({name} is 1)" for name in switches if sysctl(name) == "1"), "")
+
+
+def check_forwarding(family: int) -> bool:
+    """Whether it is on. Refuses if it is off and we cannot turn it on."""
+    name = FORWARDING[family]
+    if sysctl(name) == "1":
+        return True
+    if not os.access(_sysctl_path(name), os.W_OK):
+        raise Refused(_forwarding_refusal(name))
+    return False
+
+
+def _forwarding_refusal(name: str) -> str:
+    return (
+        f"{name} is not 1, and this container may not change it. Set it under `sysctls:` in Compose, or with a"
+        " privileged init container in Kubernetes, or make this container privileged."
+    )
+
+
+def enable_forwarding(family: int) -> None:
+    # Read first: /proc/sys is often read-only but already right.
+    if check_forwarding(family):
+        return
+    try:
+        with open(_sysctl_path(FORWARDING[family]), "w") as file:
+            file.write("1")
+    except OSError:
+        raise Refused(_forwarding_refusal(FORWARDING[family])) from None
+
+
+def check_tun() -> bool:
+    """Whether the device exists. Refuses if it is unusable, or if it is missing and we cannot make it."""
+    try:
+        if not stat.S_ISCHR(os.stat(TUN).st_mode):
+            raise Refused(f"{TUN} is not a device. {TUN_FIX}")
+        os.close(os.open(TUN, os.O_RDWR))
+    except FileNotFoundError:
+        if not has_capability(MKNOD):
+            raise Refused(f"{TUN} is missing, and this container may not make it. {TUN_FIX}") from None
+        return False
+    except OSError as error:
+        fix = "Run `modprobe tun` on the host, or set TS_USERSPACE=true." if error.errno == errno.ENODEV else TUN_FIX
+        raise Refused(f"{TUN} cannot be opened: {error.strerror}. {fix}") from None
+    return True
+
+
+def ensure_tun() -> None:
+    if check_tun():
+        return
+    try:
+        os.makedirs(os.path.dirname(TUN), 0o755, exist_ok=True)
+        os.mknod(TUN, stat.S_IFCHR | 0o600, os.makedev(10, 200))
+    except OSError as error:
+        raise Refused(f"{TUN} is missing and cannot be made: {error.strerror}. {TUN_FIX}") from None
+    check_tun()
+
+
+def has_capability(bit: int) -> bool:
+    with open("/proc/self/status") as status:
+        mask = next(line.split()[1] for line in status if line.startswith("CapEff:"))
+    return bool(int(mask, 16) >> bit & 1)
+
+
+def check_net_admin() -> None:
+    if not has_capability(NET_ADMIN):
+        raise Refused(
+            "TS_USERSPACE=false needs the NET_ADMIN capability, which this process lacks. Run as root and add it"
+            " (`cap_add:` in Compose, securityContext.capabilities in Kubernetes), or set TS_USERSPACE=true."
+        )
+
+
+def mount_of(path: str) -> tuple[str, str]:
+    """The (mount point, file system type) that holds `path`."""
+    path, best = os.path.realpath(path), ("/", "")
+    with open("/proc/self/mounts", errors="replace") as mounts:
+        for line in mounts:
+            _, escaped, kind, *_ = line.split()
+            point = escaped.replace("\\040", " ")
+            if f"{path}/".startswith(f"{point.rstrip('/')}/") and len(point) >= len(best[0]):
+                best = (point, kind)
+    return best
+
+
+def link_cli_socket(socket_path: str) -> None:
+    """Let a plain `tailscale` command find the daemon."""
+    target = os.path.abspath(socket_path)
+    if os.path.realpath(CLI_SOCKET) == os.path.realpath(target):
+        return
+    try:
+        os.makedirs(os.path.dirname(CLI_SOCKET), 0o700, exist_ok=True)
+        if os.path.islink(CLI_SOCKET):  # A real socket there is another daemon's.
+            os.unlink(CLI_SOCKET)
+        os.symlink(target, CLI_SOCKET)
+    except OSError as error:
+        raise Refused(
+            f"{CLI_SOCKET} cannot be linked to the daemon's socket: {error.strerror}."
+            f" Run the CLI as `tailscale --socket={target}`."
+        ) from None
+
+
+def write_termination_message(text: str) -> None:
+    """The kubelet mounts this file and shows it in the Pod's status. Elsewhere it does not exist."""
+    try:
+        with open(TERMINATION_LOG, "r+b") as file:
+            file.truncate()
+            file.write(text.encode(errors="replace")[:4096])
+    except OSError:
+        return

@@ -1,0 +1,23 @@
+"""Short-lived helper programs, run to their end."""
+
+from containerboot.base.errors import Transient
+
+TIMEOUT_SECONDS = 30
+
+
+def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:
+    """What the program printed. This blocks, so the event loop calls it from a thread."""
+    import subprocess
+
+    try:
+        done = subprocess.run(argv, input=stdin.encode(), capture_output=True, timeout=TIMEOUT_SECONDS, check=False)
+    except FileNotFoundError:
+        raise Transient(f"{argv[0]} is not on PATH") from None
+    except subprocess.TimeoutExpired:
+        raise Transient(f"{argv[0]} did not finish in {TIMEOUT_SECONDS} s") from None
+    except OSError as error:
+        raise Transient(f"{argv[0]} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        said = " ".join(done.stderr.decode(errors="replace").split())[:300]
+        raise Transient(f"{argv[0]} exited with status {done.returncode}: {said}")
+    return (done.stdout + done.stderr if with_stderr else done.stdout).decode(errors="replace")

@@ -1,1 +1,0 @@
-"""What the entrypoint answers over HTTP and on its report socket."""

@@ -1,0 +1,1 @@
+"""Forwarding in the kernel: services, rules and flows."""

@@ -1,0 +1,53 @@
+"""Which UDP flows must be forgotten so that they meet the current rules.
+
+NAT is decided at a flow's first packet, and a UDP flow that keeps sending never ends.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from containerboot.base.addresses import Address, family
+from containerboot.forward.ruleset import Flow, Forward, Ruleset
+
+
+class _Index:
+    def __init__(self, rules: Ruleset | None) -> None:
+        self._forwards: dict[object, list[Forward]] = {}
+        for rule in rules.forwards if rules else ():
+            if rule.protocol in ("", "udp"):
+                self._forwards.setdefault(rule.destination or (family(rule.to), rule.port), []).append(rule)
+
+    def backends(self, flow: Flow, *, from_tunnel: bool) -> set[tuple[Address, int]]:
+        """Where these rules could send the flow."""
+        version = family(flow.destination)
+        keys: list[object] = (
+            [flow.destination] if from_tunnel else [flow.destination, (version, flow.port), (version, 0)]
+        )
+        matching = next((self._forwards[key] for key in keys if key in self._forwards), [])
+        return {(rule.to, rule.to_port or flow.port) for rule in matching}
+
+
+def stale_flows(
+    flows: Iterable[Flow],
+    old: Ruleset | None,
+    new: Ruleset,
+    own: tuple[Address, ...],
+    is_local: Callable[[Address], bool],
+) -> Iterator[Flow]:
+    # Our own packets never pass the prerouting hook, and a local socket such as WireGuard's keeps what it answers.
+    candidates = [flow for flow in flows if not (_is_served_locally(flow) or is_local(flow.source))]
+    if not candidates:
+        return
+    before, after = _Index(old), _Index(new)
+    sources = {target.address: target.source for target in new.targets}
+    for flow in candidates:
+        from_tunnel = flow.destination in own
+        backend = (flow.reply_source, flow.reply_port)
+        if wanted := after.backends(flow, from_tunnel=from_tunnel):
+            if backend not in wanted or sources.get(backend[0], flow.reply_destination) != flow.reply_destination:
+                yield flow
+        elif backend in before.backends(flow, from_tunnel=from_tunnel):
+            yield flow
+
+
+def _is_served_locally(flow: Flow) -> bool:
+    return flow.answered and (flow.reply_source, flow.reply_port) == (flow.destination, flow.port)

@@ -1,0 +1,115 @@
+"""A Ruleset in the words of iptables and of nftables."""
+
+from containerboot.base.addresses import FAMILIES, family
+from containerboot.forward.ruleset import Forward, Ruleset
+from containerboot.settings.model import DEFAULT_TUNNEL
+
+# Each hook that we use, with its iptables table. mangle goes first: a forward must not exist before its guard.
+HOOKS = {"FORWARD": "mangle", "POSTROUTING": "nat", "PREROUTING": "nat"}
+_CHAINS = {"FORWARD": "CB-FORWARD", "POSTROUTING": "CB-SNAT", "PREROUTING": "CB-DNAT"}
+# One step ahead of the usual priorities, so that rules left by Tailscale's entrypoint cannot shadow ours.
+_NFT_HOOKS = {
+    "FORWARD": "type filter hook forward priority -151",
+    "POSTROUTING": "type nat hook postrouting priority 99",
+    "PREROUTING": "type nat hook prerouting priority -101",
+}
+
+
+def _suffix(tunnel: str) -> str:
+    """Two nodes on one host's network have different tunnels, and must not own the same chains."""
+    return "" if tunnel == DEFAULT_TUNNEL else f"-{tunnel}"
+
+
+def iptables_chain(hook: str, tunnel: str) -> str:
+    return _CHAINS[hook] + _suffix(tunnel)
+
+
+def nft_table(tunnel: str) -> str:
+    return "containerboot" + _suffix(tunnel)
+
+
+def iptables_rules(rules: Ruleset, wanted: int) -> dict[str, list[str]]:
+    """One family's rules at each hook."""
+    tunnel = rules.tunnel
+    targets = [target for target in rules.targets if family(target.address) == wanted]
+    forward = []
+    if wanted in rules.clamped:
+        clamp = "-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu"
+        forward += [f"-o {tunnel} {clamp}", f"-i {tunnel} {clamp}"]
+    if targets:
+        # Every forwarded packet passes here, so healthy traffic leaves before the long list.
+        forward += [f"-o {tunnel} -j RETURN", f"-i {tunnel} -j RETURN"]
+        forward += [f"-d {target.address} -j DROP" for target in targets]
+    return {
+        "FORWARD": forward,
+        "POSTROUTING": [f"-d {target.address} -j SNAT --to-source {target.source}" for target in targets],
+        "PREROUTING": [_iptables_forward(rule, tunnel) for rule in rules.forwards if family(rule.to) == wanted],
+    }
+
+
+def _iptables_forward(rule: Forward, tunnel: str) -> str:
+    match = f"-d {rule.destination}" if rule.destination else f"! -i {tunnel}"
+    if rule.port:
+        match += f" -p {rule.protocol} -m {rule.protocol} --dport {rule.port}"
+    if rule.every > 1:
+        match += f" -m statistic --mode nth --every {rule.every} --packet 0"
+    return f"{match} -j DNAT --to-destination {rule.backend}"
+
+
+def iptables_listing(rules: Ruleset) -> list[str]:
+    """For people: each rule as the command that would add it."""
+    return [
+        f"{'iptables' if each == 4 else 'ip6tables'} -t {HOOKS[hook]} -A {iptables_chain(hook, rules.tunnel)} {rule}"
+        for each in FAMILIES
+        for hook, listed in iptables_rules(rules, each).items()
+        for rule in listed
+    ]
+
+
+def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
+    """Both families' rules at each hook."""
+    tunnel = f'"{rules.tunnel}"'
+    clamp = "tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu"
+    forward = [
+        f"meta nfproto ipv{each} {direction} {tunnel} {clamp}"
+        for each in sorted(rules.clamped)
+        for direction in ("oifname", "iifname")
+    ]
+    if rules.targets:
+        forward += [f"oifname {tunnel} return", f"iifname {tunnel} return"]
+        forward += [f"{_ip(target.address)} daddr {target.address} drop" for target in rules.targets]
+    return {
+        "FORWARD": forward,
+        "POSTROUTING": [
+            f"{_ip(target.address)} daddr {target.address} snat {_ip(target.address)} to {target.source}"
+            for target in rules.targets
+        ],
+        "PREROUTING": [_nft_forward(rule, tunnel) for rule in rules.forwards],
+    }
+
+
+def _ip(address: str) -> str:
+    return "ip6" if family(address) == 6 else "ip"
+
+
+def _nft_forward(rule: Forward, tunnel: str) -> str:
+    if rule.destination:
+        match = f"{_ip(rule.to)} daddr {rule.destination}"
+    else:
+        match = f"meta nfproto ipv{family(rule.to)} iifname != {tunnel}"
+    if rule.port:
+        match += f" {rule.protocol} dport {rule.port}"
+    if rule.every > 1:
+        match += f" numgen inc mod {rule.every} == 0"
+    return f"{match} counter dnat {_ip(rule.to)} to {rule.backend}"
+
+
+def nft_script(rules: Ruleset) -> list[str]:
+    """One transaction. It empties the chains and keeps them: a hook that is made anew can miss a packet."""
+    table = f"inet {nft_table(rules.tunnel)}"
+    lines = [f"add table {table}", f"flush table {table}", f"table {table} {{"]
+    for hook, listed in nft_rules(rules).items():
+        lines += [f"  chain {hook.lower()} {{", f"    {_NFT_HOOKS[hook]}; policy accept;"]
+        lines += [f"    {rule}" for rule in listed]
+        lines.append("  }")
+    return [*lines, "}"]

@@ -1,0 +1,1 @@
+"""The state Secret and Events."""

@@ -1,1 +1,0 @@
-"""Frozen values and their parsers: no I/O, no clock."""

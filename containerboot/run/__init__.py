@@ -1,0 +1,1 @@
+"""The entrypoint. Only this package knows all the parts."""

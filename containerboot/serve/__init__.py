@@ -1,0 +1,1 @@
+"""Serve config, advertised Services and their certificates."""

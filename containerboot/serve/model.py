@@ -1,0 +1,93 @@
+"""A serve config. It is tailscaled's format, so fields that we do not know pass through."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from containerboot.base.documents import Fields, as_object, parse_document
+from containerboot.base.errors import Refused, shown
+
+PLACEHOLDER = "${TS_CERT_DOMAIN}"
+TOP = Fields(("TCP", "Web", "Services", "AllowFunnel", "Foreground"))
+_SERVICE = Fields(("TCP", "Web", "Tun"))
+_PORT = Fields(("HTTPS", "HTTP", "TCPForward", "TerminateTLS"))
+_SITE = Fields(("Handlers",))
+_HANDLER = Fields(("Proxy",))
+_OTHER_FORMAT = (
+    "it is in the format of `tailscale serve get-config` (version, services, endpoints), which TS_SERVE_CONFIG"
+    " does not take. Use the output of `tailscale serve status --json`"
+)
+
+
+class ServeConfig(Struct, frozen=True):
+    document: dict[str, Any]  # Known field names are in their usual case, and known maps are objects.
+
+    @property
+    def services(self) -> dict[str, dict[str, Any]]:
+        return as_object(self.document.get("Services"), "Services")
+
+    def scopes(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The node's own part, named "", and each Service's."""
+        yield "", self.document
+        yield from self.services.items()
+
+    def proxies(self) -> Iterator[tuple[str, str]]:
+        """Each (what is served, backend)."""
+        for name, scope in self.scopes():
+            for port, handler in scope.get("TCP", {}).items():
+                if handler.get("TCPForward"):
+                    yield f"{name}:{port}" if name else f"port {port}", f"tcp://{handler['TCPForward']}"
+            for host, site in scope.get("Web", {}).items():
+                for path, handler in site.get("Handlers", {}).items():
+                    if handler.get("Proxy"):
+                        yield f"{host}{path}", str(handler["Proxy"])
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self.document)
+
+    def for_domain(self, domain: str) -> "ServeConfig":
+        quoted = msgspec.json.encode(domain)[1:-1]
+        return ServeConfig(msgspec.json.decode(self.encode().replace(PLACEHOLDER.encode(), quoted)))
+
+
+def parse_serve(raw: bytes) -> ServeConfig | None:
+    """None if the file holds nothing, which is not the same as `{}`."""
+    value = parse_document(raw)
+    if value is None:
+        return None
+    document = _scope(TOP.respell(value, "the top level"))
+    if "Services" in document:
+        services = as_object(document["Services"], "Services")
+        document["Services"] = {name: _scope(_SERVICE.respell(entry, shown(name))) for name, entry in services.items()}
+    config = ServeConfig(document)
+    if any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope):
+        raise Refused(_OTHER_FORMAT)
+    if document and TOP.names.isdisjoint(document):
+        if any(key.lower() == "version" for key in document):
+            raise Refused(_OTHER_FORMAT)
+        raise Refused(f"it has none of TCP, Web and Services, only {shown(list(document))}, so it would serve nothing")
+    return config
+
+
+def _scope(fields: dict[str, Any]) -> dict[str, Any]:
+    scope = dict(fields)
+    if "TCP" in scope:
+        ports = as_object(scope["TCP"], "TCP")
+        for port in ports:
+            if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+                raise Refused(f"TCP has the key {shown(port)}, which is not a port number")
+        scope["TCP"] = {port: _PORT.respell(entry, f"TCP port {port}") for port, entry in ports.items()}
+    if "Web" in scope:
+        scope["Web"] = {host: _site(site, shown(host)) for host, site in as_object(scope["Web"], "Web").items()}
+    return scope
+
+
+def _site(value: Any, what: str) -> dict[str, Any]:
+    site = _SITE.respell(value, what)
+    if "Handlers" not in site:
+        return site
+    handlers = as_object(site["Handlers"], f"Handlers of {what}")
+    return site | {"Handlers": {path: _HANDLER.respell(entry, shown(path)) for path, entry in handlers.items()}}

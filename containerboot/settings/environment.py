@@ -1,0 +1,162 @@
+"""Every variable that we read, and a reader that collects what is wrong with them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from containerboot.base.errors import shown
+from containerboot.settings.flags import KNOWN_FLAGS
+from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, unquote
+
+T = TypeVar("T")
+
+VARIABLES = (
+    "CONTAINERBOOT_DRAIN",
+    "CONTAINERBOOT_LOG_FORMAT",
+    "CONTAINERBOOT_LOG_LEVEL",
+    "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS",
+    "KUBERNETES_SERVICE_HOST",
+    "KUBERNETES_SERVICE_PORT_HTTPS",
+    "POD_IP",
+    "POD_IPS",
+    "POD_NAME",
+    "POD_UID",
+    "TS_ACCEPT_DNS",
+    "TS_AUDIENCE",
+    "TS_AUTHKEY",
+    "TS_AUTHKEY_FILE",
+    "TS_AUTH_KEY",
+    "TS_AUTH_KEY_FILE",
+    "TS_AUTH_ONCE",
+    "TS_BOOT_TIMEOUT",
+    "TS_CLIENT_ID",
+    "TS_CLIENT_SECRET",
+    "TS_CLIENT_SECRET_FILE",
+    "TS_DEBUG_ADDR_PORT",
+    "TS_DEBUG_FIREWALL_MODE",
+    "TS_DEST_IP",
+    "TS_EGRESS_PROXIES_CONFIG_PATH",
+    "TS_ENABLE_HEALTH_CHECK",
+    "TS_ENABLE_METRICS",
+    "TS_EXPERIMENTAL_CERT_SHARE",
+    "TS_EXPERIMENTAL_DEST_DNS_NAME",
+    "TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS",
+    "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT",
+    "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR",
+    "TS_EXTRA_ARGS",
+    "TS_HEALTHCHECK_ADDR_PORT",
+    "TS_HOSTNAME",
+    "TS_ID_TOKEN",
+    "TS_ID_TOKEN_FILE",
+    "TS_INGRESS_PROXIES_CONFIG_PATH",
+    "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV",
+    "TS_KUBE_SECRET",
+    "TS_LOCAL_ADDR_PORT",
+    "TS_OUTBOUND_HTTP_PROXY_LISTEN",
+    "TS_ROUTES",
+    "TS_SERVE_CONFIG",
+    "TS_SOCKET",
+    "TS_SOCKS5_SERVER",
+    "TS_STATE_DIR",
+    "TS_TAILNET_TARGET_FQDN",
+    "TS_TAILNET_TARGET_IP",
+    "TS_TAILSCALED_EXTRA_ARGS",
+    "TS_USERSPACE",
+)
+# Read by tailscaled, or set by the operator. Others of the kind look like none of ours, so they pass too.
+NOT_OURS = (
+    "TS_API_CLIENT_ID",
+    "TS_API_CLIENT_SECRET",
+    "TS_CERT_SHARE_MODE",
+    "TS_EGRESS_SERVICES_CONFIG_PATH",
+    "TS_INTERNAL_APP",
+    "TS_NO_LOGS_NO_SUPPORT",
+    "TS_STATE",
+)
+COMMON_MISTAKES = {
+    "TS_ADVERTISE_ROUTES": "TS_ROUTES",
+    "TS_TAGS": "TS_EXTRA_ARGS=--advertise-tags=...",
+    "TS_CONTROL_URL": "TS_EXTRA_ARGS=--login-server=...",
+    "TS_OAUTH_CLIENT_ID": "TS_CLIENT_ID",
+    "TS_OAUTH_CLIENT_SECRET": "TS_CLIENT_SECRET",
+    "TS_OAUTH_SECRET": "TS_CLIENT_SECRET",
+}
+
+
+class Environment:
+    """Typed reads that never raise: they add to `problems`, so that one run reports them all."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def check_encoding(self) -> None:
+        self.problems += [
+            f"{name} is not UTF-8 text. Save the file that sets it as UTF-8."
+            for name in VARIABLES
+            if any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
+        ]
+
+    def is_set(self, name: str) -> bool:
+        """Whether the variable exists, even empty."""
+        return name in self._environ
+
+    def text(self, name: str) -> str:
+        assert name in VARIABLES, name
+        return unquote(self._environ.get(name, ""))
+
+    def parsed(self, name: str, parse: Callable[[str], T], *, secret: bool = False) -> T | None:
+        text = self.text(name)
+        try:
+            return parse(text) if text else None
+        except ValueError as error:
+            self.problems.append(f"{name} {error}." if secret else f"{name}={shown(text)} {error}.")
+            return None
+
+    def boolean(self, name: str, *, default: bool = False) -> bool:
+        value = self.parsed(name, parse_boolean)
+        if value is None:
+            return default
+        raw, meant = self._environ[name], str(value).lower()
+        if raw not in GO_BOOLEANS and value != default:
+            self.warnings.append(
+                f"{name}={shown(raw)} is read as {meant}, where Tailscale's entrypoint would use its default."
+                f" Write {name}={meant} so that both agree."
+            )
+        return value
+
+    def choice(self, name: str, choices: tuple[str, ...]) -> str:
+        def parse(text: str) -> str:
+            if text.lower() not in choices:
+                raise ValueError(f"is not known. Write one of: {', '.join(choices)}")
+            return text.lower()
+
+        return self.parsed(name, parse) or ""
+
+    def near_misses(self) -> Iterator[str]:
+        """Variables that look meant for us. Acting on them would make a swap of images change routing."""
+        # The kubelet sets seven variables for each Service of the namespace, and the operator's are named ts-*.
+        services = {name.removesuffix("_SERVICE_HOST") for name in self._environ if name.endswith("_SERVICE_HOST")}
+        for name in sorted(self._environ.keys() - {*VARIABLES, *NOT_OURS}):
+            if services and re.sub(r"_(SERVICE_HOST|SERVICE_PORT.*|PORT(_[0-9]+_.*)?)$", "", name) in services:
+                continue
+            if meant := _probably_meant(name):
+                yield f"{name} is not a setting, so it has no effect. You probably meant {meant}."
+
+
+def _probably_meant(name: str) -> str | None:
+    spelled = name.strip().upper()
+    if spelled.startswith("TAILSCALE_"):
+        spelled = spelled.replace("TAILSCALE_", "TS_", 1)
+    if not spelled.startswith(("TS_", "CONTAINERBOOT_")):
+        return None
+    if spelled in VARIABLES:
+        return spelled
+    if spelled in COMMON_MISTAKES:
+        return COMMON_MISTAKES[spelled]
+    flag = spelled.removeprefix("TS_").lower().replace("_", "-")
+    if flag in KNOWN_FLAGS:
+        return f"TS_EXTRA_ARGS=--{flag}{'' if KNOWN_FLAGS[flag].boolean else '=...'}"
+    # tailscaled has a hundred TS_DEBUG_ knobs, some of them close to our two.
+    return closest(spelled, list(VARIABLES), 0.95 if spelled.startswith("TS_DEBUG_") else 0.86)

@@ -1,1 +1,0 @@
-"""Loops that bring facts from outside into the Store."""

@@ -1,1 +1,0 @@
-"""One outside thing per module, with no policy. Library errors stop here."""

@@ -1,0 +1,1 @@
+"""tailscaled: its process, LocalAPI, CLI, bus, login and config file."""

@@ -1,0 +1,91 @@
+"""The command lines of tailscaled and of the CLI."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from containerboot.settings.flags import daemon_flag
+from containerboot.settings.login import Login
+from containerboot.settings.model import Settings
+
+TAGS = "advertise-tags"
+# It changes how `set` behaves, and is no pref.
+_ACCEPT_RISK = "accept-risk"
+
+
+def daemon_argv(settings: Settings, config_path: str) -> list[str]:
+    argv = ["tailscaled", f"--socket={settings.socket}"]
+    if settings.kube_secret:
+        argv += [f"--state=kube:{settings.kube_secret}", f"--statedir={settings.state_dir or '/tmp'}"]
+    elif settings.state_dir:
+        argv.append(f"--statedir={settings.state_dir}")
+    else:
+        argv += ["--state=mem:", "--statedir=/tmp"]
+    debug = settings.debug_listener if daemon_flag(settings.daemon_args, "debug") is None else None
+    options = {
+        "tun": "userspace-networking" if settings.userspace else "",
+        "socks5-server": settings.socks5_server,
+        "outbound-http-proxy-listen": settings.http_proxy,
+        "config": config_path,
+        "debug": debug,
+    }
+    argv += [f"--{name}={value}" for name, value in options.items() if value]
+    return [*argv, *_bracket_debug_address(settings)]
+
+
+def _bracket_debug_address(settings: Settings) -> list[str]:
+    """On an IPv6 Pod the operator writes `--debug=$(POD_IP):9001`, which tailscaled cannot listen on."""
+    if not settings.debug_listener:
+        return list(settings.daemon_args)
+    bare = f"--debug={settings.debug_listener.host}:{settings.debug_listener.port}"
+    return [f"--debug={settings.debug_listener}" if word == bare else word for word in settings.daemon_args]
+
+
+def cli_argv(settings: Settings, command: str, flags: Mapping[str, str]) -> list[str]:
+    return [
+        "tailscale",
+        f"--socket={settings.socket}",
+        command,
+        *(f"--{name}={value}" for name, value in flags.items()),
+    ]
+
+
+class PrefsPlan(NamedTuple):
+    up: Mapping[str, str]  # To log in.
+    after_up: Mapping[str, str]  # For `set`: what `up` does not take.
+    set: Mapping[str, str]  # For `set`, when the saved login is used.
+    tags: tuple[str, ...] | None  # `set` has no flag for them. None: leave them.
+    skipped: tuple[str, ...]  # What only `up` would have used.
+    record: Mapping[str, str]  # What the environment sets, for the next start to compare with.
+    changes: tuple[str, ...]
+
+
+def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
+    """Set what the environment sets, undo what it set last time and no longer does, and leave the rest alone."""
+    known = login.known
+
+    def is_pref(name: str) -> bool:
+        return name in known and (known[name].set or name == TAGS) and name != _ACCEPT_RISK
+
+    # accept-dns is given at every start, so it can never be dropped.
+    record = {name: value for name, value in login.flags.items() if is_pref(name) and name != "accept-dns"}
+    dropped = {name: known[name].default for name in recorded if is_pref(name) and name not in login.flags}
+    flags = {**login.flags, **dropped}
+    changes = [f"--{name}={recorded[name]} is no longer set, so it goes back to its default" for name in dropped]
+    changes += [
+        f"--{name} changes from {recorded[name]!r} to {value!r}"
+        for name, value in record.items()
+        if recorded.get(name, value) != value
+    ]
+    return PrefsPlan(
+        up={name: value for name, value in flags.items() if known[name].up},
+        after_up={name: value for name, value in flags.items() if not known[name].up},
+        set={name: value for name, value in flags.items() if known[name].set},
+        tags=_tags(flags[TAGS]) if TAGS in flags else None,
+        skipped=tuple(name for name in flags if not known[name].set and name != TAGS),
+        record=record,
+        changes=tuple(changes),
+    )
+
+
+def _tags(listed: str) -> tuple[str, ...]:
+    return tuple(tag if ":" in tag else f"tag:{tag}" for tag in listed.replace(",", " ").split())

@@ -1,0 +1,80 @@
+"""`tailscale up` and `tailscale set`."""
+
+import asyncio
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+
+from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.files import MemoryFile
+from containerboot.settings.flags import flag_name
+from containerboot.settings.values import Hidden
+
+# The CLI itself calls the control server to turn an OAuth secret or an ID token into a key.
+_PASSING_FAULTS = (
+    "dial tcp",
+    "i/o timeout",
+    "connection reset",
+    "TLS handshake timeout",
+    "502 Bad Gateway",
+    "503 Service Unavailable",
+    "failed to connect to local tailscaled",
+)
+
+
+class UnmentionedPrefs(Refused):
+    """`up` will not run until the prefs that someone set by hand are repeated."""
+
+    def __init__(self, output: list[str]) -> None:
+        super().__init__("it must repeat every pref that is not at its default. Add --reset to TS_EXTRA_ARGS")
+        suggestion = next((line for line in output if line.startswith("tailscale up")), "")
+        try:
+            words = shlex.split(suggestion)[2:]
+        except ValueError:
+            words = []
+        self.flags = {flag_name(word): word.partition("=")[2] if "=" in word else "true" for word in words}
+
+
+async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callable[[str], None]) -> None:
+    """Run to the end, passing each line to `relay` as it comes: one of them may be the login URL."""
+    with ExitStack() as stack:
+        files = {
+            flag: stack.enter_context(closing(MemoryFile(secret.value.encode()))) for flag, secret in secrets.items()
+        }
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *argv,
+                *(f"--{flag}=file:{file.inherited_path}" for flag, file in files.items()),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                pass_fds=[file.descriptor for file in files.values()],
+                process_group=0,
+            )
+        except OSError as error:
+            raise Fatal(f"tailscale cannot be started: {error.strerror}. Put a working one on PATH.") from None
+    output = []
+    try:
+        assert process.stdout
+        async for raw in process.stdout:
+            line = raw.decode(errors="replace").rstrip()
+            if line:
+                output.append(line.strip())
+                relay(line)
+        status = await process.wait()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    if status:
+        raise _failure(status, output)
+
+
+def _failure(status: int, output: list[str]) -> Refused | Transient:
+    text = " ".join(output)
+    if "requires mentioning all" in text:
+        return UnmentionedPrefs(output)
+    # A bad flag is named first, and the help follows. Any other cause comes last.
+    cause = (output[0] if status == 2 else output[-1]) if output else f"it exited with status {status}"
+    if status < 0 or any(fault in text for fault in _PASSING_FAULTS):
+        return Transient(f"the tailscale command failed: {cause}")
+    return Refused(cause.rstrip("."))

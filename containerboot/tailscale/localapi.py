@@ -1,0 +1,159 @@
+"""tailscaled's LocalAPI: its calls and its raw event bus."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct, field
+
+from containerboot.base.errors import Refused, Transient
+from containerboot.base.http_client import Request, Response, fetch, stream
+from containerboot.serve.model import ServeConfig, parse_serve
+from containerboot.tailscale.generations import NEWEST, Generation, parse_news
+from containerboot.tailscale.tailnet import Dns, News, Prefs
+
+T = TypeVar("T")
+
+# While the API server hangs, each of tailscaled's Secret writes blocks every call for 30 s.
+CALL_SECONDS = 35
+CERTIFICATE_SECONDS = 30 * 60
+_HOST = [(b"Host", b"local-tailscaled.sock")]
+_PASSING_SERVE_FAULTS = ("netMap", "StateStore")
+
+
+class CertificateRefused(Refused):
+    def __init__(self, reason: str, retry_after_seconds: float | None) -> None:
+        super().__init__(reason)
+        self.retry_after_seconds = retry_after_seconds
+
+
+class _Self(Struct, rename="pascal"):
+    online: bool = False
+
+
+class Status(Struct, rename="pascal"):
+    have_node_key: bool = False
+    backend_state: str = ""
+    auth_url: str = field(name="AuthURL", default="")
+    own: _Self | None = field(name="Self", default=None)
+
+
+class LocalApi:
+    def __init__(self, socket_path: str) -> None:
+        self._socket = socket_path
+
+    async def generation(self) -> Generation:
+        """Asked of the daemon itself, since the CLI on PATH may be of another release."""
+        response = await self._fetch("GET", "status?peers=false")
+        capability = response.header("tailscale-cap")
+        if response.status >= 500 and not capability:
+            raise Transient(f"tailscaled answered {response.status}: {_reason(response)}")
+        is_number = capability.isascii() and capability.isdigit()
+        return Generation(int(capability) if is_number else NEWEST, response.header("tailscale-version"))
+
+    async def watch(self, generation: Generation, *, peers: bool) -> AsyncGenerator[News, None]:
+        """One watch. Its first message is the whole truth; when it ends, watch again."""
+        request = Request("GET", f"/localapi/v0/watch-ipn-bus?mask={generation.watch_mask(peers=peers)}", _HOST)
+        async with stream(self._socket, request) as (response, chunks):
+            if response.status != 200:
+                reason = _reason(response._replace(body=await anext(chunks, b"")))
+                raise (Transient if response.status >= 500 else Refused)(f"it answered {response.status}: {reason}")
+            count, line = 0, bytearray()
+            async for chunk in chunks:
+                start = 0
+                while (end := chunk.find(b"\n", start)) >= 0:
+                    line += chunk[start:end]
+                    start = end + 1
+                    news, line = parse_news(line), bytearray()
+                    yield news
+                    del news  # It may hold ten thousand peers, and the next may be hours away.
+                    count += 1
+                    if count == generation.trusted_messages:
+                        return
+                line += memoryview(chunk)[start:]
+                await asyncio.sleep(0)  # A read of buffered data never yields, and /healthz must not wait for a burst.
+
+    async def status(self) -> Status:
+        return _decode(await self._call("GET", "status?peers=false"), Status)
+
+    async def prefs(self) -> Prefs:
+        return _decode(await self._call("GET", "prefs"), Prefs)
+
+    async def dns(self) -> Dns:
+        return _decode(await self._call("GET", "dns-config"), Dns)
+
+    async def set_pref(self, name: str, value: object) -> None:
+        await self._call("PATCH", "prefs", msgspec.json.encode({name: value, f"{name}Set": True}))
+
+    async def serve_config(self) -> ServeConfig:
+        try:
+            return parse_serve(await self._call("GET", "serve-config")) or ServeConfig({})
+        except Refused:  # A newer tailscaled may store a config with no field that we know.
+            return ServeConfig({})
+
+    async def set_serve_config(self, config: ServeConfig) -> None:
+        response = await self._fetch("POST", "serve-config", config.encode())
+        if response.status != 200:
+            # A bad config and a passing fault are both 500.
+            reason = _reason(response)
+            passing = response.status > 500 or any(fault in reason for fault in _PASSING_SERVE_FAULTS)
+            raise Transient(f"tailscaled cannot take a serve config now: {reason}") if passing else Refused(reason)
+
+    async def reload_config(self) -> bool:
+        """False if tailscaled refused the file, which it says with an empty 200."""
+        body = await self._call("POST", "reload-config")
+        answer = _decode(body, dict[str, object]) if body.strip() else {}
+        return bool(answer.get("Reloaded")) and not answer.get("Err")
+
+    async def certificate(self, domain: str) -> bytes:
+        """Issue or renew as needed. The answer is the chain alone, so the private key never reaches us."""
+        path = f"cert/{quote(domain, safe='')}?type=cert&min_validity=0s"
+        response = await self._fetch("GET", path, timeout_seconds=CERTIFICATE_SECONDS)
+        if response.status != 200:
+            retry_after = response.header("retry-after")
+            known = response.status == 429 and retry_after.isascii() and retry_after.isdigit()
+            raise CertificateRefused(_reason(response), float(retry_after) if known else None)
+        return response.body
+
+    async def disconnect_control(self) -> None:
+        await self._call("POST", "disconnect-control")
+
+    async def tune_udp_gro(self) -> None:
+        if warning := _decode(await self._call("GET", "set-udp-gro-forwarding"), dict[str, object]).get("Warning"):
+            raise Refused(str(warning))
+
+    async def metrics(self) -> Response:
+        return await self._fetch("GET", "usermetrics", timeout_seconds=10)
+
+    async def _fetch(
+        self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS
+    ) -> Response:
+        try:
+            return await fetch(self._socket, Request(method, f"/localapi/v0/{path}", _HOST, body), timeout_seconds)
+        except Transient as error:
+            raise Transient(f"tailscaled did not answer: {error}") from None
+
+    async def _call(self, method: str, path: str, body: bytes = b"") -> bytes:
+        response = await self._fetch(method, path, body)
+        if response.status == 200:
+            return response.body
+        kind = Transient if response.status >= 500 else Refused
+        raise kind(f"tailscaled answered {response.status} to {method} {path}: {_reason(response)}")
+
+
+def _decode(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise Transient(f"tailscaled's answer cannot be read: {error}") from None
+
+
+def _reason(response: Response) -> str:
+    try:
+        fields = msgspec.json.decode(response.body, type=dict[str, object])
+        text = str(fields.get("error") or fields.get("Error") or fields)
+    except msgspec.DecodeError:
+        text = response.body.decode(errors="replace")
+    return " ".join(text.split())[:500].rstrip(".")

@@ -1,0 +1,79 @@
+"""The tailscaled process, and what its CLI can say with no daemon running. None of it needs an event loop."""
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+
+from containerboot.base import programs
+from containerboot.base.errors import Fatal, Transient
+from containerboot.base.files import MemoryFile
+from containerboot.settings.flags import Flag, parse_help
+
+
+class Daemon:
+    def __init__(self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None) -> None:
+        self.config_copy = config_copy
+        self.status: int | None = None
+        # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
+        watched, self._lifeline = os.pipe()
+        os.set_inheritable(watched, True)
+        try:
+            # A group of its own keeps Ctrl-C from reaching it before the drain.
+            self.pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                {**environ, "TS_PARENT_DEATH_FD": str(watched)},
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            raise Fatal(f"tailscaled cannot be started: {error.strerror}. Put a working one on PATH.") from None
+        finally:
+            os.close(watched)
+
+    def wait(self) -> int:
+        """Block until it ends. Negative for a signal."""
+        self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.status
+
+    def send(self, number: signal.Signals) -> None:
+        if self.status is None:
+            try:
+                os.kill(self.pid, number)
+            except ProcessLookupError:
+                return
+
+    def release(self) -> None:
+        os.close(self._lifeline)
+        if self.config_copy:
+            self.config_copy.close()
+
+
+def describe_exit(status: int) -> str:
+    return (
+        f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        if status < 0
+        else f"exited with status {status}"
+    )
+
+
+def capability_version() -> int:
+    try:
+        found = re.search(r'"cap":\s*([0-9]{1,9})', programs.run(["tailscale", "version", "--json"]))
+    except Transient as error:
+        raise Fatal(f"Tailscale's version is unknown: {error}. Put a working tailscale on PATH.") from None
+    if not found:
+        raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
+    return int(found[1])
+
+
+def cli_flags() -> dict[str, Flag]:
+    """The flags that the installed CLI lists; none if it cannot be asked."""
+    try:
+        return parse_help(
+            *(programs.run(["tailscale", command, "--help"], with_stderr=True) for command in ("up", "set"))
+        )
+    except Transient:
+        return {}

@@ -1,0 +1,143 @@
+"""What tailscaled has told us of the tailnet, as one value that is the same for every release."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from containerboot.base.addresses import Address, maybe_address
+
+
+class State(IntEnum):
+    NoState = 0
+    InUseOtherUser = 1
+    NeedsLogin = 2
+    NeedsMachineAuth = 3
+    Stopped = 4
+    Starting = 5
+    Running = 6
+
+
+class Peer(Struct, frozen=True, gc=False):
+    """All that we keep of a peer. Prefixes stay text: only a target's are ever parsed."""
+
+    id: int = field(name="ID", default=0)
+    name: str = field(name="Name", default="")
+    addresses: tuple[str, ...] | None = field(name="Addresses", default=None)
+    routes: tuple[str, ...] | None = field(name="AllowedIPs", default=None)
+
+
+class Record(Struct, frozen=True, gc=False, rename="pascal"):
+    name: str = ""
+    value: str = ""
+
+
+class Dns(Struct, frozen=True, rename="pascal"):
+    cert_domains: tuple[str, ...] | None = None
+    extra_records: tuple[Record, ...] | None = None
+
+
+class Prefs(Struct, frozen=True, rename="pascal"):
+    advertise_services: tuple[str, ...] | None = None
+    advertise_tags: tuple[str, ...] | None = None
+    control_url: str = field(name="ControlURL", default="")
+
+    @property
+    def advertised(self) -> frozenset[str]:
+        return frozenset(self.advertise_services or ())
+
+
+class Node(Struct, frozen=True):
+    id: str
+    fqdn: str
+    addresses: tuple[Address, ...]
+
+
+class Health(Struct, frozen=True):
+    """The warnings of tailscaled that we act on."""
+
+    login_failure: str = ""  # Any failed attempt, an outage included.
+    store_failure: str = ""
+    is_deleted: bool = False
+
+
+class News(Struct):
+    """One message of the bus. None and empty mean no news."""
+
+    state: State | None = None
+    prefs: Prefs | None = None
+    health: Health | None = None
+    refusal: str = ""
+    rate_limit: str = ""
+    node: Node | None = None
+    dns: Dns | None = None
+    outdates_dns: bool = False
+    all_peers: Sequence[Peer] | None = None
+    changed_peers: Sequence[Peer] = ()
+    removed_peers: Sequence[int] = ()
+
+
+class Tailnet(Struct, frozen=True):
+    state: State = State.NoState
+    node: Node | None = None
+    peers: Mapping[int, Peer] = {}
+    dns: Dns | None = None  # None until it is known.
+    prefs: Prefs = Prefs()
+    health: Health = Health()
+    refusal: str = ""  # What the control server said to a login. An outage leaves this empty.
+    rate_limit: str = ""  # The control server has put the login off, and tailscaled tries again by itself.
+
+    @property
+    def login_is_refused(self) -> bool:
+        """Also in Running, which a daemon reaches on a cached map before the control server has answered."""
+        return bool(self.refusal and self.health.login_failure)
+
+    @property
+    def is_logged_out(self) -> bool:
+        return self.state is State.NeedsLogin or self.login_is_refused
+
+    @property
+    def running_node(self) -> Node | None:
+        """Identity is trusted only in Running: a daemon that lost its state store can show another."""
+        return self.node if self.state is State.Running and not self.login_is_refused else None
+
+
+def addresses_of(peer: Peer) -> tuple[Address, ...]:
+    return tuple(filter(None, (maybe_address(prefix.partition("/")[0]) for prefix in peer.addresses or ())))
+
+
+def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
+    """The tailnet after `news`."""
+    after = replace(
+        tailnet,
+        state=tailnet.state if news.state is None else news.state,
+        prefs=news.prefs or tailnet.prefs,
+        health=news.health or tailnet.health,
+        node=news.node or tailnet.node,
+        dns=news.dns or tailnet.dns,
+        peers=_peers_after(tailnet.peers, news) if keep_peers else tailnet.peers,
+    )
+    if news.refusal or news.rate_limit:
+        return replace(after, refusal=news.refusal, rate_limit=news.rate_limit)
+    # The warning and the control server's words come in separate messages, in either order.
+    has_recovered = tailnet.health.login_failure or (news.state is State.Running and tailnet.state is not news.state)
+    if has_recovered and not after.health.login_failure:
+        return replace(after, refusal="", rate_limit="")
+    return after
+
+
+def _peers_after(peers: Mapping[int, Peer], news: News) -> Mapping[int, Peer]:
+    def by_id(listed: Sequence[Peer]) -> dict[int, Peer]:
+        # Keeping the old object of an unchanged peer lets a whole map's memory go back at once.
+        return {new.id: old if (old := peers.get(new.id)) == new else new for new in listed}
+
+    if news.all_peers is not None:
+        after = by_id(news.all_peers)
+    elif news.changed_peers or news.removed_peers:
+        after = {**peers, **by_id(news.changed_peers)}
+        for gone in news.removed_peers:
+            after.pop(gone, None)
+    else:
+        return peers
+    return peers if after == peers else after

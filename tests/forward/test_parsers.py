@@ -1,0 +1,41 @@
+"""The files of services, and the kernel's flows."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from containerboot.forward.ruleset import Flow, parse_flow
+from containerboot.forward.services import parse_egress, parse_ingress
+from tests.support.configs import egress_entry, ingress_entry
+from tests.support.strategies import damaged
+
+INGRESS = ingress_entry(("100.100.0.1", "10.0.0.1"), ("fd7a::1", "fd00::1"))
+
+
+EGRESS = egress_entry(10001, fqdn="db.ts.net")
+
+
+def encoded(value):
+    return json.dumps(value).encode()
+
+
+@given(damaged(INGRESS), damaged(EGRESS))
+def test_a_damaged_entry_never_harms_its_neighbour(ingress, egress):
+    for parse, good, other in ((parse_ingress, INGRESS, ingress), (parse_egress, EGRESS, egress)):
+        services = parse(encoded({"other": other, "good": good}))
+        assert services.good["good"] == parse(encoded({"good": good})).good["good"]
+        assert ("other" in services.good) != ("other" in services.bad)
+        assert parse(encoded({"other": other, "good": good}), parse(encoded({"other": good, "good": good}))) == services
+
+
+FLOW = (
+    "ipv6 10 udp 17 29 src=fd00:0:0:0:0:0:0:1 dst=fd00::2 sport=5 dport=53"
+    " [UNREPLIED] src=fd00::3 dst=fd00::4 sport=54 dport=6"
+)
+
+
+@given(st.lists(st.sampled_from([*FLOW.split(), "src=", "sport=x"]), max_size=16))
+def test_a_conntrack_line_is_a_flow_or_nothing(words):
+    assert parse_flow(FLOW) == Flow("fd00::1", 5, "fd00::2", 53, "fd00::3", 54, "fd00::4", answered=False)
+    assert isinstance(parse_flow(" ".join([*FLOW.split()[:3], *words])), Flow | None)

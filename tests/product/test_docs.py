@@ -1,0 +1,34 @@
+"""The docs stay in step with the code."""
+
+import re
+
+from containerboot.base import limits
+from containerboot.settings.environment import VARIABLES
+from tests.lab.parts import CHECKOUT
+
+SETTINGS = (CHECKOUT / "docs/settings.md").read_text()
+
+
+def test_the_settings_reference_lists_exactly_the_variables_that_we_read():
+    first_cells = re.findall(r"^\| (`[A-Z].*?) \|", SETTINGS, re.MULTILINE)
+    assert sorted(name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)) == sorted(VARIABLES)
+
+
+def test_the_stated_limits_are_the_real_ones():
+    for stated in (
+        f"{limits.FILE_BYTES // limits.MIB} MiB",
+        f"{limits.NESTING_LEVELS} levels",
+        f"{limits.CREDENTIAL_BYTES // limits.KIB} KiB",
+        f"{limits.REQUEST_HEAD_BYTES // limits.KIB} KiB",
+        f"{limits.REQUEST_BODY_BYTES // limits.MIB} MiB",
+        f"{limits.REQUEST_SECONDS} s",
+        f"{limits.OPEN_CONNECTIONS}",
+        f"{limits.SLOW_REQUESTS} for each path",
+    ):
+        assert f"| {stated} |" in SETTINGS
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in (CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")):
+        for target in re.findall(r"]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -1,0 +1,57 @@
+"""Reading and planning a serve config."""
+
+import base64
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from containerboot.base.errors import Refused
+from containerboot.run.snapshot import ServePlan, Snapshot
+from containerboot.serve.mistakes import likely_mistakes
+from containerboot.serve.model import parse_serve
+from containerboot.serve.plan import certificate_domains, stepping_stone
+from containerboot.serve.x509 import expiry
+from tests.support.configs import site
+from tests.support.strategies import damaged, documents
+
+SERVE = site("10.0.0.1") | {"Services": {"svc:a": site("10.0.0.2", "a.ts.net", 443)}}
+
+
+def encoded(value):
+    return json.dumps(value).encode()
+
+
+@pytest.mark.parametrize(
+    "raw", [b'{"version": "0.0.1", "services": {"svc:a": {"endpoints": {}}}}', b'{"version": "0.0.1"}', b'{"Wbe": {}}']
+)
+def test_a_serve_file_is_never_read_as_empty_by_mistake(raw):
+    with pytest.raises(Refused, match=r"get-config|serve nothing"):
+        parse_serve(raw)
+
+
+def test_only_the_cert_domain_placeholder_is_filled_and_it_stays_text():
+    config = parse_serve(encoded({"Web": {"${TS_CERT_DOMAIN}:443": {"Handlers": {"/": {"Redirect": "${HOST}"}}}}}))
+    assert config.for_domain('a"b').document == {"Web": {'a"b:443': {"Handlers": {"/": {"Redirect": "${HOST}"}}}}}
+    assert list(likely_mistakes(config)) == []
+
+
+@given(st.binary(max_size=40) | documents.map(encoded) | damaged(SERVE).map(encoded))
+def test_any_serve_file_is_refused_or_usable_everywhere(raw):
+    try:
+        config = parse_serve(raw)
+    except Refused as error:
+        assert str(error)
+        return
+    if config:
+        assert all(isinstance(mistake, str) for mistake in likely_mistakes(config.for_domain("a")))
+        assert not any(certificate_domains(Snapshot(serve=ServePlan(config, None))).values())
+        assert stepping_stone(config, config) is None
+        stone = stepping_stone(parse_serve(encoded(SERVE)), config)
+        assert stone is None or stepping_stone(parse_serve(encoded(SERVE)), stone) is None
+
+
+@given(st.binary(max_size=60))
+def test_bytes_that_are_no_certificate_have_no_expiry(der):
+    assert expiry(b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(der)) is None
