@@ -13,7 +13,7 @@ test: lab
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not soak" $(ARGS)
 
 lint: $(VENV)
-	$(BIN)/ruff check . rootfs/usr/local/bin/containerboot
+	$(BIN)/ruff check . rootfs/usr/local/bin/*
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

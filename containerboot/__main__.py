@@ -4,8 +4,7 @@ import os
 import sys
 
 from containerboot import init
-
-COMMANDS = ("check", "doctor", "health", "status")
+from containerboot.commands import NAMES
 
 
 def main() -> None:
@@ -14,14 +13,23 @@ def main() -> None:
         init.become_supervisor()
         from containerboot.run import entrypoint
 
-        # A thread that is stuck in a DNS lookup or an API call must not hold up the exit.
+        # A thread that is stuck in a DNS lookup or a file read must not hold up the exit.
         os._exit(entrypoint.run())
-    if arguments[0] in COMMANDS or arguments[0].startswith("-"):
-        init.unblock_signals()
-        from containerboot.commands.cli import cli
-
-        cli(prog_name="containerboot")
+    if arguments[0] in NAMES or arguments[0].startswith("-"):
+        _run_command("containerboot")
     sys.exit(init.replace_with(arguments))
+
+
+def control() -> None:
+    """`containerbootctl`: the commands alone. Tailscale's image has a `containerboot` too, which ignores arguments."""
+    _run_command("containerbootctl")
+
+
+def _run_command(program: str) -> None:
+    init.unblock_signals()
+    from containerboot.commands.cli import cli
+
+    cli(prog_name=program)
 
 
 if __name__ == "__main__":

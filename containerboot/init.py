@@ -45,6 +45,6 @@ def replace_with(argv: list[str]) -> int:
         os.execvp(argv[0], argv)
     except (OSError, ValueError) as error:
         missing = not isinstance(error, OSError) or isinstance(error, FileNotFoundError)
-        cause = "no such command. `containerboot --help` lists ours" if missing else getattr(error, "strerror", "")
+        cause = "no such command. `containerbootctl --help` lists ours" if missing else getattr(error, "strerror", "")
         os.write(2, os.fsencode(f"containerboot: {argv[0]}: {cause}\n"))
         return 127 if missing else 126

@@ -11,7 +11,7 @@ services:
       - state:/var/lib/tailscale
       - ./serve.json:/config/serve.json:ro
     healthcheck:
-      test: [CMD, containerboot, health]
+      test: [CMD, containerbootctl, health]
     restart: unless-stopped
   app:
     image: nginxinc/nginx-unprivileged:stable

@@ -1,4 +1,4 @@
-"""`containerboot check`: the real parsers and planners, run on a stand-in tailnet."""
+"""`containerbootctl check`: the real parsers and planners, run on a stand-in tailnet."""
 
 import os
 import shlex

@@ -12,10 +12,11 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
-    """An entrypoint for Tailscale container images.
+    """The commands of containerboot, an entrypoint for Tailscale container images.
 
-    With no arguments it starts tailscaled, logs in, and keeps forwarding, serve config and the state Secret in step
-    with its TS_* environment variables. Given any other program, such as `tailscaled` or `sh -c ...`, it runs that.
+    `containerboot` with no arguments starts tailscaled, logs in, and keeps forwarding, serve config and the state
+    Secret in step with its TS_* variables. Given any other program, such as `sh -c ...`, it runs that.
+    `containerbootctl` has only these commands, and never starts anything.
     """
 
 

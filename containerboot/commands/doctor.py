@@ -1,4 +1,4 @@
-"""`containerboot doctor`: test what this mode needs. It changes nothing."""
+"""`containerbootctl doctor`: test what this mode needs. It changes nothing."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""`containerboot health`."""
+"""`containerbootctl health`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`containerboot status`."""
+"""`containerbootctl status`."""
 
 import time
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ MOST_FORWARDS_LOGGED = 4
 
 class FirewallApplier(Applier[FirewallPlan]):
     name = "firewall"
-    failure = "Firewall rules cannot be written (`containerboot doctor` shows what is missing)"
+    failure = "Firewall rules cannot be written (`containerbootctl doctor` shows what is missing)"
     patience_seconds = 60  # A restart is what people notice.
     longest_retry_seconds = 5
 

@@ -43,7 +43,7 @@ async def start_listeners(runtime: Runtime) -> None:
             partial(_send_report, runtime), sock=listen_private(report_socket(settings.socket))
         )
     except Refused as error:
-        log.warning(f"{error}, so `containerboot status` and `health` will not work. Change TS_SOCKET.")
+        log.warning(f"{error}, so `containerbootctl status` and `health` will not work. Change TS_SOCKET.")
 
 
 async def _dispatch(routes: Mapping[str, Handler], request: Request, hangup: Hangup) -> Response:

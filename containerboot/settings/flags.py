@@ -23,7 +23,7 @@ def _text(default: str = "", *, up: bool = True, set_: bool = True) -> Flag:
     return Flag(up, set_, False, default)
 
 
-# Known without asking the CLI, which costs two processes and may not be there for `containerboot check`.
+# Known without asking the CLI, which costs two processes and may not be there for `containerbootctl check`.
 # A lab test keeps this in step with both supported versions; a newer CLI is asked about the flags missing here.
 KNOWN_FLAGS: Mapping[str, Flag] = {
     "accept-dns": _switch("true"),

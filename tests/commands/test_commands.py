@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.lab.container import AS_USER_1000, OURS
+from containerboot.commands import NAMES
+from containerboot.commands.cli import cli
+from tests.lab.container import AS_USER_1000, CONTROL, OURS
 from tests.lab.traffic import assert_reaches
 from tests.support.configs import egress_entry, ingress_entry, many_ingress, site
 
@@ -134,3 +136,17 @@ def test_health_needs_no_port_and_tells_healthy_from_ready(lab):
     assert container.exec(OURS, "health").returncode == 1
     elsewhere = {"TS_SOCKET": "/tmp/other.sock"}
     assert [container.exec(OURS, command, env=elsewhere).returncode for command in ("health", "status")] == [1, 3]
+
+
+@pytest.mark.parametrize("argv", [[], ["true"], ["tailscaled"]])
+def test_containerbootctl_starts_nothing_but_its_commands(argv):
+    done = subprocess.run([CONTROL, *argv], env={"PATH": os.defpath}, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("Usage: containerbootctl")
+
+
+def test_both_spellings_have_every_command():
+    assert sorted(cli.commands) == sorted(NAMES)
+    ours, control = (subprocess.run([name, "check", "--json"], env={}, capture_output=True) for name in (OURS, CONTROL))
+    assert json.loads(ours.stdout)["ok"]
+    assert control.stdout == ours.stdout

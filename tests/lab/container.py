@@ -17,6 +17,7 @@ from tests.lab.world import end
 from tests.support.waiting import eventually
 
 OURS = str(Path(sys.executable).parent / "containerboot")
+CONTROL = f"{OURS}ctl"
 STARTED = "Startup complete, waiting for shutdown signal"
 AS_USER_1000 = ["setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "--inh-caps=-all"]
 _DEVICES = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9)}
@@ -161,7 +162,7 @@ class Container:
         return done.stdout
 
     def status(self):
-        return json.loads(self.exec(OURS, "status", "--json").stdout)
+        return json.loads(self.exec(CONTROL, "status", "--json").stdout)
 
     def localapi(self, path, method="GET", body=None):
         with socket.socket(socket.AF_UNIX) as connection:
