@@ -14,10 +14,11 @@ from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
 from containerboot.forward.plan import plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
+from containerboot.forward.sysctls import forwarding_needs
 from containerboot.run.snapshot import FirewallPlan, Snapshot
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
-from containerboot.settings.modes import describe_mode, describe_state, forwarding_needs
+from containerboot.settings.modes import describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from containerboot.tailscale.tailnet import Dns, Node, Peer, State, Tailnet
 
@@ -75,7 +76,7 @@ def _login_commands(settings: Settings) -> list[list[str]]:
         return []
     plan = plan_prefs(settings.login, {})
     secrets = {
-        flag: f"file:{credential.path}" if credential.cli_reads_path else f"file:<{credential.source}>"
+        flag: credential.reference or f"file:<{credential.source}>"
         for flag, credential in settings.login.credentials.items()
     }
     return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]

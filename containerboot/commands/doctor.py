@@ -15,11 +15,12 @@ from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
 from containerboot.commands.running import fetch_report
 from containerboot.forward.choice import choose_firewall
+from containerboot.forward.sysctls import forwarding_needs
 from containerboot.run import preflight
 from containerboot.run.report import Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
-from containerboot.settings.modes import describe_state, forwarding_needs
+from containerboot.settings.modes import describe_state
 
 # The tunnel's 1280 bytes, plus WireGuard's 32, UDP's 8 and IPv4's 20.
 LEAST_MTU = 1340

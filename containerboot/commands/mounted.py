@@ -6,6 +6,7 @@ from typing import TypeVar
 from containerboot.base import files
 from containerboot.base.errors import Fatal, Refused
 from containerboot.forward.services import parse_egress, parse_ingress
+from containerboot.run.inputs import choose_daemon_config, inline_serve_config, read_daemon_config
 from containerboot.run.preflight import collect
 from containerboot.run.snapshot import Snapshot
 from containerboot.serve.mistakes import likely_mistakes
@@ -27,12 +28,12 @@ class Mounted:
         config = None
         if settings.config_dir:
             with collect(self.problems):
-                self.config_path = inputs.choose_daemon_config(settings, self._capability())
-                config = inputs.read_daemon_config(self.config_path)
+                self.config_path = choose_daemon_config(settings, self._capability())
+                config = read_daemon_config(self.config_path)
         serve = None
         if settings.serve_config_is_inline:
             with collect(self.problems):
-                serve = inputs.inline_serve_config(settings)
+                serve = inline_serve_config(settings)
         else:
             serve = self._read("TS_SERVE_CONFIG", settings.serve_config, parse_serve)
         if serve:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from containerboot.base import files, host, log, sockets
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Refused
+from containerboot.forward.sysctls import forwarding_needs
+from containerboot.run.inputs import choose_daemon_config, inline_serve_config, read_daemon_config
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
-from containerboot.settings.modes import forwarding_needs
 from containerboot.tailscale import process as daemon
 from containerboot.tailscale.argv import daemon_argv
 
@@ -64,14 +65,14 @@ def prepare(settings: Settings) -> Prepared:
 
     if settings.serve_config_is_inline:
         with collect(problems):
-            inputs.inline_serve_config(settings)
+            inline_serve_config(settings)
     capability, config_path, config = 0, "", None
     with collect(problems):
         if settings.config_dir or settings.state_secret:
             capability = daemon.capability_version()
         if settings.config_dir:
-            config_path = inputs.choose_daemon_config(settings, capability)
-            config = inputs.read_daemon_config(config_path)
+            config_path = choose_daemon_config(settings, capability)
+            config = read_daemon_config(config_path)
 
     listeners = {}
     for name, endpoint in (

@@ -7,6 +7,7 @@ from containerboot.serve.model import PLACEHOLDER, TOP, ServeConfig
 
 
 def likely_mistakes(config: ServeConfig) -> Iterator[str]:
+    """What can be known without a tailnet. `config` still has its placeholders."""
     for key in sorted(config.document.keys() - TOP.names):
         yield f"{shown(key)} is not a field that we know, so tailscaled may ignore it. Check its spelling."
     for _, scope in config.scopes():

@@ -44,6 +44,7 @@ KNOWN_FLAGS: Mapping[str, Flag] = {
     "stateful-filtering": _switch(),
     "advertise-tags": _text(set_=False),
     "audience": _text(set_=False),
+    "auth-exchange-attempts": _text("1", set_=False),
     "auth-key": _text(set_=False),
     "client-id": _text(set_=False),
     "client-secret": _text(set_=False),

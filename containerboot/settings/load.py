@@ -1,26 +1,20 @@
-"""The settings and the files that they name, read and checked. Nothing here changes anything."""
+"""The settings of this process, and the secrets that they name. Nothing here changes anything."""
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
-from containerboot.base import files, host, limits, log
-from containerboot.base.errors import Fatal, Refused
+from containerboot.base import files, host, limits, log, programs
+from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.settings.flags import Flag, parse_help
 from containerboot.settings.login import Credential
 from containerboot.settings.model import Settings, parse_settings
 from containerboot.settings.values import Hidden
-from containerboot.tailscale import process as daemon
 
-if TYPE_CHECKING:
-    from containerboot.serve.model import ServeConfig
-    from containerboot.tailscale.config_model import DaemonConfig
-
-CONFIG_DIR = "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR"
 USUAL_STATE_DIR = "/var/lib/tailscale"
 
 
 def load_settings(environ: Mapping[str, str]) -> Settings:
-    settings = parse_settings(environ, daemon.cli_flags)
+    settings = parse_settings(environ, _cli_flags)
     for credential in settings.login.credentials.values():
         if credential.given:
             log.hide(credential.given.value)
@@ -66,7 +60,8 @@ def read_credential(credential: Credential) -> Hidden:
 def credential_problems(settings: Settings) -> Iterator[str]:
     for credential in settings.login.credentials.values():
         # Reading a pipe would use up what the CLI needs.
-        if credential.cli_reads_path and os.path.exists(credential.path) and not os.path.isfile(credential.path):
+        is_pipe = os.path.exists(credential.path) and not os.path.isfile(credential.path)
+        if credential.reference and (is_pipe or not credential.path):
             continue
         try:
             read_credential(credential)
@@ -74,42 +69,11 @@ def credential_problems(settings: Settings) -> Iterator[str]:
             yield str(error)
 
 
-def inline_serve_config(settings: Settings) -> "ServeConfig | None":
-    from containerboot.serve.model import parse_serve
-
+def _cli_flags() -> dict[str, Flag]:
+    """The flags that the installed CLI lists; none if it cannot be asked."""
     try:
-        return parse_serve(settings.serve_config.encode())
-    except Refused as error:
-        raise Fatal(
-            f"TS_SERVE_CONFIG holds JSON that cannot be used: {error}. Correct it, or give a file's path."
-        ) from None
-
-
-def choose_daemon_config(settings: Settings, capability: int) -> str:
-    from containerboot.tailscale.config_model import choose_config_file
-
-    where = f"{CONFIG_DIR}={settings.config_dir}"
-    try:
-        with os.scandir(settings.config_dir) as entries:
-            name = choose_config_file([entry.name for entry in entries if not entry.is_dir()], capability)
-    except OSError as error:
-        raise Fatal(f"{where} cannot be listed: {error.strerror}. Mount the directory with the config there.") from None
-    if name is None:
-        raise Fatal(
-            f"{where} has no cap-N.hujson with N up to {capability}, this tailscaled's capability version. Add one."
+        return parse_help(
+            *(programs.run(["tailscale", command, "--help"], with_stderr=True) for command in ("up", "set"))
         )
-    return os.path.join(settings.config_dir, name)
-
-
-def read_daemon_config(path: str) -> "DaemonConfig":
-    from containerboot.tailscale.config_model import parse_daemon_config
-
-    try:
-        raw = files.read_file(path)
-        if raw is None:
-            raise Refused(files.why_absent(path))
-        config = parse_daemon_config(raw)
-    except Refused as error:
-        raise Fatal(f"{CONFIG_DIR}: {path} cannot be used: {error}. Correct the file.") from None
-    log.hide(config.auth_key)
-    return config
+    except Transient:
+        return {}

@@ -26,7 +26,7 @@ class Credential(NamedTuple):
     source: str
     given: Hidden | None = None
     path: str = ""
-    cli_reads_path: bool = False  # The user wrote `file:`, which is the CLI's to resolve.
+    reference: str = ""  # `file:PATH` or an AWS ARN. It is no secret, and is the CLI's to resolve.
 
 
 class Login(NamedTuple):
@@ -96,13 +96,17 @@ def _credential(env: Environment, names: tuple[str, ...]) -> Credential | None:
     return Credential(from_file, path=env.text(from_file).removeprefix("file:")) if from_file else None
 
 
-def _inline_credential(env: Environment, source: str, value: str) -> Credential:
+def as_credential(source: str, value: str) -> Credential:
     if value.startswith("file:"):
-        return Credential(source, path=value.removeprefix("file:"), cli_reads_path=True)
+        return Credential(source, path=value.removeprefix("file:"), reference=value)
+    return Credential(source, reference=value) if value.startswith("arn:aws") else Credential(source, Hidden(value))
+
+
+def _inline_credential(env: Environment, source: str, value: str) -> Credential:
     if value.startswith(("/", "./", "../", "~/")):
         other_way = f", or use {source}_FILE instead" if source.startswith("TS_") else ""
         env.problems.append(f"{source} holds a path, not a secret. Put file: before the path{other_way}.")
-    return Credential(source, given=Hidden(value))
+    return as_credential(source, value)
 
 
 def _check_combinations(env: Environment, credentials: Mapping[str, Credential]) -> None:

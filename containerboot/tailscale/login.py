@@ -13,7 +13,7 @@ from containerboot.kube.plan import FLAGS_RECORD
 from containerboot.run.snapshot import Snapshot
 from containerboot.run.stores import Runtime
 from containerboot.settings import load as inputs
-from containerboot.settings.login import Credential
+from containerboot.settings.login import as_credential
 from containerboot.settings.model import Settings
 from containerboot.settings.values import Hidden
 from containerboot.tailscale.argv import PrefsPlan, cli_argv, plan_prefs
@@ -45,10 +45,7 @@ class Authenticator:
             key = stored["authkey"].decode(errors="replace").strip()
             log.hide(key)
             source = f"authkey in Secret {settings.state_secret}"
-            is_path = key.startswith("file:")
-            self._credentials["auth-key"] = (
-                Credential(source, None, key[5:], True) if is_path else Credential(source, Hidden(key))
-            )
+            self._credentials["auth-key"] = as_credential(source, key)
         in_directory = settings.state_dir and not settings.kube_secret and not settings.state_is_in_memory
         self._record_path = os.path.join(settings.state_dir, RECORD_FILE) if in_directory else ""
         self._recorded = self._read_record(stored)
@@ -117,8 +114,8 @@ class Authenticator:
         flags = {name: value for name, value in plan.up.items() if first or name not in _ONE_TIME_FLAGS}
         secrets = {}
         for flag, credential in self._credentials.items():
-            if credential.cli_reads_path:
-                flags[flag] = f"file:{credential.path}"
+            if credential.reference:
+                flags[flag] = credential.reference
             else:
                 secrets[flag] = inputs.read_credential(credential)
         sources = " and ".join(credential.source for credential in self._credentials.values())

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from containerboot.base import programs
 from containerboot.base.errors import Fatal, Transient
 from containerboot.base.files import MemoryFile
-from containerboot.settings.flags import Flag, parse_help
 
 
 class Daemon:
@@ -67,13 +66,3 @@ def capability_version() -> int:
     if not found:
         raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
     return int(found[1])
-
-
-def cli_flags() -> dict[str, Flag]:
-    """The flags that the installed CLI lists; none if it cannot be asked."""
-    try:
-        return parse_help(
-            *(programs.run(["tailscale", command, "--help"], with_stderr=True) for command in ("up", "set"))
-        )
-    except Transient:
-        return {}

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from containerboot.base.addresses import Endpoint, parse_address, parse_endpoint, parse_routes
 from containerboot.base.errors import Fatal
+from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings.environment import VARIABLES
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
 from containerboot.settings.model import VIA_INGRESS, parse_settings
-from containerboot.settings.modes import describe_mode, forwarding_needs
+from containerboot.settings.modes import describe_mode
 from containerboot.settings.values import parse_duration, parse_words
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from tests.support.strategies import addresses
