@@ -1,13 +1,21 @@
 PYTHON ?= python3
 # Lab tests mostly wait, so more workers than cores finish sooner.
 WORKERS ?= 4
-BIN := .venv/bin
-VENV := .venv/installed
+# For another Python: make unit PYTHON=python3.15 VENV_DIR=.venv-3.15
+VENV_DIR ?= .venv
+BIN := $(VENV_DIR)/bin
+UNIT_VENV := $(VENV_DIR)/installed-for-unit
+VENV := $(VENV_DIR)/installed
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
+ENGINE ?= $(if $(shell command -v docker),docker,podman)
 
-.PHONY: demo test lint image-test soak bench lab lock
+.PHONY: demo unit test lint image image-test soak bench lab lock
 
 demo: $(VENV)
 	@$(BIN)/python -m tests.lab.demo
+
+unit: $(UNIT_VENV)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not lab" $(ARGS)
 
 test: lab
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not soak" $(ARGS)
@@ -17,6 +25,10 @@ lint: $(VENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+image:
+	$(ENGINE) build --tag containerboot:$(VERSION) \
+		$(if $(TAILSCALE_VERSION),--build-arg TAILSCALE_VERSION=$(TAILSCALE_VERSION)) $(ARGS) .
 
 image-test: lab
 	$(BIN)/pytest -s -m image
@@ -30,18 +42,33 @@ bench: lab
 lab: $(VENV)
 	@$(BIN)/python -m tests.lab.parts
 
-$(VENV): requirements/dev.txt pyproject.toml
+# uv only reads the lock. pip does the installing, so its mirror and proxy settings apply.
+LOCKED_UV := import tomllib; \
+	(uv,) = (p for p in tomllib.load(open("uv.lock", "rb"))["package"] if p["name"] == "uv"); \
+	print("uv==" + uv["version"], *("--hash=" + wheel["hash"] for wheel in uv["wheels"]))
+EXPORT := $(BIN)/uv export --quiet --frozen --no-cache --python $(BIN)/python --no-emit-project --no-default-groups
+LIST := $(VENV_DIR)/requirements.txt
+INSTALL := $(BIN)/pip install --quiet --require-hashes -r $(LIST)
+
+$(UNIT_VENV): uv.lock pyproject.toml
 	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11, 2))' || \
 		{ echo "Python 3.11.2 or newer with venv is needed: apt-get install python3-venv, or set PYTHON."; exit 1; }
-	@command -v cc >/dev/null || { echo "A C compiler is needed for python-iptables: apt-get install gcc python3-dev."; exit 1; }
-	@echo "Installing Python packages into .venv (about a minute, once)"
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --require-hashes -r requirements/dev.txt
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@echo "Installing Python packages into $(VENV_DIR) (about a minute, once)"
+	@$(PYTHON) -m venv $(VENV_DIR)
+	@$(PYTHON) -c '$(LOCKED_UV)' > $(LIST) && $(INSTALL)
+	@$(EXPORT) --group build --group test > $(LIST) && $(INSTALL)
+	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 
-LOCK := uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.11.2
+$(VENV): $(UNIT_VENV)
+	@command -v cc >/dev/null || { echo "A C compiler is needed for python-iptables: apt-get install gcc python3-dev."; exit 1; }
+	@echo "Adding the linters and python-iptables to $(VENV_DIR)"
+	@$(EXPORT) --group dev --extra counters > $(LIST) && $(INSTALL) --no-build-isolation
+	@touch $@
+
+# Rewrites uv.lock from pyproject.toml; ARGS=--upgrade takes new releases. To install from it in an image, copy
+# pyproject.toml and uv.lock, install uv as LOCKED_UV does, and give these lists to `pip --require-hashes -r`:
+#   uv export --frozen --no-emit-project --only-group build                     what builds python-iptables
+#   uv export --frozen --no-emit-project --no-default-groups --extra counters   what runs
 lock:
-	$(LOCK) --extra counters pyproject.toml -o requirements/runtime.txt
-	$(LOCK) requirements/build.in -o requirements/build.txt
-	$(LOCK) requirements/dev.in -o requirements/dev.txt
+	$(if $(wildcard $(BIN)/uv),$(BIN)/uv,uv) lock $(ARGS)

@@ -50,6 +50,14 @@ def firewall(request):
     return request.param
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        uses_parts = item.function.__globals__.get("parts") is parts and "parts" in item.function.__code__.co_names
+        if uses_parts or {"world", "version", "stack"} & set(item.fixturenames) or item.get_closest_marker("image"):
+            item.add_marker("lab")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
