@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from containerboot.base.errors import shown
 from containerboot.settings.flags import KNOWN_FLAGS
-from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, unquote
+from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, parse_words, unquote
 
 T = TypeVar("T")
 
@@ -81,6 +81,7 @@ COMMON_MISTAKES = {
     "TS_OAUTH_CLIENT_SECRET": "TS_CLIENT_SECRET",
     "TS_OAUTH_SECRET": "TS_CLIENT_SECRET",
 }
+_FOR_THE_CLI = ("TS_EXTRA_ARGS", "TS_ROUTES", "TS_HOSTNAME", "TS_ACCEPT_DNS", "TS_AUTHKEY", "TS_AUTH_KEY")
 
 
 class Environment:
@@ -88,15 +89,22 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
+        self._ignored: set[str] = set()
         self.problems: list[str] = []
         self.warnings: list[str] = []
+        self.loose_switches: list[str] = []  # Those that Tailscale's entrypoint would leave at their default.
 
     def check_encoding(self) -> None:
         self.problems += [
             f"{name} is not UTF-8 text. Save the file that sets it as UTF-8."
             for name in VARIABLES
-            if any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
+            if name not in self._ignored
+            and any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
         ]
+
+    def ignore(self, name: str, why: str) -> None:
+        self._ignored.add(name)
+        self.warnings.append(f"{name} {why}.")
 
     def is_set(self, name: str) -> bool:
         """Whether the variable exists, even empty."""
@@ -106,20 +114,33 @@ class Environment:
         assert name in VARIABLES, name
         return unquote(self._environ.get(name, ""))
 
-    def parsed(self, name: str, parse: Callable[[str], T], *, secret: bool = False) -> T | None:
+    def parsed(self, name: str, parse: Callable[[str], T], *, otherwise: str = "") -> T | None:
+        """A bad value is a problem, unless `otherwise` says how we run without it."""
         text = self.text(name)
         try:
             return parse(text) if text else None
         except ValueError as error:
-            self.problems.append(f"{name} {error}." if secret else f"{name}={shown(text)} {error}.")
+            if otherwise:
+                self._ignored.add(name)
+                self.warnings.append(f"{name}={shown(text)} {error}. Until then {otherwise}.")
+            else:
+                self.problems.append(f"{name}={shown(text)} {error}.")
             return None
 
+    def words(self, name: str) -> tuple[str, ...]:
+        try:
+            return parse_words(self.text(name))
+        except ValueError as error:
+            self.warnings.append(f"{name} {error}. Until then its quotes are ordinary characters.")
+            return tuple(self.text(name).split())
+
     def boolean(self, name: str, *, default: bool = False) -> bool:
-        value = self.parsed(name, parse_boolean)
+        value = self.parsed(name, parse_boolean, otherwise=f"it is {str(default).lower()}")
         if value is None:
             return default
         raw, meant = self._environ[name], str(value).lower()
         if raw not in GO_BOOLEANS and value != default:
+            self.loose_switches.append(name)
             self.warnings.append(
                 f"{name}={shown(raw)} is read as {meant}, where Tailscale's entrypoint would use its default."
                 f" Write {name}={meant} so that both agree."
@@ -132,7 +153,7 @@ class Environment:
                 raise ValueError(f"is not known. Write one of: {', '.join(choices)}")
             return text.lower()
 
-        return self.parsed(name, parse) or ""
+        return self.parsed(name, parse, otherwise="it has no effect") or ""
 
     def near_misses(self) -> Iterator[str]:
         """Variables that look meant for us. Acting on them would make a swap of images change routing."""
@@ -142,6 +163,8 @@ class Environment:
             if services and re.sub(r"_(SERVICE_HOST|SERVICE_PORT.*|PORT(_[0-9]+_.*)?)$", "", name) in services:
                 continue
             if meant := _probably_meant(name):
+                if self.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR") and meant.startswith(_FOR_THE_CLI):
+                    meant = "a field of the config file"
                 yield f"{name} is not a setting, so it has no effect. You probably meant {meant}."
 
 

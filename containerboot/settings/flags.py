@@ -82,6 +82,8 @@ def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list
     rest = list(reversed(words))
     while rest:
         word = rest.pop()
+        if word == "--" and not rest:
+            break
         if not word.startswith("-"):
             after = f"after --{pairs[-1][0]}" if pairs else "at its start"
             problems.append(f"has a word {after} that belongs to no flag. Write each flag as --name or --name=value")
@@ -98,6 +100,8 @@ def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list
         elif not flag.boolean:
             if equals or next_is_value:
                 pairs.append((name, value if equals else rest.pop()))
+            elif name in SECRET_FLAGS:  # What `--auth-key $KEY` leaves once the key is no longer needed.
+                pairs.append((name, ""))
             else:
                 problems.append(f"has --{name} with no value. Write --{name}=VALUE")
         elif next_is_value and rest[-1].lower() in BOOLEANS:

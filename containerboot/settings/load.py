@@ -5,32 +5,73 @@ from collections.abc import Iterator, Mapping
 
 from containerboot.base import files, host, limits, log, programs
 from containerboot.base.errors import Fatal, Refused, Transient
-from containerboot.settings.flags import Flag, parse_help
+from containerboot.settings.flags import Flag, daemon_flag, parse_help
 from containerboot.settings.login import Credential
 from containerboot.settings.model import Settings, parse_settings
-from containerboot.settings.values import Hidden
+from containerboot.settings.values import GO_BOOLEANS, Hidden
 
 USUAL_STATE_DIR = "/var/lib/tailscale"
 
 
-def load_settings(environ: Mapping[str, str]) -> Settings:
-    settings = parse_settings(environ, _cli_flags)
+def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Settings:
+    """`for_login` refuses what only a saved login would get past."""
+
+    def may_have_login(settings: Settings) -> bool:
+        return not for_login and _may_have_login(_with_real_state(settings, environ))
+
+    settings = parse_settings(environ, _cli_flags, may_have_login)
+    if _only_meant_kernel_mode(settings, environ):
+        settings = parse_settings({**environ, "TS_USERSPACE": "true"}, _cli_flags, may_have_login)
+        warning = (
+            "TS_USERSPACE is left at true, as by Tailscale's entrypoint, since this process lacks NET_ADMIN."
+            " For kernel mode, add that and write TS_USERSPACE=false."
+        )
+        settings = settings._replace(warnings=(*settings.warnings, warning))
     for credential in settings.login.credentials.values():
         if credential.given:
             log.hide(credential.given.value)
+    settings = _with_real_state(settings, environ)
+    if settings.state_is_in_memory:
+        settings = settings._replace(warnings=(*settings.warnings, memory_state_warning(settings)))
+    return settings
+
+
+def _only_meant_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> bool:
+    """A container with TS_USERSPACE=no has so far run in userspace, and may never have been given more."""
+    if settings.userspace or settings.has_rules or environ["TS_USERSPACE"] in GO_BOOLEANS:
+        return False
+    return not host.has_capability(host.NET_ADMIN)
+
+
+def _with_real_state(settings: Settings, environ: Mapping[str, str]) -> Settings:
     # Tailscale's entrypoint keeps stray spaces and quotes in this path, so the node's identity may be there.
     if (as_typed := environ.get("TS_STATE_DIR", "")) != settings.state_dir and os.path.isdir(as_typed):
         settings = settings._replace(state_dir=as_typed)
     if settings.kube_secret and not settings.api_server and not os.path.exists(f"{host.SERVICE_ACCOUNT}/token"):
         warning = "TS_KUBE_SECRET has no effect outside Kubernetes. Remove it, and keep state with TS_STATE_DIR."
         settings = settings._replace(kube_secret="", warnings=(*settings.warnings, warning))
-    if settings.state_is_in_memory:
-        settings = settings._replace(warnings=(*settings.warnings, memory_state_warning()))
     return settings
 
 
-def memory_state_warning() -> str:
-    if host.mount_of(USUAL_STATE_DIR)[0] == USUAL_STATE_DIR:
+def _may_have_login(settings: Settings) -> bool:
+    """False only if there is surely none. A Secret is not read this early."""
+    if settings.state_is_in_memory:
+        return False
+    if settings.kube_secret or any(daemon_flag(settings.daemon_args, flag) for flag in ("state", "statedir")):
+        return True
+    try:
+        state = files.read_file(os.path.join(settings.state_dir, "tailscaled.state")) or b""
+    except Refused:
+        return True
+    return b'"profile-' in state or b'"nonce"' in state  # The second is state that a TPM has sealed.
+
+
+def memory_state_warning(settings: Settings | None = None) -> str:
+    if settings and daemon_flag(settings.daemon_args, "state"):
+        fix = "To keep one device, remove --state from TS_TAILSCALED_EXTRA_ARGS."
+    elif settings and settings.api_server:
+        fix = "To keep one device, name a Secret in TS_KUBE_SECRET, or set TS_STATE_DIR to a directory on a volume."
+    elif host.mount_of(USUAL_STATE_DIR)[0] == USUAL_STATE_DIR:
         fix = f"A volume is mounted on {USUAL_STATE_DIR} but not used: set TS_STATE_DIR={USUAL_STATE_DIR}."
     else:
         fix = "To keep one device, set TS_STATE_DIR to a directory on a volume."

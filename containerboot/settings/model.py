@@ -1,22 +1,20 @@
 """The environment as one value, or every problem with it at once."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from containerboot.base.addresses import Address, Endpoint, maybe_address, parse_address, parse_endpoint
 from containerboot.base.errors import Fatal, shown
+from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS, check_conflicts
 from containerboot.settings.environment import Environment
 from containerboot.settings.flags import daemon_flag
-from containerboot.settings.login import AskCli, Login, check_unused_in_config_mode, read_login
-from containerboot.settings.values import parse_dns_name, parse_duration, parse_words
+from containerboot.settings.login import AskCli, Login, config_file_login, read_login
+from containerboot.settings.values import parse_dns_name, parse_duration
 
 DEFAULT_SOCKET = "/tmp/tailscaled.sock"
 DEFAULT_TUNNEL = "tailscale0"
 DEFAULT_BOOT_SECONDS = 60.0
-LONGEST_SOCKET_PATH = 107
-VIA_INGRESS = "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS"
-UDP_GRO = "TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
 
@@ -92,31 +90,54 @@ class Settings(NamedTuple):
         return not (self.kube_secret or self.state_dir) if state is None else state.startswith("mem:")
 
 
-def parse_settings(environ: Mapping[str, str], ask_cli: AskCli = dict) -> Settings:
+def parse_settings(
+    environ: Mapping[str, str], ask_cli: AskCli = dict, may_have_login: Callable[[Settings], bool] = lambda _: False
+) -> Settings:
+    """What stops only `tailscale up` is a problem too, unless a saved login may make that needless."""
     env = Environment(environ)
-    env.check_encoding()
-    login = read_login(env, ask_cli)
+    settings = _read(env, ask_cli)
+    if env.problems and env.loose_switches:
+        # `yes` means the default to Tailscale's entrypoint, so reading it as meant must not be what stops a start.
+        plain = Environment({name: value for name, value in environ.items() if name not in env.loose_switches})
+        fallback = _read(plain, ask_cli)
+        if not plain.problems:
+            for name in env.loose_switches:
+                plain.ignore(
+                    name, f"is left at its default, as by Tailscale's entrypoint, since {env.problems[0][:-1]}"
+                )
+            env, settings = plain, fallback
+    refusals = settings.login.refusals
+    if refusals and may_have_login(settings):
+        env.warnings += [f"{refusal} Until then only a saved login works." for refusal in refusals]
+    else:
+        env.problems += refusals
+    if env.problems:
+        raise Fatal(*env.problems)
+    return settings._replace(warnings=(*env.warnings, *env.near_misses()))
+
+
+def _read(env: Environment, ask_cli: AskCli) -> Settings:
     config_dir = env.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR")
-    if config_dir:
-        check_unused_in_config_mode(env, login)
+    login = config_file_login(env) if config_dir else read_login(env, ask_cli)
     api_server = _api_server(env)
-    daemon_args = env.parsed("TS_TAILSCALED_EXTRA_ARGS", parse_words) or ()
+    daemon_args = env.words("TS_TAILSCALED_EXTRA_ARGS")
     tunnel = (daemon_flag(daemon_args, "tun") or "").partition(",")[0]
-    userspace = env.boolean("TS_USERSPACE", default=True)
+    userspace = env.boolean("TS_USERSPACE", default=True) or tunnel == "userspace-networking"
     health_check, metrics = env.boolean("TS_ENABLE_HEALTH_CHECK"), env.boolean("TS_ENABLE_METRICS")
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
-    drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", _parse_drain)
+    local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
+    drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", _parse_drain, otherwise="it has no effect")
     env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS)
     env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
     settings = Settings(
         login=login,
         config_dir=config_dir,
-        boot_seconds=env.parsed("TS_BOOT_TIMEOUT", parse_duration),
+        boot_seconds=env.parsed("TS_BOOT_TIMEOUT", _parse_deadline, otherwise="it has no effect"),
         drain_seconds=(20.0 if api_server else 5.0) if drain_seconds is None else drain_seconds,
-        socket=socket_path(environ),
+        socket=_socket(env, daemon_args),
         state_dir=env.text("TS_STATE_DIR"),
         kube_secret=_kube_secret(env, in_kubernetes=api_server is not None),
-        userspace=userspace or tunnel == "userspace-networking",
+        userspace=userspace,
         tunnel=tunnel or DEFAULT_TUNNEL,
         socks5_server=env.text("TS_SOCKS5_SERVER"),
         http_proxy=env.text("TS_OUTBOUND_HTTP_PROXY_LISTEN"),
@@ -128,14 +149,14 @@ def parse_settings(environ: Mapping[str, str], ask_cli: AskCli = dict) -> Settin
         cluster_traffic_ip=_cluster_traffic_ip(env),
         ingress_path=env.text("TS_INGRESS_PROXIES_CONFIG_PATH"),
         egress_dir=egress_dir,
-        firewall_mode=env.choice("TS_DEBUG_FIREWALL_MODE", ("auto", "iptables", "nftables")),
-        udp_gro=env.boolean(UDP_GRO),
+        firewall_mode=_firewall_mode(env, userspace=userspace),
+        udp_gro=_udp_gro(env, userspace=userspace),
         serve_config=env.text("TS_SERVE_CONFIG"),
         auto_advertise=env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=not config_dir),
         cert_share=_cert_share(env),
-        local_listener=_local_listener(env) if health_check or metrics or egress_dir else None,
-        health_listener=env.parsed("TS_HEALTHCHECK_ADDR_PORT", parse_endpoint),
-        debug_listener=env.parsed("TS_DEBUG_ADDR_PORT", parse_endpoint),
+        local_listener=local_listener,
+        health_listener=_health_listener(env, local_listener if health_check else None),
+        debug_listener=env.parsed("TS_DEBUG_ADDR_PORT", parse_endpoint, otherwise="/debug/ is not served"),
         health_check=health_check,
         metrics=metrics,
         api_server=api_server,
@@ -145,17 +166,18 @@ def parse_settings(environ: Mapping[str, str], ask_cli: AskCli = dict) -> Settin
         pod_ips=_pod_ips(env),
         warnings=(),
     )
-    _check_modes(env, settings)
-    _check_daemon(env, settings)
-    if env.problems:
-        raise Fatal(*env.problems)
-    return settings._replace(warnings=(*env.warnings, *env.near_misses()))
+    check_conflicts(env, settings)
+    env.check_encoding()
+    return settings
 
 
 def socket_path(environ: Mapping[str, str]) -> str:
     """Where tailscaled listens. `status` and `health` need this even if other settings are wrong."""
     env = Environment(environ)
-    daemon_args = env.parsed("TS_TAILSCALED_EXTRA_ARGS", parse_words) or ()
+    return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
+
+
+def _socket(env: Environment, daemon_args: tuple[str, ...]) -> str:
     return daemon_flag(daemon_args, "socket") or env.text("TS_SOCKET") or DEFAULT_SOCKET
 
 
@@ -165,8 +187,9 @@ def _api_server(env: Environment) -> Endpoint | None:
             raise ValueError("is not a port. Remove it: the kubelet sets it")
         return int(text)
 
-    host = env.text("KUBERNETES_SERVICE_HOST")
-    return Endpoint(host, env.parsed("KUBERNETES_SERVICE_PORT_HTTPS", parse_port) or 443) if host else None
+    if not (host := env.text("KUBERNETES_SERVICE_HOST")):
+        return None
+    return Endpoint(host, env.parsed("KUBERNETES_SERVICE_PORT_HTTPS", parse_port, otherwise="it is 443") or 443)
 
 
 def _kube_secret(env: Environment, *, in_kubernetes: bool) -> str:
@@ -178,7 +201,7 @@ def _kube_secret(env: Environment, *, in_kubernetes: bool) -> str:
 
     if not env.is_set("TS_KUBE_SECRET"):
         return "tailscale" if in_kubernetes else ""
-    return env.parsed("TS_KUBE_SECRET", parse) or ""
+    return env.parsed("TS_KUBE_SECRET", parse, otherwise="" if in_kubernetes else "it has no effect") or ""
 
 
 def _target_address(env: Environment, name: str, by_name: str) -> Address | None:
@@ -200,11 +223,33 @@ def _parse_drain(text: str) -> float:
     return parse_duration(f"{text}s" if text[-1].isdigit() else text)
 
 
+def _parse_deadline(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("leaves no time to start. Write a longer one, such as 10m")
+    return seconds
+
+
+def _firewall_mode(env: Environment, *, userspace: bool) -> str:
+    name, modes = "TS_DEBUG_FIREWALL_MODE", ("auto", "iptables", "nftables")
+    if userspace and env.text(name).lower() not in ("", *modes):
+        env.ignore(name, "has no effect in userspace mode, which has no firewall. Remove it")
+        return ""
+    return env.choice(name, modes)
+
+
+def _udp_gro(env: Environment, *, userspace: bool) -> bool:
+    wanted = env.boolean(UDP_GRO)
+    if wanted and userspace:
+        env.ignore(UDP_GRO, "has no effect in userspace mode. Remove it, or set TS_USERSPACE=false")
+    return wanted and not userspace
+
+
 def _cluster_traffic_ip(env: Environment) -> Address | None:
     if not env.boolean(VIA_INGRESS):
         return None
     if not env.text("TS_SERVE_CONFIG"):
-        env.problems.append(f"{VIA_INGRESS} needs TS_SERVE_CONFIG, or nothing would answer. Set it, or remove this.")
+        env.ignore(VIA_INGRESS, "has no effect without TS_SERVE_CONFIG. Set that, or remove this")
+        return None
     if not env.text("POD_IP"):
         env.problems.append(f"{VIA_INGRESS} needs POD_IP. Set it from the field status.podIP.")
     return env.parsed("POD_IP", parse_address)
@@ -220,56 +265,25 @@ def _local_listener(env: Environment) -> Endpoint:
     return env.parsed("TS_LOCAL_ADDR_PORT", parse_endpoint) or Endpoint("::", 9002)
 
 
+def _health_listener(env: Environment, serving_healthz: Endpoint | None) -> Endpoint | None:
+    name = "TS_HEALTHCHECK_ADDR_PORT"
+    listener = env.parsed(name, parse_endpoint)
+    if listener and serving_healthz and listener.port == serving_healthz.port:
+        env.ignore(name, "has no effect, since TS_ENABLE_HEALTH_CHECK serves /healthz on that port. Remove it")
+        return None
+    if listener:
+        env.warnings.append(f"{name} is deprecated. Use TS_ENABLE_HEALTH_CHECK=true and TS_LOCAL_ADDR_PORT.")
+    return listener
+
+
 def _pod_ips(env: Environment) -> tuple[Address, ...]:
-    if not env.is_set("POD_IPS"):
-        return ()
     items = env.text("POD_IPS").replace(",", " ").split()
     addresses = tuple(filter(None, map(maybe_address, items)))
-    if not 1 <= len(addresses) == len(items) <= 2:
-        env.problems.append(
-            f"POD_IPS={shown(env.text('POD_IPS'))} is not one or two IP addresses. Set it from the field status.podIPs."
-        )
-    return addresses
-
-
-def _check_modes(env: Environment, settings: Settings) -> None:
-    groups = [name for name in ("TS_INGRESS_PROXIES_CONFIG_PATH", "TS_EGRESS_PROXIES_CONFIG_PATH") if env.text(name)]
-    if settings.userspace:
-        targets = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
-        names = [name for name in targets if env.text(name)]
-        names += [name for name, on in ((UDP_GRO, settings.udp_gro), (VIA_INGRESS, settings.cluster_traffic_ip)) if on]
-        cause, fix = "TS_USERSPACE is true (the default)", "Set TS_USERSPACE=false"
-        if settings.tunnel == "userspace-networking":
-            cause, fix = (
-                "TS_TAILSCALED_EXTRA_ARGS has --tun=userspace-networking",
-                "Remove that, set TS_USERSPACE=false",
-            )
-        env.problems += [
-            f"{name} needs kernel networking, but {cause}. {fix} and give the container NET_ADMIN." for name in names
-        ]
-    if not settings.state_secret:
-        env.problems += [
-            f"{name} reports to the operator through a state Secret, and there is none."
-            " Run this in a Kubernetes Pod, with TS_KUBE_SECRET not empty."
-            for name in groups
-        ]
-    if settings.health_listener and settings.health_check:
-        env.problems.append(
-            "TS_HEALTHCHECK_ADDR_PORT and TS_ENABLE_HEALTH_CHECK both ask for /healthz."
-            " Remove the first and put its address in TS_LOCAL_ADDR_PORT."
-        )
-    elif settings.health_listener:
-        env.warnings.append(
-            "TS_HEALTHCHECK_ADDR_PORT is deprecated. Use TS_ENABLE_HEALTH_CHECK=true and TS_LOCAL_ADDR_PORT."
-        )
-
-
-def _check_daemon(env: Environment, settings: Settings) -> None:
-    if len(settings.socket.encode(errors="replace")) > LONGEST_SOCKET_PATH:
-        env.problems.append(f"TS_SOCKET is longer than the {LONGEST_SOCKET_PATH} bytes that Linux allows. Shorten it.")
-    # The name goes into rules and chain names.
-    if settings.has_rules and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
-        env.problems.append(
-            f"TS_TAILSCALED_EXTRA_ARGS names the tunnel {shown(settings.tunnel)}, which cannot go in a firewall rule."
-            " Use up to 15 letters, digits, '_', '.' and '-'."
-        )
+    if not env.is_set("POD_IPS") or 1 <= len(addresses) == len(items) <= 2:
+        return addresses
+    # The operator finds a ProxyGroup's replicas by these addresses. Elsewhere they only label /healthz.
+    is_needed = env.text("TS_INGRESS_PROXIES_CONFIG_PATH") or env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
+    (env.problems if is_needed else env.warnings).append(
+        f"POD_IPS={shown(env.text('POD_IPS'))} is not one or two IP addresses. Set it from the field status.podIPs."
+    )
+    return ()

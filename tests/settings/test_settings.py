@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from containerboot.base.addresses import Endpoint, parse_address, parse_endpoint, parse_routes
 from containerboot.base.errors import Fatal
 from containerboot.forward.sysctls import forwarding_needs
+from containerboot.settings.conflicts import VIA_INGRESS
 from containerboot.settings.environment import VARIABLES
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
-from containerboot.settings.model import VIA_INGRESS, parse_settings
+from containerboot.settings.model import parse_settings
 from containerboot.settings.modes import describe_mode
 from containerboot.settings.values import parse_duration, parse_words
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
@@ -76,7 +77,6 @@ def test_booleans_are_read_as_meant_and_a_difference_from_upstream_is_said():
         "TS_AUTH_ONCE",
         "TS_USERSPACE",
     ]
-    assert "TS_USERSPACE='maybe'" in problems(TS_USERSPACE="maybe")[0]
 
 
 @pytest.mark.parametrize(
@@ -118,11 +118,12 @@ def test_a_path_in_place_of_a_key_is_refused():
 
 def test_a_key_is_kept_untouched_and_never_shown():
     key = "tskey-client-x?ephemeral=false"
-    for typed in (settings(TS_AUTHKEY=key), settings(TS_EXTRA_ARGS=f"--auth-key={key}")):
+    tags = "--advertise-tags=tag:a"
+    for typed in (settings(TS_AUTHKEY=key, TS_EXTRA_ARGS=tags), settings(TS_EXTRA_ARGS=f"--auth-key={key} {tags}")):
         assert typed.login.credentials["auth-key"].given.value == key
         assert "tskey" not in repr(typed)
-    for extra in (f"--ssh {key}", f"--authkey='{key}", f"--auth-kye={key}", f"--auth-kye {key}"):
-        assert "tskey" not in " ".join(problems(TS_EXTRA_ARGS=extra))
+    for extra in (f"--ssh {key}", f"--authkey={key}&hush", f"--auth-kye={key}", f"--auth-kye {key}"):
+        assert not re.search("tskey|hush", " ".join(problems(TS_EXTRA_ARGS=extra)))
 
 
 @pytest.mark.parametrize(
@@ -132,38 +133,42 @@ def test_a_key_is_kept_untouched_and_never_shown():
         ({"TS_EXPERIMENTAL_DEST_DNS_NAME": "db"}, "TS_USERSPACE=false"),
         ({"TS_TAILNET_TARGET_IP": "100.64.0.1"}, "TS_USERSPACE=false"),
         ({"TS_TAILNET_TARGET_FQDN": "db.ts.net"}, "TS_USERSPACE=false"),
-        ({"TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS": "true"}, "TS_USERSPACE=false"),
+        ({"TS_DEST_IP": "10.0.0.1", "TS_USERSPACE": "flase"}, "TS_USERSPACE='flase' counts as true"),
         (KERNEL | {"TS_DEST_IP": "db.example"}, "put a name in TS_EXPERIMENTAL_DEST_DNS_NAME"),
         (KERNEL | {"TS_DEST_IP": "fe80::1%eth0 -j DROP"}, "is not an IP address"),
         (KERNEL | {"TS_DEST_IP": "10.0.0.1", "TS_EXPERIMENTAL_DEST_DNS_NAME": "db"}, "both name the target"),
         (KERNEL | {"TS_TAILNET_TARGET_IP": "100.64.0.1", "TS_TAILNET_TARGET_FQDN": "db"}, "both name the target"),
         (KERNEL | {"TS_TAILNET_TARGET_FQDN": "https://db"}, "is not a DNS name"),
         (KERNEL | {"TS_DEST_IP": "10.0.0.1", "TS_TAILSCALED_EXTRA_ARGS": "--tun=a;b"}, "cannot go in a firewall rule"),
-        (KERNEL | {VIA_INGRESS: "true", "POD_IP": "10.0.0.1"}, "needs TS_SERVE_CONFIG"),
         (KERNEL | {VIA_INGRESS: "true", "TS_SERVE_CONFIG": "/a"}, "needs POD_IP"),
         (KERNEL | {"TS_EGRESS_PROXIES_CONFIG_PATH": "/a"}, "Kubernetes Pod"),
         (
             KERNEL | KUBERNETES | {"TS_INGRESS_PROXIES_CONFIG_PATH": "/a", "TS_KUBE_SECRET": ""},
-            "TS_KUBE_SECRET not empty",
+            "Name one in TS_KUBE_SECRET",
         ),
         (KUBERNETES | {"TS_KUBE_SECRET": "$(POD_NAME)"}, "Define POD_NAME before it"),
-        (CONFIG | {"TS_AUTHKEY": "a"}, "TS_AUTHKEY has no effect"),
-        (CONFIG | {"TS_ROUTES": ""}, "TS_ROUTES has no effect"),
-        (CONFIG | {"TS_ACCEPT_DNS": "false"}, "TS_ACCEPT_DNS has no effect"),
-        (CONFIG | {"TS_EXTRA_ARGS": "--ssh"}, "TS_EXTRA_ARGS has no effect"),
         ({"TS_ID_TOKEN": "a"}, "needs TS_CLIENT_ID"),
         ({"TS_AUDIENCE": "a"}, "needs TS_CLIENT_ID"),
         ({"TS_CLIENT_ID": "a", "TS_CLIENT_SECRET": "a", "TS_AUDIENCE": "a"}, "two ways to log in"),
-        ({"TS_CLIENT_ID": "a", "TS_AUTH_KEY": "a"}, "two ways to log in"),
-        ({"TS_AUTHKEY": "a", "TS_AUTHKEY_FILE": "/a"}, "both set"),
+        ({"TS_AUTHKEY_FILE": "/a", "TS_CLIENT_SECRET_FILE": "/b"}, "two ways to log in"),
+        ({"TS_AUTHKEY_FILE": "tskey-auth-a"}, "holds a key, not a path"),
+        ({"TS_CLIENT_ID": "a"}, "TS_CLIENT_ID cannot log in alone"),
+        ({"TS_AUTHKEY": "tskey-client-a"}, "TS_AUTHKEY holds an OAuth secret, which can only log in a tagged node"),
+        ({"TS_CLIENT_ID": "a", "TS_AUDIENCE": "a"}, "Add --advertise-tags=tag:NAME"),
+        ({"TS_HOSTNAME": "my_app"}, "TS_HOSTNAME='my_app' is not a host name"),
+        ({"TS_HOSTNAME": "My App"}, "such as my-app"),
+        ({"TS_HOSTNAME": "${NAME}"}, "was not filled in"),
+        ({"TS_HOSTNAME": "a", "TS_EXTRA_ARGS": "--hostname=a_b"}, "--hostname='a_b' in TS_EXTRA_ARGS is not"),
+        ({"TS_ROUTES": "0.0.0.0/0"}, "TS_ROUTES='0.0.0.0/0' offers an exit node for one family only"),
+        ({"TS_ROUTES": "0.0.0.0/0,::/0", "TS_EXTRA_ARGS": "--exit-node=a"}, "while TS_ROUTES offers one"),
+        ({"TS_EXTRA_ARGS": "--exit-node-allow-lan-access"}, "in TS_EXTRA_ARGS needs --exit-node"),
+        ({"TS_EXTRA_ARGS": "--advertise-tags=tag:my_app"}, "'tag:my_app', which is no tag"),
+        ({"TS_EXTRA_ARGS": "--login-server=headscale.example"}, "Begin it with https://"),
+        ({"TS_STATE_DIR": "/caf\udce9"}, "TS_STATE_DIR is not UTF-8"),
         ({"TS_EXTRA_ARGS": "--acept-routes"}, "Write --accept-routes"),
         ({"TS_EXTRA_ARGS": "--hostname"}, "with no value"),
-        ({"TS_HEALTHCHECK_ADDR_PORT": ":1", "TS_ENABLE_HEALTH_CHECK": "true"}, "both ask for /healthz"),
         ({"TS_ENABLE_METRICS": "true", "TS_LOCAL_ADDR_PORT": "9002"}, "TS_LOCAL_ADDR_PORT='9002'"),
-        ({"TS_DEBUG_ADDR_PORT": "host:1"}, "TS_DEBUG_ADDR_PORT"),
-        ({"POD_IPS": "10.0.0.1,10.0.0.2,10.0.0.3"}, "one or two"),
-        ({"TS_BOOT_TIMEOUT": "90"}, "Write 90s"),
-        ({"TS_DEBUG_FIREWALL_MODE": "nft"}, "auto, iptables, nftables"),
+        (KUBERNETES | {"POD_IPS": "", "TS_EGRESS_PROXIES_CONFIG_PATH": "/a"}, "one or two"),
         ({"TS_SOCKET": "/" + "a" * 200}, "Shorten it"),
     ],
 )
@@ -175,10 +180,9 @@ def test_an_invalid_setting_gets_one_message(env, named):
 def test_combinations_that_upstream_accepts_are_accepted():
     assert settings(**CONFIG, TS_EXTRA_ARGS="--accept-dns=false", TS_LOCAL_ADDR_PORT="unused").config_dir
     assert settings(**KERNEL, TS_DEST_IP="10.0.0.1", TS_TAILNET_TARGET_IP="100.64.0.1", TS_SERVE_CONFIG="/a").has_rules
-    assert settings(TS_CLIENT_ID="a", TS_EXTRA_ARGS="--accept-dns").login.flags == {
-        "accept-dns": "true",
-        "client-id": "a",
-    }
+    assert settings(TS_EXTRA_ARGS="--authkey --accept-dns --").login.flags == {"accept-dns": "true"}
+    federated = settings(TS_ID_TOKEN="a", TS_EXTRA_ARGS="--client-id=a --advertise-tags=tag:a")
+    assert federated.login.credentials.keys() == {"id-token"}
 
 
 @pytest.mark.parametrize(
