@@ -9,49 +9,74 @@ import msgspec
 from containerboot.base import limits
 from containerboot.base.errors import Refused, shown
 
-# An unclosed string or comment runs to the end, so that no input makes these patterns quadratic. What a pattern's
-# group matches is kept. They have no possessive quantifier, which the image's Python 3.11.2 gets wrong.
-_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"?'
-_COMMENT = rf"//[^\n]*|/\*.*?\*/|({_STRING}|/\*.*)"
-_TRAILING_COMMA = rf"({_STRING}|[\[{{,]\s*,)|,(?=\s*[\]}}])"
+# It runs on text whose escapes are masked: a pattern for those takes 100 bytes of memory for each. An unclosed string
+# or comment runs to the end, so that no input is quadratic. Python 3.11.2 gets possessive quantifiers wrong.
+_TOKEN = rb"""(?xs) \s* (?:
+    (?P<comment> //[^\n]* | /\*.*?\*/ ) | (?P<comma> , ) | (?P<open> [\[{] ) | (?P<close> [\]}] )
+    | "[^"]*"? | /\*.* | [^\s",\[\]{}][^\s",\[\]{}/]* | \Z
+)"""
 _TOO_DEEP = f"it nests deeper than {limits.NESTING_LEVELS} levels"
 
 
 def parse_document(raw: bytes) -> Any:
     """The value in `raw`; None if it holds only white space and comments."""
     try:
-        try:
-            value = msgspec.json.decode(raw)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            value = _parse_relaxed(raw)
+        value = _parse(raw)
     except RecursionError:
         raise Refused(_TOO_DEEP) from None
     _check_nesting(value)
     return value
 
 
-def _parse_relaxed(raw: bytes) -> Any:
-    import json
-
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise Refused(f"line {line} is not UTF-8 text") from None
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        # Blanks take their place, which keeps the lines and columns of errors true.
-        text = re.sub(pattern, lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text, flags=re.DOTALL)
-    if not text.strip():
+def _parse(raw: bytes) -> Any:
+    # A value of 3 bytes can take 200 in memory, and decoding lets no other thread run. So values are counted first.
+    if sum(map(raw.count, (b",", b"{", b"["))) <= limits.FILE_VALUES:
+        try:
+            return msgspec.json.decode(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            pass  # It may be one of the relaxed forms.
+    text = _as_utf8(raw)
+    plain = _without_extras(text)
+    if not plain or plain.isspace():
         return None
-    plain = text.encode()
     try:
         return msgspec.json.decode(plain)
     except msgspec.DecodeError as error:
         found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
         cause = found[1] if found else "it ends too early" if "truncated" in str(error) else str(error)
-        before = (plain[: int(found[2])] if found else plain.rstrip()).decode(errors="ignore")
-        line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+        before = text[: int(found[2]) if found else len(plain.rstrip())]
+        line, column = before.count(b"\n") + 1, len(before.rpartition(b"\n")[2].decode(errors="ignore")) + 1
         raise Refused(f"it is not valid JSON at line {line}, column {column}: {cause}") from None
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    import json
+
+    try:
+        return raw.decode(json.detect_encoding(raw)).encode()
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Refused(f"line {line} is not UTF-8 text") from None
+
+
+def _without_extras(text: bytes) -> bytearray:
+    """Blanks take the place of comments and trailing commas, which keeps the position of an error true."""
+    plain = bytearray(text)
+    values, last, comma_at = 0, "open", 0
+    for token in re.finditer(_TOKEN, text.replace(b"\\\\", b"__").replace(b'\\"', b"__")):
+        kind = token.lastgroup or "value"
+        if kind == "comment":
+            start, end = token.span(kind)
+            plain[start:end] = b" " * (end - start)
+            continue
+        if kind == "close" and comma_at:
+            plain[comma_at] = ord(" ")
+        comma_at = token.start(kind) if kind == "comma" and last in ("value", "close") else 0
+        last = kind
+        values += kind in ("comma", "open")
+        if values > limits.FILE_VALUES:
+            raise Refused(f"it holds more than the limit of {limits.FILE_VALUES:,} values")
+    return plain
 
 
 def _check_nesting(value: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from containerboot.base import limits
 from containerboot.base.addresses import Address, family, parse_address
 from containerboot.base.documents import Fields, as_object, parse_document, type_name
 from containerboot.base.errors import Refused, shown
@@ -21,7 +22,7 @@ _PORT = Fields(("protocol", "matchPort", "targetPort"))
 
 class Services(Struct, Generic[S], frozen=True):
     good: Mapping[str, S]
-    bad: Mapping[str, str]  # Why each was set aside.
+    bad: Mapping[str, str]  # Why each was set aside. A file with more than `limits.BAD_ENTRIES` is refused.
     written: Mapping[str, Any]
 
 
@@ -73,6 +74,11 @@ def _parse_entries(raw: bytes, parse: Callable[[Any], S], last: Services[S] | No
             good[name] = last.good[name] if last and name in last.good and last.written[name] == entry else parse(entry)
         except Refused as error:
             bad[name] = str(error)
+        if len(bad) > limits.BAD_ENTRIES:
+            first, why = next(iter(bad.items()))
+            raise Refused(
+                f"more than {limits.BAD_ENTRIES:,} of its entries are bad. The first is {shown(first)}: {why}"
+            )
     return Services(good, bad, written)
 
 

@@ -1,11 +1,13 @@
 """JSON as people save it, through each of its parsers."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from containerboot.base import limits
 from containerboot.base.documents import parse_document
 from containerboot.base.errors import Refused, Transient
 from containerboot.forward.services import parse_egress, parse_ingress
@@ -48,7 +50,9 @@ def test_encodings_comments_and_trailing_commas_change_nothing(value, encoding, 
         (b"{} /* open", "line 1"),
         (b'{\n"a": "\xe9"}', "line 2 is not UTF-8"),
         (b"[" * 65 + b"]" * 65, "deeper than 64"),
-        (b"[" * 1_000_000, "deeper than 64"),
+        (b"[" * 200_000, "deeper than 64"),
+        (b"[" + b"{}," * 200_000 + b"{}]", "limit of 300,000 values"),
+        (b'{"a": "\\\\", "b": 1,, }', "line 1, column 20"),
         (b"/*" * 500_000 + b"x", "not valid JSON"),
         (b'"\\' * 500_000, "not valid JSON"),
         (b"1" * 10_000, "not valid JSON"),
@@ -58,6 +62,35 @@ def test_encodings_comments_and_trailing_commas_change_nothing(value, encoding, 
 def test_a_broken_document_says_where(raw, cause):
     with pytest.raises(Refused, match=cause):
         parse_document(raw)
+
+
+@given(st.lists(st.text('\\"/*,]\n\u00e9', max_size=8), max_size=4), st.text('\\"/,] ', max_size=5))
+def test_nothing_inside_a_string_or_a_comment_is_taken_for_syntax(strings, remark):
+    items = "".join(f"{json.dumps(each)}/*{remark}*/,//{remark}\n" for each in strings)
+    assert parse_document(f"[{items}]".encode()) == strings
+
+
+def test_commas_in_text_do_not_count_as_values():
+    text = ",[{" * limits.FILE_VALUES
+    assert parse_document(encoded([text])) == [text]
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "end"),
+    [(b'["', b'\\n\\"', b'",]'), (b"[", b"{},", b"]"), (b"[", b"// %s\n" % (b"x" * 40), b"]"), (b"[/*", b"*", b"*/]")],
+    ids=["escapes", "tiny objects", "comments", "one comment"],
+)
+def test_a_file_of_the_largest_size_takes_bounded_memory(start, piece, end):
+    raw = start + piece * (limits.FILE_BYTES // len(piece) - 8) + end
+    tracemalloc.start()
+    try:
+        assert isinstance(parse_document(raw), list)
+    except Refused as error:
+        assert piece == b"{},", error
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 64 * limits.MIB
 
 
 def test_keys_in_another_case_mean_the_same_and_two_spellings_at_once_are_refused():

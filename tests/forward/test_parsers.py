@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from containerboot.base import limits
+from containerboot.base.errors import Refused
 from containerboot.forward.ruleset import Flow, parse_flow
 from containerboot.forward.services import parse_egress, parse_ingress
-from tests.support.configs import egress_entry, ingress_entry
+from tests.support.configs import egress_entry, ingress_entry, many_egress, many_ingress
 from tests.support.strategies import damaged
 
 INGRESS = ingress_entry(("100.100.0.1", "10.0.0.1"), ("fd7a::1", "fd00::1"))
@@ -27,6 +30,24 @@ def test_a_damaged_entry_never_harms_its_neighbour(ingress, egress):
         assert services.good["good"] == parse(encoded({"good": good})).good["good"]
         assert ("other" in services.good) != ("other" in services.bad)
         assert parse(encoded({"other": other, "good": good}), parse(encoded({"other": good, "good": good}))) == services
+
+
+@pytest.mark.parametrize(("parse", "entry"), [(parse_ingress, INGRESS), (parse_egress, EGRESS)])
+def test_bad_entries_are_set_aside_up_to_a_limit_and_then_the_file_is_refused(parse, entry):
+    def with_bad(count):
+        return encoded({f"{number:x}": 0 for number in range(count)} | {"good": entry})
+
+    services = parse(with_bad(limits.BAD_ENTRIES))
+    assert (list(services.good), len(services.bad)) == (["good"], limits.BAD_ENTRIES)
+    with pytest.raises(Refused, match=r"more than 1,000 of its entries are bad\. The first is '0': .* not a number"):
+        parse(with_bad(limits.BAD_ENTRIES + 1))
+    with pytest.raises(Refused, match="limit of 300,000 values"):
+        parse(with_bad(700_000))
+
+
+def test_twenty_thousand_services_are_within_the_limits():
+    assert len(parse_ingress(encoded(many_ingress(20_000, dual_stack=True))).good) == 20_000
+    assert len(parse_egress(encoded(many_egress(20_000))).good) == 20_000
 
 
 FLOW = (
