@@ -1,9 +1,28 @@
-"""What a client can and cannot take from a running entrypoint."""
+"""What a client or a file can and cannot take from a running entrypoint."""
 
-from contextlib import ExitStack
+import asyncio
+import json
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+import psutil
+import pytest
+
+from containerboot.base import limits
+from containerboot.base.addresses import Endpoint
+from containerboot.base.http_client import Request, Response, fetch
+from containerboot.base.http_server import Server
 from tests.lab.traffic import raw_request
+from tests.support.configs import site
 from tests.support.waiting import eventually
+
+DEBUG = {"TS_ENABLE_METRICS": "true", "TS_DEBUG_ADDR_PORT": "127.0.0.1:9001"}
+
+
+def peak_mib(process):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
 
 
 def test_requests_past_the_limits_get_a_clear_refusal(lab):
@@ -14,6 +33,7 @@ def test_requests_past_the_limits_get_a_clear_refusal(lab):
     for data, status in (
         (start + b"Big: " + b"x" * 20_000 + b"\r\n\r\n", 431),
         (start + b"Big: " + b"x" * 200_000, 431),
+        (start + b"A: b\r\n" * 200 + b"\r\n", 431),
         (start + b"Content-Length: 2000000\r\n\r\n", 413),
         (start + chunks, 413),
         (b"\x16\x03\x01 not http\r\n\r\n", 400),
@@ -33,3 +53,92 @@ def test_silent_clients_are_turned_out_and_never_keep_healthz_waiting(lab):
         assert container.get("/healthz").status == 200
         assert b"more than 256 connections" in silent[0].recv(1000)
         eventually(lambda: container.supervisor.num_fds() < 300, 5)
+
+
+@pytest.mark.parametrize("path", [b"/healthz", b"/debug/pprof/symbol"])
+def test_unfinished_bodies_leave_memory_flat(lab, path):
+    pod = lab.sidecar(**DEBUG)
+    container = pod.start()
+    before = peak_mib(container.supervisor)
+    head = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (path, limits.REQUEST_BODY_BYTES)
+    with ExitStack() as stack:
+        for _ in range(250):
+            with suppress(ConnectionError):  # One that was refused is closed on.
+                client = stack.enter_context(pod.connect("127.0.0.1", 9002, timeout=20))
+                client.sendall(head + b"x" * (limits.REQUEST_BODY_BYTES - 1))
+        eventually(
+            lambda: all(line.split()[0] == "0" for line in pod.sh("ss -Htn state established sport 9002").splitlines())
+        )
+        assert container.get("/healthz").status == 200
+    assert peak_mib(container.supervisor) - before < 20
+    whole = head.replace(b"/healthz", b"/debug/pprof/symbol") + b"0" * limits.REQUEST_BODY_BYTES
+    eventually(lambda: raw_request(pod, whole).startswith(b"HTTP/1.1 200"))
+
+
+def test_idle_clients_leave_enough_descriptors_to_start_the_daemon_again(lab):
+    pod = lab.sidecar(TS_HEALTHCHECK_ADDR_PORT=":9003")
+    container = pod.start(wrap=["prlimit", "--nofile=256:256"])
+    supervisor, daemon = container.supervisor, container.daemon
+    with ExitStack() as stack:
+        supervisor.suspend()  # So that they all arrive at once.
+        for port in (9002, 9003) * 300:
+            stack.enter_context(pod.connect("127.0.0.1", port))
+        supervisor.resume()
+        eventually(lambda: container.get("/healthz").status == 200)
+        assert 100 < supervisor.num_fds() < 180
+        daemon.kill()
+        eventually(lambda: container.daemon.pid != daemon.pid and container.get("/healthz").status == 200)
+    assert "open files" not in container.log
+
+
+def test_a_listener_that_finds_no_descriptor_says_so_and_recovers(lab):
+    pod = lab.sidecar()
+    container = pod.start()
+    usual = container.supervisor.rlimit(psutil.RLIMIT_NOFILE)
+    container.supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))
+    with pod.connect("127.0.0.1", 9002, timeout=20) as client:
+        client.sendall(b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
+        container.await_log("HTTP requests must wait: Too many open files")
+        container.supervisor.rlimit(psutil.RLIMIT_NOFILE, usual)
+        assert client.recv(100).startswith(b"HTTP/1.1 200")
+
+
+def test_a_serve_file_of_escapes_takes_bounded_memory_and_probes_answer(lab):
+    pod = lab.sidecar(TS_SERVE_CONFIG="/config/serve.json")
+    volume = pod.volume("/config")
+    container = pod.start()
+    before = peak_mib(container.supervisor)
+    config = site("10.0.0.1", port=443)
+    config["Web"]["${TS_CERT_DOMAIN}:443"]["Handlers"]["/"] = {"Text": "\n" * (limits.FILE_BYTES // 2 - 200)}
+    volume.put("serve.json", json.dumps(config)[:-1] + ",}")
+
+    def is_served():
+        if container.get("/healthz").status != 200:
+            pytest.fail("/healthz failed meanwhile")
+        return container.serve_config
+
+    eventually(is_served)
+    assert peak_mib(container.supervisor) - before < 100
+
+
+def test_of_large_answers_that_nobody_reads_only_the_newest_are_kept():
+    body = b"x" * (limits.ALL_ANSWERS_BYTES // 2 - limits.KIB)
+
+    async def answer(request, hangup):
+        return Response(200, body)
+
+    async def received():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            await Server(answer).start(listener)
+            address, streams = listener.getsockname(), []
+            for _ in range(3):
+                reader, writer = await asyncio.open_connection(*address)
+                writer.write(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+                await reader.readuntil(b"\r\n\r\n")
+                streams.append((reader, writer))
+            whole = [await reader.read() == body for reader, _ in streams]
+            for _, writer in streams:
+                writer.close()
+            return whole, (await fetch(Endpoint(*address), Request("GET", "/"), 20)).body == body
+
+    assert asyncio.run(received()) == ([False, True, True], True)
