@@ -102,6 +102,14 @@ class Environment:
             and any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
         ]
 
+    def check_comments(self) -> None:
+        """`docker run --env-file` keeps a comment in the value, which silently moves a path off its volume."""
+        self.warnings += [
+            f"{name} ends in what looks like a comment, but counts as part of its value. Move it to a line of its own."
+            for name in VARIABLES
+            if re.search(r"\s#", text := self.text(name)) and name not in self._ignored and not text.startswith("{")
+        ]
+
     def ignore(self, name: str, why: str) -> None:
         self._ignored.add(name)
         self.warnings.append(f"{name} {why}.")

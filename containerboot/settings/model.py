@@ -168,6 +168,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
     )
     check_conflicts(env, settings)
     env.check_encoding()
+    env.check_comments()
     return settings
 
 

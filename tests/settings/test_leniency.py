@@ -70,6 +70,14 @@ def test_both_health_listeners_can_be_had_on_different_ports():
     assert (settings.local_listener.port, settings.health_listener.port) == (9002, 8080)
 
 
+@pytest.mark.parametrize(("name", "value"), [("TS_STATE_DIR", "/var/lib/tailscale"), ("TS_AUTHKEY", "tskey-auth-a")])
+def test_a_comment_that_an_env_file_left_in_a_value_is_pointed_out(name, value):
+    (warning,) = parse_settings({name: f"{value}  # keep"}).warnings
+    assert warning.startswith(f"{name} ends in what looks like a comment")
+    assert value not in warning
+    assert parse_settings({name: f"{value}#1", "TS_SERVE_CONFIG": '{"_comment": "no. #1"}'}).warnings == ()
+
+
 def test_a_lone_quote_is_an_ordinary_character():
     settings = parse_settings({"TS_TAILSCALED_EXTRA_ARGS": "--statedir=/o'brien --verbose=1"})
     assert settings.daemon_args == ("--statedir=/o'brien", "--verbose=1")
