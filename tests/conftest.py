@@ -1,18 +1,24 @@
 """Fixtures. A lab that cannot start fails its tests: nothing is skipped."""
 
+import os
 from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
+from tests.fakes.sandbox import Sandbox
+from tests.fakes.seams import marked_code
 from tests.lab import parts
 from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit.
 settings.load_profile("seeded")
+if marked_code.VARIABLE in os.environ:
+    marked_code.install(os.environ[marked_code.VARIABLE])
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +38,13 @@ def get_cluster(world):
 def lab(world, get_cluster):
     with closing(Lab(world, get_cluster)) as lab:
         yield lab
+
+
+@pytest.fixture
+def sandbox():
+    """Stand-ins in place of the lab."""
+    with closing(Sandbox()) as sandbox:
+        yield sandbox
 
 
 @pytest.fixture(params=parts.VERSIONS)
@@ -61,7 +74,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    lab = getattr(item, "funcargs", {}).get("lab")
-    if report.failed and lab and call.when != "teardown":
-        report.sections += lab.logs()
+    for name in ("lab", "sandbox"):
+        surroundings = getattr(item, "funcargs", {}).get(name)
+        if report.failed and surroundings and call.when != "teardown":
+            report.sections += surroundings.logs()
     return report

@@ -1,0 +1,67 @@
+"""The files that stand for the container's kernel and mounts. seams/sitecustomize.py sends the entrypoint here."""
+
+import json
+import os
+import shutil
+
+NET_ADMIN, NET_RAW, MKNOD = 12, 13, 27
+FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
+
+
+class Kernel:
+    def __init__(self, root):
+        self.root = root
+        for name in (*FORWARDING.values(), "net.ipv6.conf.all.disable_ipv6"):
+            self.set_sysctl(name, 0)
+        self.grant(NET_ADMIN, NET_RAW, MKNOD)
+        self.set_hosts({})
+        self.set_flows()
+        self.add_link("eth0")
+        self.write("/dev/termination-log", "")
+        self.write("/proc/self/mounts", f"overlay / overlay rw 0 0\n/dev/sda1 {root.parent}/state ext4 rw 0 0\n")
+        self.path("/run").mkdir()
+
+    def path(self, inside):
+        return self.root / inside.lstrip("/")
+
+    def write(self, inside, text):
+        path = self.path(inside)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_name(f"{path.name}~").write_text(text)
+        path.with_name(f"{path.name}~").replace(path)
+
+    def sysctl(self, name):
+        return self.path(f"/proc/sys/{name.replace('.', '/')}").read_text().strip()
+
+    def set_sysctl(self, name, value, *, read_only=False):
+        inside = f"/proc/sys/{name.replace('.', '/')}"
+        self.write(inside, f"{value}\n")
+        self.path(inside).chmod(0o444 if read_only else 0o644)
+
+    def grant(self, *capabilities):
+        self.write(
+            "/proc/self/status", f"Name:\tcontainerboot\nCapEff:\t{sum(1 << bit for bit in capabilities):016x}\n"
+        )
+
+    def set_hosts(self, addresses_by_name):
+        self.write("/hosts.json", json.dumps(addresses_by_name))
+
+    def add_link(self, name, mtu=1500):
+        self.write(f"/sys/class/net/{name}/mtu", f"{mtu}\n")
+
+    def remove_link(self, name):
+        shutil.rmtree(self.path(f"/sys/class/net/{name}"), ignore_errors=True)
+
+    @property
+    def has_tun(self):
+        return os.path.lexists(self.path("/dev/net/tun"))
+
+    def set_flows(self, *flows):
+        """Answered UDP flows to port 53, as (client, destination, backend)."""
+        line = "ipv4 2 udp 17 100 src={0} dst={1} sport=4000 dport=53 src={2} dst={0} sport=53 dport=4000 use=1\n"
+        self.write("/proc/net/nf_conntrack", "".join(line.format(*flow) for flow in flows))
+
+    @property
+    def flow_clients(self):
+        lines = self.path("/proc/net/nf_conntrack").read_text().splitlines()
+        return [line.split()[5].removeprefix("src=") for line in lines]

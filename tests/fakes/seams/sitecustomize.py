@@ -1,0 +1,196 @@
+"""Every seam of the quick tests. Python runs this first in the entrypoint and in its children, by PYTHONPATH.
+
+The machine is replaced where Python meets the system, so the product needs no hook and can be rearranged freely.
+Whatever gets past that is stopped by `_guard`, and fails the test. Only timers are named: see TIMERS.
+"""
+
+import _socket
+import builtins
+import errno
+import io
+import os
+import sys
+
+# A test names those that it would have to wait for. Each target is looked up before the entrypoint starts.
+TIMERS = {
+    "firewall audit": {"containerboot.forward.apply:AUDIT_SECONDS": 0.2},
+    "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
+    "secret audit": {"containerboot.kube.apply:SecretApplier.audit_seconds": 0.2},
+    "events": {"containerboot.kube.events:LASTING_SECONDS": 0.1, "containerboot.kube.events:PASS_SECONDS": 0.1},
+    "reissue": {"containerboot.kube.reissue:REISSUE_SECONDS": 0.5},
+    "person": {"containerboot.run.life:PERSON_POLL_SECONDS": 0.05},
+    "control": {
+        "containerboot.tailscale.control:POLL_SECONDS": 0.1,
+        "containerboot.tailscale.control:RECHECK_SECONDS": 0.05,
+    },
+    "dns": {"containerboot.forward.backends:REFRESH_SECONDS": 0.1},
+    "hook": {"containerboot.forward.hook:ROUND_SECONDS": 0.05, "containerboot.forward.hook:SETTLE_SECONDS": 0.05},
+    "shutdown": {"containerboot.run.shutdown:DOCKER_LIMITS": (2, 2.5)},
+    "crash limit": {"containerboot.run.supervisor:CRASH_LIMIT": 3},
+}
+# These lead into the directory of tests/fakes/kernel.py.
+MOVED = (
+    "/dev/net",
+    "/dev/termination-log",
+    "/proc/net/nf_conntrack",
+    "/proc/self/mounts",
+    "/proc/self/status",
+    "/proc/sys",
+    "/run",
+    "/sys/class/net",
+    "/var/lib/tailscale",
+    "/var/run",
+)
+_PREFIXES = tuple(f"{path}/" for path in MOVED)
+_LINKS = ("lo", "eth0", "tailscale0")
+ROOT = os.environ.get("QUICK_TEST_ROOT")
+
+
+def _is_moved(path):
+    # The checkout or the sandbox itself may be under /run.
+    return f"{path}/".startswith(_PREFIXES) and not path.startswith((os.path.dirname(ROOT), *filter(None, sys.path)))
+
+
+def _moved(path):
+    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+    return ROOT + text.replace("/var/run", "/run", 1) if _is_moved(text) else path
+
+
+def _is_read_only(path):
+    """Root may write to any file, so a sysctl's mode is checked here."""
+    is_sysctl = isinstance(path, str) and path.startswith("/proc/sys/")
+    return is_sysctl and os.path.exists(path) and not os.stat(path).st_mode & 0o200
+
+
+def _move_paths():
+    def moving(real, position=0):
+        def call(*args, **options):
+            return real(*(_moved(arg) if i == position else arg for i, arg in enumerate(args)), **options)
+
+        return call
+
+    for name in ("access", "chmod", "listdir", "lstat", "mkdir", "open", "readlink", "scandir", "stat", "unlink"):
+        real = getattr(os, name)
+        setattr(os, name, moving(real))
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if real in able:
+                able.add(getattr(os, name))
+    os.symlink = moving(os.symlink, 1)
+    os.mknod = lambda path, mode, device: os.symlink(os.devnull, path)
+    access, open_ = os.access, moving(io.open)
+
+    def checked_open(file, mode="r", *args, **options):
+        if "w" in mode and _is_read_only(file):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return open_(file, mode, *args, **options)
+
+    builtins.open = io.open = checked_open
+    os.access = lambda path, mode, **more: access(path, mode, **more) and not (mode & os.W_OK and _is_read_only(path))
+
+
+def _replace_network():
+    """Before `socket` is imported, which takes these from `_socket`."""
+    look_up = _socket.getaddrinfo
+
+    def getaddrinfo(host, port, family=0, kind=0, proto=0, flags=0):
+        import json
+
+        with open(f"{ROOT}/hosts.json") as hosts:
+            listed = json.load(hosts).get(host and os.fsdecode(host), [host])
+        numeric = flags | _socket.AI_NUMERICHOST
+        return [answer for each in listed for answer in look_up(each, port, family, kind, proto, numeric)]
+
+    def if_nametoindex(name):
+        if not os.path.exists(f"/sys/class/net/{name}"):
+            raise OSError(errno.ENODEV, "no interface with this name")
+        return _LINKS.index(name)
+
+    _socket.getaddrinfo = getaddrinfo
+    _socket.if_nametoindex, _socket.if_indextoname = if_nametoindex, _LINKS.__getitem__
+    sys.modules["iptc"] = None  # It would read the machine's own tables.
+
+
+def _escape(what):
+    with open(f"{ROOT}/escapes", "a") as escapes:
+        escapes.write(f"{what}, which no seam covers: see {__file__}\n")
+    raise PermissionError(errno.EACCES, f"a quick test stopped this: {what}")
+
+
+def _check_program(program, argv, env):
+    env = os.environ if env is None else env
+    if list(argv) == ["/sbin/ldconfig", "-p"]:  # How ctypes finds the C library. It only reads.
+        return
+    if os.fsdecode(program) == sys.executable:
+        if env.get("PYTHONPATH") != os.environ["PYTHONPATH"] or "QUICK_TEST_ROOT" not in env or argv[1] in ("-I", "-S"):
+            _escape(f"{argv} would start without the seams")
+    elif os.path.dirname(os.fsdecode(program)) not in ("", os.environ["PATH"]) or env.get("PATH") != os.environ["PATH"]:
+        _escape(f"{argv} is not among the stand-in programs")
+
+
+def _guard(event, args):
+    if event in ("open", "os.mkdir", "os.remove", "os.chmod", "os.rename", "os.symlink"):
+        for path in args[event == "os.symlink" : 2]:
+            if isinstance(path, str | bytes) and _is_moved(os.fsdecode(path)):
+                _escape(f"{event} of {path}")
+    elif event == "socket.__new__" and args[1] in (_socket.AF_NETLINK, _socket.AF_PACKET):
+        _escape("a netlink or packet socket")
+    elif event == "socket.connect":
+        address = args[1] if isinstance(args[1], str) else args[1][0]
+        if not address.startswith(("127.", os.path.dirname(ROOT))):
+            _escape(f"a connection to {args[1]}")
+    elif event == "subprocess.Popen":
+        _check_program(args[0], args[1], args[3])
+    elif event in ("os.posix_spawn", "os.exec"):
+        _check_program(*args)
+
+
+def _move_trusted_certificates(ssl):
+    """OpenSSL opens the service account's file by itself."""
+    load = ssl.SSLContext.load_verify_locations
+    ssl.SSLContext.load_verify_locations = lambda self, cafile=None, *more, **options: load(
+        self, _moved(cafile), *more, **options
+    )
+
+
+def _timer_setter(dotted, value):
+    owner, _, attribute = dotted.rpartition(".")
+    return lambda module: setattr(getattr(module, owner) if owner else module, attribute, value)
+
+
+class _AfterImport:
+    """Changes a module as soon as it has been imported, so that lazy imports stay lazy."""
+
+    def __init__(self, timers):
+        self._changes = {"ssl": [_move_trusted_certificates]}
+        for target, value in (pair for name in timers for pair in TIMERS[name].items()):
+            module, _, dotted = target.partition(":")
+            self._changes.setdefault(module, []).append(_timer_setter(dotted, value))
+
+    def find_spec(self, name, path, target=None):
+        if name not in self._changes:
+            return None
+        spec = next(filter(None, (each.find_spec(name, path) for each in sys.meta_path if each is not self)))
+        execute = spec.loader.exec_module
+
+        def exec_module(module):
+            execute(module)
+            for change in self._changes[name]:
+                change(module)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+if ROOT and __name__ == "sitecustomize":
+    try:
+        import marked_code
+
+        if marked_code.VARIABLE in os.environ:
+            marked_code.install(os.environ[marked_code.VARIABLE])
+        _move_paths()
+        _replace_network()
+        sys.meta_path.insert(0, _AfterImport(filter(None, os.environ.get("QUICK_TEST_TIMERS", "").split(","))))
+        sys.addaudithook(_guard)
+    except Exception as error:  # Python would only print it, and then run the entrypoint on the real machine.
+        os.write(2, f"The quick tests' seams cannot be applied: {error!r}\n".encode())
+        os._exit(70)

@@ -1,0 +1,86 @@
+"""The state Secret and Events."""
+
+from tests.fakes import wire
+from tests.fakes.apiserver import SECRET_BYTES
+from tests.fakes.entrypoint import soon
+from tests.lab.tailnet import AUTH_KEY
+from tests.support.configs import many_ingress
+
+CLAIMS = {"device_fqdn", "device_ips"}
+
+
+def test_a_new_pod_is_the_same_device_and_its_uid_is_never_seen_beside_the_old_claims(sandbox):
+    sandbox.proxy(wire.OLD, TS_DEST_IP="10.43.0.30").secret.patch({"someone_elses": "kept"})
+    assert sandbox.start().stop() == 0
+    device, secret = sandbox.tailnet.device, sandbox.secret
+    assert (secret["device_id"], secret["device_fqdn"]) == (device.id, device.fqdn)
+    assert (secret.json("device_ips"), secret["tailscale_capver"]) == (device.addresses, "131")
+
+    sandbox.configure(AuthKey=None)
+    sandbox.start(POD_UID="second-uid")
+    first_seen = next(each for each in secret.history if each and each.get("pod_uid") == "second-uid")
+    assert (first_seen["device_id"], first_seen.keys() & CLAIMS) == (device.id, set())
+    assert (secret["device_fqdn"], secret["someone_elses"]) == (sandbox.tailnet.device.fqdn, "kept")
+
+
+def test_a_daemon_with_a_key_does_not_start_until_the_api_server_answers(sandbox):
+    sandbox.proxy().api.outage = 503
+    entrypoint = sandbox.run()
+    soon(lambda: sandbox.api.turned_away >= 2)
+    assert sandbox.tailscaled.starts == 0
+    sandbox.api.outage = None
+    entrypoint.await_started()
+    assert sandbox.secret["device_id"] == sandbox.tailnet.device.id
+
+
+def test_the_secret_catches_up_after_an_outage_and_a_new_token(sandbox):
+    entrypoint = sandbox.proxy().start()
+    sandbox.api.outage, sandbox.api.token = "reset", "second-token"
+    sandbox.account.put("token", "second-token")
+    sandbox.tailnet.device.addresses = ["100.64.9.9"]
+    entrypoint.await_trouble("state Secret is behind")
+    assert entrypoint.get("/healthz").status == 200
+    sandbox.api.outage = None
+    soon(lambda: sandbox.secret.json("device_ips") == ["100.64.9.9"])
+    entrypoint.await_ready()
+
+
+def test_a_missing_permission_is_named_before_the_daemon_starts(sandbox):
+    sandbox.proxy().api.allowed["secrets"] = {"get"}
+    entrypoint = sandbox.run()
+    assert entrypoint.wait() == 1
+    assert "may not update" in entrypoint.last_line
+    assert (sandbox.tailscaled.starts, sandbox.secret.read()) == (0, {})
+
+
+def test_without_patch_the_node_runs_and_does_not_report_itself(sandbox):
+    sandbox.sidecar().join_cluster().api.allowed["secrets"] = {"get", "update"}
+    entrypoint = sandbox.start()
+    assert "may not patch" in entrypoint.log
+    assert entrypoint.get("/healthz").status == 200
+    assert "device_id" not in sandbox.secret.read()
+
+
+def test_a_key_in_the_secret_is_used_once_and_keys_that_others_changed_are_put_back(sandbox):
+    sandbox.sidecar(TS_AUTHKEY=None, TS_AUTH_ONCE="true").join_cluster().secret.patch({"authkey": AUTH_KEY})
+    sandbox.shorten("secret audit").start()
+    assert "authkey" not in sandbox.secret.read()
+    sandbox.secret.patch({"device_fqdn": "old.lab.ts.net."})
+    soon(lambda: sandbox.secret["device_fqdn"] == sandbox.tailnet.device.fqdn)
+
+
+def test_services_whose_status_does_not_fit_are_forwarded_and_named(sandbox):
+    sandbox.ingress_replica().secret.patch({"someone_elses": "x" * (SECRET_BYTES - 50_000)})
+    sandbox.proxies.put("ingress-config.json", many_ingress(600))
+    sandbox.start().await_log("forwarded but not reported")
+    assert 0 < len(sandbox.secret.json("ingress-config.json")["configs"]) < 600
+    assert sandbox.firewall.backends("100.100.2.100") == ["10.43.2.100"]
+
+
+def test_a_lasting_trouble_becomes_one_event_on_the_pod(sandbox):
+    sandbox.ingress_replica().proxies.put("serve-config.json", "{")
+    entrypoint = sandbox.shorten("events").start()
+    soon(lambda: sandbox.api.events)
+    entrypoint.stop()
+    (event,) = (each for each in sandbox.api.events.values() if "TS_SERVE_CONFIG" in each["message"])
+    assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "first-uid")
