@@ -14,8 +14,10 @@ ENGINE ?= $(if $(shell command -v docker),docker,podman)
 demo: $(VENV)
 	@$(BIN)/python -m tests.lab.demo
 
+# With ARGS only some tests may run, so coverage is not judged.
 unit: $(UNIT_VENV)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m "not lab" $(ARGS)
+	$(BIN)/python -m tests.fakes.measure -q -n $(WORKERS) --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
+	@printf 'Statements covered, in percent: ' && $(BIN)/coverage report --format=total $(if $(ARGS),--fail-under=0)
 
 test: lab
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not soak" $(ARGS)
