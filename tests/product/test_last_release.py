@@ -1,0 +1,218 @@
+"""The last release, installed beside the checkout: either opens the other's state, and nothing of it has gone."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab import parts, traffic
+from tests.lab.acme import CertificateAuthority
+from tests.lab.cluster import Secret
+from tests.lab.container import OURS
+from tests.lab.pod import ALL_VERBS
+from tests.lab.tailnet import DOMAIN
+from tests.support.configs import ingress_entry, site
+from tests.support.waiting import eventually
+
+COMMIT = "3dcb76a"
+ROUTES = ("/healthz", "/readyz", "/metrics", "/debug/pprof/", "/internal-egress-services-preshutdown")
+REPORTS = (["check"], ["doctor"], ["health"], ["health", "--ready"], ["status"], ["status", "--all"])
+INGRESS, SERVICE, WIKI = "ingress-config.json", "100.100.9.9", f"wiki.{DOMAIN}"
+
+
+def run(*argv):
+    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, cwd="/")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="session")
+def last_release(world):
+    """Its `containerboot` program. It borrows our libraries, so nothing is downloaded."""
+    archive, venv = world.directory / "last-release.tar", world.directory / "last-release"
+    # The lab runs as root, often in a clone that is someone else's.
+    git = ["git", f"--git-dir={parts.CHECKOUT / '.git'}"]
+    found = subprocess.run([*git, "archive", "--prefix=source/", "-o", archive, COMMIT], capture_output=True, text=True)
+    if found.returncode:
+        fix = "This test needs a clone with its history: run `git fetch --unshallow`."
+        pytest.fail(f"Commit {COMMIT} is not in {parts.CHECKOUT} ({found.stderr.strip()}). {fix}", pytrace=False)
+    python = venv / "bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    run(python, "-m", "pip", "install", *offline, "--ignore-installed", archive)
+    assert run(python, "-c", "import containerboot; print(containerboot.__file__)").startswith(str(venv))
+    return venv / "bin/containerboot"
+
+
+@pytest.fixture(params=["upgrade", "rollback"])
+def writer_and_reader(request, last_release):
+    return (last_release, OURS) if request.param == "upgrade" else (OURS, last_release)
+
+
+@pytest.mark.parametrize("store", ["directory", "Secret"])
+def test_a_sidecars_login_serve_config_and_flags_open_in_the_other_release(lab, writer_and_reader, store):
+    writer, reader = writer_and_reader
+    pod = lab.sidecar(version=parts.NEW)
+    if store == "Secret":
+        pod.join_cluster().env["TS_STATE_DIR"] = None
+    serve = site("10.43.0.30", f"sidecar.{DOMAIN}")
+    settings = {"TS_EXTRA_ARGS": f"{pod.login_server} --accept-routes", "TS_SERVE_CONFIG": json.dumps(serve)}
+    first = pod.start(writer, env=settings).await_ready()
+    assert (first.prefs["RouteAll"], first.serve_config) == (True, serve)
+    assert first.stop() == 0
+    assert (pod.state / "tailscaled.state").exists() == (store == "directory")
+    device = pod.device
+
+    second = pod.start(reader, env={"TS_AUTHKEY": None}).await_ready()
+    assert [each.id for each in lab.control.devices()] == [second.localapi("status")["Self"]["ID"]] == [device.id]
+    assert second.serve_config == serve
+    assert second.prefs["RouteAll"] is False  # Only the other release's record tells that this flag was dropped.
+
+
+def test_a_replicas_secret_and_rules_are_taken_over_by_the_other_release(lab, writer_and_reader):
+    writer, reader = writer_and_reader
+    pod = lab.ingress_replica(version=parts.NEW)
+    pod.proxies.put(INGRESS, {"svc:db": ingress_entry((SERVICE, "10.43.0.30"))})
+    first = pod.start(writer).await_ready()
+    written = pod.secret.read()
+    assert first.stop() == 0
+
+    moved = {"svc:db": ingress_entry((SERVICE, "10.43.0.31"))}
+    pod.proxies.put(INGRESS, moved)
+    pod.configure(AuthKey=None)
+    pod.start(reader).await_ready()
+    assert [each.id for each in lab.control.devices()] == [written["device_id"]]
+    kept = ("_machinekey", "device_id", "device_fqdn", "device_ips", "pod_uid", "tailscale_capver")
+    assert {key: pod.secret[key] for key in kept} == {key: written[key] for key in kept}
+    assert pod.secret.json(INGRESS)["configs"] == moved
+    assert (pod.mentions("10.43.0.30"), pod.mentions("10.43.0.31")) == (False, True)
+
+
+def fields(path, value):
+    """Each field of a JSON value, and its type where it has one."""
+    yield path
+    if value is not None:
+        yield f"{path} is {'number' if type(value) in (int, float) else type(value).__name__}"
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from fields(f"{path}.{name}", inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from fields(f"{path}[]", inner)
+
+
+def reports(container, program, when, commands=REPORTS, env=None):
+    for command in commands:
+        done, name = container.exec(program, *command, "--json", env=env), f"{when}: {' '.join(command)}"
+        yield f"{name} exits {done.returncode}"
+        yield from fields(f"{name} --json", json.loads(done.stdout))
+
+
+def routes(container, when):
+    for path in ROUTES:
+        reply = traffic.request(container.pod, "127.0.0.1", 9002, path, timeout=30)
+        if reply.status != 404:
+            yield f"{when}: {path} answers {reply.status}"
+            yield from (f"{when}: {path} sends {name}" for name in reply.headers if name.startswith("Pod-"))
+
+
+def metrics(container):
+    for family in text_string_to_metric_families(container.get("/metrics").text):
+        if family.name.startswith("containerboot_"):
+            yield f"{family.type} {family.name}"
+            yield from (f"series {sample.name} {sample.labels}" for sample in family.samples)
+
+
+def assert_nothing_is_lost(survey, last_release, *samples):
+    """`survey` yields what it sees of a program, in words. The samples show that it saw what it is there for."""
+    before = set(survey(last_release))
+    assert sorted(set(samples) - before) == []
+    assert sorted(before - set(survey(OURS))) == []
+
+
+def test_every_command_option_and_exit_code_without_a_daemon_is_still_there(lab, last_release):
+    pod = lab.sidecar(version=parts.NEW)
+    idle = pod.run("sleep", "infinity")
+    wrong = {"TS_DEST_IP": "not an address"}
+
+    def survey(program):
+        listed = re.findall(r"^  (\w+)  ", idle.exec(program, "--help").stdout.partition("Commands:")[2], re.MULTILINE)
+        for command in ([], *([name] for name in listed)):
+            options = re.findall(r"(?<= )--?[a-z]+\b", idle.exec(program, *command, "--help").stdout)
+            yield from (" ".join(["containerboot", *command, option]) for option in options)
+        for arguments in (["--version"], ["--no-such-option"], ["no-such-program"], ["/etc"], ["sh", "-c", "exit 7"]):
+            yield f"{' '.join(arguments)} exits {idle.exec(program, *arguments).returncode}"
+        yield f"a bad setting exits {idle.exec(program, env=wrong).returncode}"
+        yield from reports(idle, program, "stopped")
+        yield from reports(idle, program, "a bad setting", [["check"], ["doctor"]], wrong)
+
+    assert_nothing_is_lost(
+        survey,
+        last_release,
+        *("containerboot check --json", "containerboot doctor --json", "containerboot health --ready"),
+        *("containerboot status --all", "--no-such-option exits 2", "no-such-program exits 127", "/etc exits 126"),
+        *("a bad setting exits 1", "a bad setting: check exits 1", "a bad setting: doctor exits 1"),
+        *("stopped: status exits 3", "stopped: health exits 1", "stopped: check --json.commands[][] is str"),
+    )
+
+
+def test_every_field_route_and_metric_of_an_ingress_replica_is_still_there(lab, last_release):
+    ca, backend = lab.own(CertificateAuthority(lab)), lab.backend()
+    lab.control.call("dns", {"CertDomains": [WIKI]})
+    Secret(lab.namespace, WIKI).create({"tls.crt": "", "tls.key": ""})
+    listeners = {"TS_ENABLE_METRICS": "true", "TS_DEBUG_ADDR_PORT": "127.0.0.1:9001", "CONTAINERBOOT_DRAIN": "0s"}
+    pod = lab.ingress_replica(version=parts.NEW, cluster={"verbs": (*ALL_VERBS, "list")}, **listeners, **ca.env)
+    pod.env["TS_DEBUG_FIREWALL_MODE"] = "nftables"  # Its counters need no extra.
+    pod.configure(AdvertiseServices=["svc:db"])
+    pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site(backend.ipv4, WIKI, 443)}})
+    services = {"svc:db": ingress_entry((SERVICE, backend.ipv4))}
+
+    def survey(program):
+        pod.proxies.put(INGRESS, services)
+        container = pod.start(program).await_ready()
+        eventually(lambda: f'{{domain="{WIKI}"}}' in container.get("/metrics").text)
+        yield from reports(container.await_ready(), program, "ready")
+        yield from routes(container, "ready")
+        yield from metrics(container)
+        pod.proxies.put(INGRESS, services | {"svc:bad": {}})
+        eventually(lambda: "svc:bad" in container.get("/readyz").text)
+        yield from reports(container, program, "waiting", [["health"], ["health", "--ready"], ["status"]])
+        yield from routes(container, "waiting")
+        yield f"a stop signal exits {container.stop()}"
+
+    assert_nothing_is_lost(
+        survey,
+        last_release,
+        *("ready: status exits 0", "waiting: status exits 1", "waiting: health --ready exits 1"),
+        *("ready: status --json.forwards[].packets is number", "ready: status --json.certificates[].expires is number"),
+        *("waiting: status --json.waiting[].since is number", "ready: doctor --json.findings[].detail is str"),
+        *("ready: /debug/pprof/ answers 200", "ready: /healthz sends Pod-IPv6", "waiting: /readyz answers 503"),
+        *("series containerboot_repairs_total {'applier': 'firewall'}", "gauge containerboot_open_fds"),
+        "a stop signal exits 0",
+    )
+
+
+def test_the_egress_hook_the_old_health_port_and_a_killed_supervisors_code_are_still_there(lab, last_release):
+    pod = lab.egress_replica(version=parts.NEW, TS_HEALTHCHECK_ADDR_PORT="127.0.0.1:9003", TS_ENABLE_HEALTH_CHECK=None)
+    pod.proxies.put("egress-services", {})
+
+    def survey(program):
+        container = pod.start(program)
+        yield f"the old port answers {container.get('/healthz', 9003).status}"
+        yield from routes(container, "egress")
+        container.supervisor.kill()
+        yield f"a killed supervisor exits {container.wait()}"
+
+    assert_nothing_is_lost(
+        survey,
+        last_release,
+        "the old port answers 200",
+        "egress: /internal-egress-services-preshutdown answers 200",
+        "a killed supervisor exits 137",
+    )
