@@ -1,8 +1,6 @@
 """What a client or a file can and cannot take from a running entrypoint."""
 
-import asyncio
 import json
-import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -10,11 +8,8 @@ import psutil
 import pytest
 
 from containerboot.base import limits
-from containerboot.base.addresses import Endpoint
-from containerboot.base.http_client import Request, Response, fetch
-from containerboot.base.http_server import Server
 from tests.lab.traffic import raw_request
-from tests.support.configs import site
+from tests.support.configs import ingress_entry, site
 from tests.support.waiting import eventually
 
 DEBUG = {"TS_ENABLE_METRICS": "true", "TS_DEBUG_ADDR_PORT": "127.0.0.1:9001"}
@@ -121,24 +116,17 @@ def test_a_serve_file_of_escapes_takes_bounded_memory_and_probes_answer(lab):
     assert peak_mib(container.supervisor) - before < 100
 
 
-def test_of_large_answers_that_nobody_reads_only_the_newest_are_kept():
-    body = b"x" * (limits.ALL_ANSWERS_BYTES // 2 - limits.KIB)
+def test_a_file_of_700_000_bad_entries_gets_one_line_and_the_last_good_one_stays(lab):
+    pod = lab.ingress_replica()
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", "10.43.0.9"))})
+    container = pod.start().await_ready()
+    before = peak_mib(container.supervisor)
+    pod.proxies.put("ingress-config.json", "{" + ",".join(f'"{number:x}":1' for number in range(700_000)) + "}")
 
-    async def answer(request, hangup):
-        return Response(200, body)
-
-    async def received():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            await Server(answer).start(listener)
-            address, streams = listener.getsockname(), []
-            for _ in range(3):
-                reader, writer = await asyncio.open_connection(*address)
-                writer.write(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
-                await reader.readuntil(b"\r\n\r\n")
-                streams.append((reader, writer))
-            whole = [await reader.read() == body for reader, _ in streams]
-            for _, writer in streams:
-                writer.close()
-            return whole, (await fetch(Endpoint(*address), Request("GET", "/"), 20)).body == body
-
-    assert asyncio.run(received()) == ([False, True, True], True)
+    eventually(lambda: "more than the limit of 300,000 values" in container.get("/readyz").text)
+    (line,) = eventually(lambda: [line for line in container.own_lines if "300,000" in line])
+    assert "TS_INGRESS_PROXIES_CONFIG_PATH" in line
+    assert "is skipped" not in container.log
+    assert container.get("/healthz").status == 200
+    assert pod.mentions("10.43.0.9")
+    assert peak_mib(container.supervisor) - before < 100
