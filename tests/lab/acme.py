@@ -7,7 +7,11 @@ import ssl
 import threading
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.lab import parts, traffic
 from tests.lab.world import BRIDGE4, end
@@ -29,7 +33,8 @@ class _Relay(BaseHTTPRequestHandler):
         headers = [pair for pair in reply.headers.items() if pair[0] not in ("Content-Length", "Transfer-Encoding")]
         if self.path.startswith("/finalize-order/"):
             headers.append(("Location", f"https://{self.headers['Host']}/my-order/{self.path.rpartition('/')[2]}"))
-        return self.answer(reply.status, headers, reply.body)
+        is_chain = self.path.startswith("/certZ/") and reply.status == 200
+        return self.answer(reply.status, headers, ca.backdate(reply.body) if is_chain else reply.body)
 
     do_GET = do_HEAD = do_POST = relay
 
@@ -80,6 +85,21 @@ class CertificateAuthority:
             self._world.connect(BRIDGE4, port or self._port, timeout=20), server_hostname=BRIDGE4
         )
         return traffic.exchange(connection, method, path, body, headers)
+
+    def backdate(self, chain):
+        """By an hour, as Let's Encrypt does. Else tailscaled finds it not yet valid for a request that was waiting."""
+        leaf, *issuers = x509.load_pem_x509_certificates(chain)
+        key = self.ask("GET", "/intermediate-keys/0", port=self._admin_port).body
+        again = x509.CertificateBuilder(
+            leaf.issuer,
+            leaf.subject,
+            leaf.public_key(),
+            leaf.serial_number,
+            (leaf.not_valid_before_utc - timedelta(hours=1)).replace(tzinfo=None),
+            leaf.not_valid_after_utc.replace(tzinfo=None),
+            list(leaf.extensions),
+        ).sign(serialization.load_pem_private_key(key, None), hashes.SHA256())
+        return b"".join(each.public_bytes(serialization.Encoding.PEM) for each in (again, *issuers))
 
     def fetch(self, network, address, domain):
         """A page over HTTPS, trusting only this CA."""
