@@ -1,6 +1,7 @@
 """A tailnet: the control server, and plain nodes to test against."""
 
 import json
+from contextlib import contextmanager
 
 from tests.lab import parts, traffic
 from tests.lab.world import BRIDGE4, end
@@ -62,12 +63,21 @@ class Control:
         self.call("policy", policy)
 
     def edit(self, device, **changes):
-        """Name, Expired, Approved, Deleted."""
+        """Name, Expired, Approved, Deleted, CachesMap."""
         self.call("edit", {"ID": device.number, **changes})
 
     def approve_routes(self, device, routes=(), services=None):
         hosted = [address for addresses in (services or {}).values() for address in addresses]
         self.call("routes", {"ID": device.number, "Routes": [*routes, *prefixes(hosted)], "Services": services})
+
+    @contextmanager
+    def busy(self, call, status):
+        """Turn away "register", or a path of the admin API. Yields a function that says how often that has happened."""
+        self.call("busy", {"Call": call, "Status": status, "RetrySeconds": 1})
+        try:
+            yield lambda: self.call("turned-away", call)
+        finally:
+            self.call("busy", {"Call": call})
 
     def outage(self):
         return self._world.outage(self.port)

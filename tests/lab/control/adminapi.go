@@ -15,6 +15,9 @@ import (
 func (l *lab) addAdminAPI(mux *http.ServeMux) {
 	handle := func(method, path string, answer func(name string, body []byte) (int, any)) {
 		mux.HandleFunc(method+" /api/v2/"+path, func(w http.ResponseWriter, r *http.Request) {
+			if l.turnsAway(w, path) {
+				return
+			}
 			body, _ := io.ReadAll(r.Body)
 			_, password, _ := r.BasicAuth()
 			l.mu.Lock()

@@ -34,6 +34,7 @@ type lab struct {
 	certDomains []string
 	records     []tailcfg.DNSRecord
 	apiCalls    []string
+	busy        map[string]*busy
 }
 
 func main() {
@@ -57,6 +58,8 @@ func main() {
 	}
 	l.addSteering(mux)
 	l.addAdminAPI(mux)
+	l.addBusy(mux)
+	l.wrapRegistration()
 	server := &http.Server{Addr: *listen, Handler: mux, ConnState: func(conn net.Conn, state http.ConnState) {
 		if state == http.StateHijacked {
 			l.mu.Lock()

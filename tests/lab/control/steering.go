@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -60,6 +61,13 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 			Addresses: p.Addresses, AllowedIPs: slices.Concat(p.Addresses, p.Routes), Hostinfo: info.View(),
 		}
 	}
+	granted := map[key.NodePublic]tailcfg.NodeCapMap{}
+	grant := func(k key.NodePublic, name tailcfg.NodeCapability, values ...tailcfg.RawMessage) {
+		all := tailcfg.NodeCapMap{}
+		maps.Copy(all, granted[k])
+		all[name], granted[k] = values, all
+		c.SetNodeCapMap(k, all)
+	}
 
 	route(l, mux, "devices", func(struct{}) any {
 		return slices.DeleteFunc(c.AllNodes(), func(n *tailcfg.Node) bool { return n.Machine.IsZero() })
@@ -82,6 +90,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Name              string
 		Expired, Approved *bool
 		Deleted           bool
+		CachesMap         bool
 	}) any {
 		n := l.node(in.ID)
 		if in.Name != "" {
@@ -95,6 +104,9 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 			if *in.Expired {
 				n.KeyExpiry = time.Unix(1, 0)
 			}
+		}
+		if in.CachesMap {
+			grant(n.Key, tailcfg.NodeAttrCacheNetworkMaps)
 		}
 		if in.Deleted { // The test server cannot forget a node, but refuses the map to another machine.
 			n.Machine = key.MachinePublic{}
@@ -122,7 +134,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		k := l.node(in.ID).Key
 		hosted, _ := json.Marshal(in.Services)
 		if len(in.Services) > 0 {
-			c.SetNodeCapMap(k, tailcfg.NodeCapMap{tailcfg.NodeAttrServiceHost: {tailcfg.RawMessage(hosted)}})
+			grant(k, tailcfg.NodeAttrServiceHost, tailcfg.RawMessage(hosted))
 		}
 		c.SetSubnetRoutes(k, in.Routes)
 		l.publish()
