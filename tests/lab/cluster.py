@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 from tests.lab import parts, traffic
-from tests.lab.world import BRIDGE4, end
+from tests.lab.world import BRIDGE4, BRIDGE6, end
 from tests.support.waiting import eventually
 
 ADMIN_TOKEN = "lab-admin"
@@ -32,10 +32,20 @@ class Cluster:
         key, tokens = directory / "accounts.key", directory / "tokens.csv"
         world.sh(f"openssl genrsa -out {key} 2048")
         tokens.write_text(f"{ADMIN_TOKEN},admin,admin,system:masters\n")
-        self.ca = directory / "apiserver.crt"
+        self.ca = directory / "ca.crt"
+        # The certificate that it would make for itself lacks the bridge's IPv6 address.
+        world.sh(f"""
+            cd {directory}
+            issue="openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+            $issue -subj /CN=lab-ca -addext keyUsage=critical,keyCertSign -keyout ca.key -out ca.crt
+            $issue -subj /CN=apiserver -CA ca.crt -CAkey ca.key -keyout serving.key -out serving.crt \\
+                -addext basicConstraints=CA:false \\
+                -addext subjectAltName=DNS:kubernetes.default.svc,IP:{BRIDGE4},IP:{BRIDGE6}
+        """)
         options = {
             "etcd-servers": "http://127.0.0.1:2379",
-            "cert-dir": directory,
+            "tls-cert-file": directory / "serving.crt",
+            "tls-private-key-file": directory / "serving.key",
             "secure-port": 443,
             "advertise-address": BRIDGE4,
             "endpoint-reconciler-type": "none",
