@@ -35,6 +35,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("CONTAINERBOOT_LAB_CACHE") or Path.home() / ".cache/containerboot-lab")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 DEBIAN_PACKAGES = {
+    "busybox": "busybox",
     "conntrack": "conntrack",
     "ethtool": "ethtool",
     "git": "git",
@@ -102,6 +103,8 @@ def go():
 def _go_build(name, program, what, arguments, cwd=None):
     """The directory that holds `program`. A build that was cut short leaves nothing there."""
     directory = CACHE / name
+    if (directory / program).exists():  # The lock may be held for minutes, for another program of this directory.
+        return directory
     with _locked(name):
         if not (directory / program).exists():
             staging = CACHE / f"{name}.building"
