@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 
 from containerboot.base import limits
 from containerboot.base.errors import Refused
@@ -38,8 +39,17 @@ def read_file(path: str, limit_bytes: int = limits.FILE_BYTES) -> bytes | None:
 
 
 def why_absent(path: str) -> str:
+    return why_unmounted(path) or "it does not exist"
+
+
+def why_unmounted(path: str) -> str:
+    """For a file that is absent: empty unless what should hold it is gone too."""
     parent = os.path.dirname(path) or "."
-    return "it does not exist" if os.path.isdir(parent) else f"its directory {parent} does not exist. Check the mount"
+    with suppress(OSError):
+        # A mounted directory that was deleted on the host is still there, with no links.
+        if os.stat(parent).st_nlink:
+            return "it is a link to nothing. Check the mount" if os.path.islink(path) else ""
+    return f"its directory {parent} does not exist. Check the mount"
 
 
 def replace_file(path: str, content: bytes | None) -> None:
