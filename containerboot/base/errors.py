@@ -1,5 +1,7 @@
 """The kinds of failure, by what to do about them. Each message gives the cause and, if there is one, the fix."""
 
+import errno
+
 
 class Problem(Exception):
     """A failure that we expect and can explain, so it needs no traceback."""
@@ -10,7 +12,7 @@ class Transient(Problem):
 
 
 class Refused(Problem):
-    """This input will never work. Keep the last good state and await another."""
+    """This input does not work as things are. Keep the last good state, and await a change."""
 
 
 class Fatal(Problem):
@@ -24,3 +26,15 @@ def shown(value: object, limit: int = 120) -> str:
     """A user's value as it goes into a message: quoted, on one line and of bounded length."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def shortage(error: BaseException) -> str:
+    """The resource that has run out, and the fix. Empty for any other error."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number in (errno.EMFILE, errno.ENFILE):
+        return "no file descriptor is left. Raise the limit on open files (nofile)"
+    if number == errno.ENOMEM or isinstance(error, MemoryError):
+        return "no memory is left. Raise the container's memory limit"
+    if number == errno.EAGAIN or (isinstance(error, RuntimeError) and "new thread" in str(error)):
+        return "no process or thread can be started. Raise the container's limit on processes (pids)"
+    return ""

@@ -1,8 +1,14 @@
 """Short-lived helper programs, run to their end."""
 
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Transient, shortage
 
 TIMEOUT_SECONDS = 30
+
+
+class Failed(Transient):
+    def __init__(self, program: str, status: int, said: str) -> None:
+        super().__init__(f"{program} exited with status {status}: {said}")
+        self.status, self.said = status, said
 
 
 def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:
@@ -16,8 +22,8 @@ def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:
     except subprocess.TimeoutExpired:
         raise Transient(f"{argv[0]} did not finish in {TIMEOUT_SECONDS} s") from None
     except OSError as error:
-        raise Transient(f"{argv[0]} cannot be run: {error.strerror}") from None
+        raise Transient(f"{argv[0]} cannot be run: {shortage(error) or error.strerror}") from None
     if done.returncode:
         said = " ".join(done.stderr.decode(errors="replace").split())[:300]
-        raise Transient(f"{argv[0]} exited with status {done.returncode}: {said}")
+        raise Failed(argv[0], done.returncode, said)
     return (done.stdout + done.stderr if with_stderr else done.stdout).decode(errors="replace")
