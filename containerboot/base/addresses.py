@@ -8,6 +8,7 @@ from typing import NamedTuple, NewType
 Address = NewType("Address", str)
 
 FAMILIES = (4, 6)
+EXIT_ROUTES = ("0.0.0.0/0", "::/0")
 
 
 def parse_address(text: str) -> Address:

@@ -1,58 +1,28 @@
-"""The Store of facts, and the loops that retry: nothing else does."""
+"""The loops that retry: nothing else does."""
 
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from containerboot.base import log
 from containerboot.base.errors import Fatal, Refused, Transient
-from containerboot.base.troubles import Troubles
-from containerboot.run.snapshot import Hold, Snapshot
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.troubles import Source, Topic, Troubles
 
 P = TypeVar("P")
 T = TypeVar("T")
 
+BOOT = Source(Topic.BOOT)
+_STARTED = time.monotonic()
 
-class Store:
-    """The newest Snapshot. There is no queue, so a burst of changes is one wake-up."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._changed = asyncio.Event()
-        self._changed_at = {"node": time.time()}
-
-    def update(self, **facts: Any) -> None:
-        before = self.snapshot
-        changed = [name for name, new in facts.items() if (old := getattr(before, name)) is not new and old != new]
-        if not changed:
-            return
-        self.snapshot = replace(before, **facts)
-        if self.snapshot.node != before.node:
-            changed.append("node")
-        self._changed_at |= dict.fromkeys(changed, time.time())
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def changed_at(self, *facts: str) -> float:
-        """The Unix time at which any of these last changed."""
-        return max(self._changed_at.get(name, 0.0) for name in facts)
-
-    async def until(self, find: Callable[[Snapshot], T | None]) -> T:
-        """The first true result of `find`."""
-        while not (found := find(self.snapshot)):
-            await self._changed.wait()
-        return found
-
-    async def changed_since(self, seen: Snapshot, timeout_seconds: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_seconds):
-                await self.until(lambda now: now is not seen)
+def until_tick(period_seconds: float) -> float:
+    """The wait for the next multiple of a period. Checks that fall together share a wake-up, and a helper's start."""
+    return period_seconds - (time.monotonic() - _STARTED) % period_seconds
 
 
 class Backoff:
@@ -81,19 +51,17 @@ class Backoff:
         return min(delay, left)
 
 
-async def retry(
-    troubles: Troubles, source: str, what: str, attempt: Callable[[], Awaitable[T]], longest_seconds: float = 2
-) -> T:
+async def retry(troubles: Troubles, what: str, attempt: Callable[[], Awaitable[T]], longest_seconds: float = 2) -> T:
     """For a step of boot. Its caller holds the deadline."""
     backoff = Backoff(longest_seconds=longest_seconds)
     while True:
         try:
             result = await attempt()
         except Transient as error:
-            troubles.set(source, f"Cannot {what} yet: {str(error).rstrip('.')}.")
+            troubles.set(BOOT, f"Cannot {what} yet: {str(error).rstrip('.')}.")
             await asyncio.sleep(backoff.delay(str(error)))
         else:
-            troubles.set(source, "")
+            troubles.set(BOOT, "")
             return result
 
 
@@ -107,14 +75,17 @@ class Tally(Struct):
 class Applier(Generic[P]):
     """Says what one outside resource should hold, and how to write it. `converge` does the rest."""
 
-    name: str
+    topic: Topic  # Also its label in metrics.
     failure: str  # Begins the message for a Transient error.
+    inputs: Sequence[Fact[Any]]  # What `plan` reads.
+    refusal_inputs: Sequence[Fact[Any]] = ()  # What a refusal could depend on, besides the plan.
+    refusal_retry_seconds: float = 120
     patience_seconds: float | None = None
     longest_retry_seconds: float = 30
     audit_seconds: float | None = None
 
-    def plan(self, snapshot: Snapshot) -> P | Hold | None:
-        """None or Hold keeps the last plan."""
+    async def plan(self) -> P | None:
+        """None keeps the last plan."""
         raise NotImplementedError
 
     async def apply(self, wanted: P, done: P | None) -> None:
@@ -126,49 +97,47 @@ class Applier(Generic[P]):
         return True
 
 
-async def converge(applier: Applier[P], store: Store, troubles: Troubles, tally: Tally) -> NoReturn:
+async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoReturn:
     """Keep one outside resource equal to the newest plan."""
+    source = Source(applier.topic)
     backoff = Backoff(longest_seconds=applier.longest_retry_seconds, patience_seconds=applier.patience_seconds)
     wanted: P | None = None
     done: P | None = None
     tried: P | None = None
     due: float | None = None  # When to retry `tried`, or to audit `done`.
-    try:
-        while True:
-            seen = store.snapshot
-            planned = applier.plan(seen)
-            troubles.set(f"{applier.name} plan", planned.reason if isinstance(planned, Hold) else "")
-            if planned is not None and not isinstance(planned, Hold):
-                wanted = planned
-            is_due = due is not None and time.monotonic() >= due
-            if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
-                await store.changed_since(seen, None if due is None else due - time.monotonic())
-                continue
-            tried, wait_seconds = wanted, applier.audit_seconds
-            try:
-                if is_due and done is not None and not await applier.is_intact(done):
-                    tally.repairs += 1
-                    done = None
-                if wanted != done:
-                    await _timed(applier, wanted, done, tally)
-            except Transient as error:
-                reason = f"{applier.failure}: {str(error).rstrip('.')}."
-                troubles.set(applier.name, reason)
-                # Part of it may have landed, so even the old plan would need writing again.
-                done, wait_seconds = None, backoff.delay(reason)
-            except Refused as error:
-                troubles.set(applier.name, str(error))
-                done, wait_seconds = None, None
-            else:
-                troubles.set(applier.name, "")
-                backoff.reset()
-                done = wanted
-            # A stream of changes must not put the audit off for ever.
-            if is_due or due is None or done is None or wait_seconds is None:
-                due = None if wait_seconds is None else time.monotonic() + wait_seconds
-    finally:
-        troubles.forget(applier.name)
-        troubles.forget(f"{applier.name} plan")
+    since_refusal: Changes | None = None
+    while True:
+        changes = Changes(*applier.inputs, *applier.refusal_inputs)
+        if (planned := await applier.plan()) is not None:
+            wanted = planned
+        is_due = bool(since_refusal) or (due is not None and time.monotonic() >= due)
+        if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
+            await changes.wait(None if due is None else due - time.monotonic())
+            continue
+        tried, since_refusal, since_attempt = wanted, None, Changes(*applier.refusal_inputs)
+        try:
+            if is_due and done is not None and not await applier.is_intact(done):
+                tally.repairs += 1
+                done = None
+            if wanted != done:
+                await _timed(applier, wanted, done, tally)
+        except Transient as error:
+            reason = f"{applier.failure}: {str(error).rstrip('.')}."
+            troubles.set(source, reason)
+            # Part of it may have landed, so even the old plan would need writing again.
+            done, due = None, time.monotonic() + backoff.delay(reason)
+        except Refused as error:
+            troubles.set(source, str(error))
+            done, due, since_refusal = None, time.monotonic() + applier.refusal_retry_seconds, since_attempt
+        else:
+            troubles.set(source, "")
+            backoff.reset()
+            if applier.audit_seconds is None:
+                due = None
+            else:  # A stream of changes must not put the audit off for ever.
+                tick = time.monotonic() + until_tick(applier.audit_seconds)
+                due = tick if is_due or due is None or done is None else min(due, tick)
+            done = wanted
 
 
 async def _timed(applier: Applier[P], wanted: P, done: P | None, tally: Tally) -> None:
@@ -181,4 +150,4 @@ async def _timed(applier: Applier[P], wanted: P, done: P | None, tally: Tally) -
         raise
     finally:
         tally.seconds += time.monotonic() - started
-    log.debug(f"Applied {applier.name} in {(time.monotonic() - started) * 1000:.1f} ms")
+    log.debug(f"Applied {applier.topic} in {(time.monotonic() - started) * 1000:.1f} ms")

@@ -12,10 +12,20 @@ SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 TERMINATION_LOG = "/dev/termination-log"
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 NET_ADMIN, NET_RAW, MKNOD = 12, 13, 27
-TUN_FIX = (
-    f"List it under `devices:` ({TUN}:{TUN}), not under `volumes:`, and add NET_ADMIN;"
-    " or make the container privileged; or set TS_USERSPACE=true."
-)
+_RTF_REJECT, _RTF_ADDRCONF = 0x200, 0x40000
+
+
+def _in_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+def _tun_fix() -> str:
+    if _in_pod():
+        return "Set securityContext.privileged, or ask a device plugin for it; or set TS_USERSPACE=true."
+    return (
+        f"List it under `devices:` ({TUN}:{TUN}), not under `volumes:`, and add NET_ADMIN;"
+        " or make the container privileged; or set TS_USERSPACE=true."
+    )
 
 
 def find_program(name: str) -> str | None:
@@ -43,6 +53,16 @@ def why_no_ipv6() -> str:
     return next((f"IPv6 is off here ({name} is 1)" for name in switches if sysctl(name) == "1"), "")
 
 
+def ipv6_default_routes() -> list[bool]:
+    """For each, whether it came from a router advertisement, which the kernel ignores once it forwards."""
+    try:
+        with open("/proc/net/ipv6_route") as routes:
+            flags = [int(words[8], 16) for words in map(str.split, routes) if words[1] == "00"]
+    except OSError:
+        return []
+    return [bool(each & _RTF_ADDRCONF) for each in flags if not each & _RTF_REJECT]
+
+
 def check_forwarding(family: int) -> bool:
     """Whether it is on. Refuses if it is off and we cannot turn it on."""
     name = FORWARDING[family]
@@ -54,9 +74,10 @@ def check_forwarding(family: int) -> bool:
 
 
 def _forwarding_refusal(name: str) -> str:
+    compose = "" if _in_pod() else "under `sysctls:` in Compose, or "
     return (
-        f"{name} is not 1, and this container may not change it. Set it under `sysctls:` in Compose, or with a"
-        " privileged init container in Kubernetes, or make this container privileged."
+        f"{name} is not 1, and this container may not change it. Set it {compose}with a privileged init container"
+        " in Kubernetes, or make this container privileged."
     )
 
 
@@ -75,14 +96,14 @@ def check_tun() -> bool:
     """Whether the device exists. Refuses if it is unusable, or if it is missing and we cannot make it."""
     try:
         if not stat.S_ISCHR(os.stat(TUN).st_mode):
-            raise Refused(f"{TUN} is not a device. {TUN_FIX}")
+            raise Refused(f"{TUN} is not a device. {_tun_fix()}")
         os.close(os.open(TUN, os.O_RDWR))
     except FileNotFoundError:
         if not has_capability(MKNOD):
-            raise Refused(f"{TUN} is missing, and this container may not make it. {TUN_FIX}") from None
+            raise Refused(f"{TUN} is missing, and this container may not make it. {_tun_fix()}") from None
         return False
     except OSError as error:
-        fix = "Run `modprobe tun` on the host, or set TS_USERSPACE=true." if error.errno == errno.ENODEV else TUN_FIX
+        fix = "Run `modprobe tun` on the host, or set TS_USERSPACE=true." if error.errno == errno.ENODEV else _tun_fix()
         raise Refused(f"{TUN} cannot be opened: {error.strerror}. {fix}") from None
     return True
 
@@ -94,7 +115,7 @@ def ensure_tun() -> None:
         os.makedirs(os.path.dirname(TUN), 0o755, exist_ok=True)
         os.mknod(TUN, stat.S_IFCHR | 0o600, os.makedev(10, 200))
     except OSError as error:
-        raise Refused(f"{TUN} is missing and cannot be made: {error.strerror}. {TUN_FIX}") from None
+        raise Refused(f"{TUN} is missing and cannot be made: {error.strerror}. {_tun_fix()}") from None
     check_tun()
 
 
@@ -106,9 +127,10 @@ def has_capability(bit: int) -> bool:
 
 def check_net_admin() -> None:
     if not has_capability(NET_ADMIN):
+        where = "securityContext.capabilities" if _in_pod() else "`cap_add:`"
         raise Refused(
-            "TS_USERSPACE=false needs the NET_ADMIN capability, which this process lacks. Run as root and add it"
-            " (`cap_add:` in Compose, securityContext.capabilities in Kubernetes), or set TS_USERSPACE=true."
+            "TS_USERSPACE=false needs the NET_ADMIN capability, which this process lacks."
+            f" Run as root and add it under {where}, or set TS_USERSPACE=true."
         )
 
 

@@ -5,37 +5,60 @@
 
 import os
 import re
+import threading
 import time
-from collections.abc import Mapping
+from queue import SimpleQueue
 
-from containerboot.settings.environment import Environment
-from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS
-
+LEVELS = ("debug", "info", "warning", "error")
+MOST_QUEUED_LINES = 2000
 _SHORTEST_SECRET = 6  # Hiding "a" would garble every line, and show where the secret is.
+_TOKENS = r"tskey-[\w-]+|\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # Tailscale's keys, and JSON web tokens.
 
-_threshold = LOG_LEVELS.index("info")
+_threshold = LEVELS.index("info")
 _as_json = False
-_secrets: set[str] = set()
+_secrets: frozenset[str] = frozenset()
+_queue: "SimpleQueue[bytes | threading.Event]" = SimpleQueue()
+_dropped = 0
 
 
-def configure(environ: Mapping[str, str]) -> None:
+def start(level: str, form: str) -> None:
+    """Lines are written by a thread, since a write blocks for as long as nobody reads the log."""
     global _threshold, _as_json
-    env = Environment(environ)
-    _threshold = LOG_LEVELS.index(env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS) or "info")
-    _as_json = env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS) == "json"
+    _threshold, _as_json = LEVELS.index(level or "info"), form == "json"
+    threading.Thread(target=_write_queued, name="log", daemon=True).start()
+
+
+def flush(timeout_seconds: float) -> bool:
+    """Whether all was written in time."""
+    written = threading.Event()
+    _queue.put(written)
+    return written.wait(timeout_seconds)
+
+
+def _write_queued() -> None:
+    while True:
+        item = _queue.get()
+        if isinstance(item, threading.Event):
+            item.set()
+            continue
+        try:
+            os.write(2, item)  # One write, so that tailscaled's lines cannot split it.
+        except OSError:  # A closed log must not take the proxy down.
+            continue
 
 
 def hide(secret: str) -> None:
     """Keep this text out of every later line, in case another program's error repeats it."""
-    _secrets.update(part for part in (secret, secret.partition("?")[0]) if len(part) >= _SHORTEST_SECRET)
+    global _secrets  # Replaced and never changed, since other threads read it.
+    _secrets |= {part for part in (secret, secret.partition("?")[0]) if len(part) >= _SHORTEST_SECRET}
 
 
 def clean(text: str) -> str:
     """One printable line with no secret."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "<hidden>")
-    if "tskey-" in text:
-        text = re.sub(r"tskey-[\w-]+", "<hidden>", text)
+    if "tskey-" in text or "eyJ" in text:
+        text = re.sub(_TOKENS, "<hidden>", text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -68,18 +91,23 @@ def relay(text: str) -> None:
 
 
 def _write(level: str, text: str, *, always: bool = False) -> None:
-    if LOG_LEVELS.index(level) < _threshold and not always:
+    global _dropped
+    if LEVELS.index(level) < _threshold and not always:
         return
+    if _queue.qsize() >= MOST_QUEUED_LINES and level != "error":
+        _dropped += 1
+        return
+    if _dropped:
+        _queue.put(_line("warning", f"{_dropped} lines were lost, since nothing was reading this log."))
+        _dropped = 0
+    _queue.put(_line(level, text))
+
+
+def _line(level: str, text: str) -> bytes:
     if _as_json:
         import json
 
-        line = json.dumps(
-            {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "level": level, "msg": clean(text)}
-        )
-    else:
-        label = "" if level == "info" else f"{level}: "
-        line = f"boot: {time.strftime('%Y/%m/%d %H:%M:%S')} {label}{clean(text)}"
-    try:
-        os.write(2, f"{line}\n".encode())  # One write, so that tailscaled's lines cannot split it.
-    except OSError:  # A closed log must not take the proxy down.
-        return
+        fields = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "level": level, "msg": clean(text)}
+        return f"{json.dumps(fields)}\n".encode()
+    label = "" if level == "info" else f"{level}: "
+    return f"boot: {time.strftime('%Y/%m/%d %H:%M:%S')} {label}{clean(text)}\n".encode()

@@ -62,7 +62,10 @@ def listen_private(path: str) -> socket.socket:
 def accepts_connections(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        return probe.connect_ex(path) == 0
+        try:
+            return probe.connect_ex(path) == 0
+        except OSError:  # The path is too long.
+            return False
 
 
 def is_local(address: Address) -> bool:
@@ -72,3 +75,23 @@ def is_local(address: Address) -> bool:
     except OSError:
         return False
     return True
+
+
+def source_towards(address: Address) -> str:
+    """The address that the kernel would send from, or empty if it has no route. Nothing is sent."""
+    try:
+        with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return ""
+
+
+def is_reachable(endpoint: Endpoint, timeout_seconds: float) -> bool:
+    """`endpoint` has an address, and no name to look up."""
+    try:
+        with socket.socket(socket_family(endpoint.host)) as probe:
+            probe.settimeout(timeout_seconds)
+            return probe.connect_ex(endpoint) == 0
+    except OSError:
+        return False

@@ -1,20 +1,29 @@
 """Running things side by side."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
+Job = Coroutine[Any, Any, object]
 
-async def first_to_end(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Run until one job returns or raises, and cancel the rest. Unlike a TaskGroup's, the error comes unwrapped."""
-    tasks = [asyncio.create_task(job, name=getattr(job, "__qualname__", None)) for job in jobs]
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first error as it is."""
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def first_to_end(*jobs: Job) -> None:
+    """Run until one job returns or raises, and cancel the rest."""
+    async with task_group() as group:
+        _, others = await asyncio.wait([group.create_task(job) for job in jobs], return_when=asyncio.FIRST_COMPLETED)
+        for task in others:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    next(task for task in tasks if task in done).result()
 
 
 async def forever() -> NoReturn:

@@ -1,35 +1,90 @@
-"""What is wrong right now, and since when. Each trouble is logged when it begins, not each time it is seen."""
+"""What is wrong right now, and since when. Troubles are for people: none steers code."""
 
 import time
 from collections.abc import Mapping
+from enum import StrEnum, auto
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from containerboot.base import log
-from containerboot.run.report import Trouble
+
+MOST_PER_SOURCE = 500
+
+
+class Topic(StrEnum):
+    """Each gives an Event's reason, such as FirewallTrouble. Users' alerts match those, so none may be renamed."""
+
+    ADVERTISE = auto()
+    AUTH = auto()
+    BOOT = auto()
+    CERTIFICATE = auto()
+    CERTIFICATES = auto()
+    CONFIG = auto()
+    CONNTRACK = auto()
+    CONTROL = auto()
+    DAEMON = auto()
+    DNS = auto()
+    EGRESS = auto()
+    EVENTS = auto()
+    FIREWALL = auto()
+    FORWARDING = auto()
+    HTTPS = auto()
+    IDENTITY = auto()
+    INGRESS = auto()
+    NODE = auto()
+    ROUTE = auto()
+    SECRET = auto()
+    SERVE = auto()
+    SERVICES = auto()
+    SHUTDOWN = auto()
+
+
+class Source(NamedTuple):
+    """One voice on a topic."""
+
+    topic: Topic
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.topic} {self.detail}".rstrip()
+
+
+class Trouble(Struct, frozen=True):
+    source: str
+    subject: str
+    reason: str
+    since: float  # Unix time.
+    topic: Topic
 
 
 class Troubles:
-    def __init__(self) -> None:
-        self._by_source: dict[str, dict[str, Trouble]] = {}
+    """Each trouble is logged when it begins, not each time it is seen."""
 
-    def report(self, source: str, reasons: Mapping[str, str], *, quiet: bool = False) -> None:
+    def __init__(self) -> None:
+        self._by_source: dict[Source, dict[str, Trouble]] = {}
+
+    def report(self, source: Source, reasons: Mapping[str, str], *, quiet: bool = False) -> None:
         """Replace all that `source` said before. `reasons` is by subject, such as a service's name."""
-        before, now = self._by_source.get(source, {}), {}
+        if (extra := len(reasons) - MOST_PER_SOURCE) > 0:
+            reasons = dict(islice(reasons.items(), MOST_PER_SOURCE))
+            reasons["others"] = f"{extra:,} more troubles with {source} are not listed. Correct those above first."
+        before, now = self._by_source.pop(source, {}), {}
         for subject, raw in reasons.items():
             reason, known = log.clean(raw), before.get(subject)
-            now[subject] = Trouble(source, subject, reason, known.since if known else time.time())
+            now[subject] = Trouble(str(source), subject, reason, known.since if known else time.time(), source.topic)
             if not quiet and (known is None or known.reason != reason):
                 log.warning(reason)
         if not quiet:
             for subject in before.keys() - now.keys():
                 log.info(f"No longer in trouble: {subject or source}")
-        self._by_source[source] = now
+        if now:
+            self._by_source[source] = now
 
-    def set(self, source: str, reason: str) -> None:
+    def set(self, source: Source, reason: str, *, quiet: bool = False) -> None:
         """For a source with one trouble at a time. An empty reason clears it."""
-        self.report(source, {"": reason} if reason else {})
-
-    def forget(self, source: str) -> None:
-        self._by_source.pop(source, None)
+        self.report(source, {"": reason} if reason else {}, quiet=quiet)
 
     def current(self) -> list[Trouble]:
         return [trouble for troubles in self._by_source.values() for trouble in troubles.values()]

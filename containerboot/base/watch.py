@@ -1,44 +1,81 @@
-"""Changes to a file: inotify as a hint, and a poll as the backstop."""
+"""A mounted file into a Fact: inotify as a hint, and a poll as the backstop."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+import time
 from contextlib import nullcontext, suppress
+from typing import Generic, NoReturn
 
 from asyncinotify import Inotify, Mask, Watch
 
+from containerboot.base.facts import Fact
+from containerboot.base.mounted import Condition, Loaded, MountedFile, T
+from containerboot.base.troubles import Source, Troubles
+from containerboot.base.worker import Worker
+
 POLL_SECONDS = 5
+STALL_SECONDS = 10
+_MOST_QUEUED_EVENTS = 16384  # The kernel's default.
 # Not MODIFY: a file that is being written in place is read once it is closed.
 _EVENTS = Mask.CLOSE_WRITE | Mask.MOVED_TO | Mask.MOVED_FROM | Mask.CREATE | Mask.DELETE | Mask.ATTRIB
 
 
-async def hints(path: str) -> AsyncIterator[None]:
-    """Yield at once, and then whenever the file may have changed."""
-    try:
-        inotify = Inotify()
-    except OSError:  # The node's limit on inotify instances is reached.
-        inotify = None
-    watches: set[Watch] = set()
-    with inotify or nullcontext():
-        while True:
-            if inotify:
-                watches = _watch_again(inotify, path, watches)
-            yield
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await (inotify.get() if inotify else asyncio.Event().wait())
+class Watcher(Generic[T]):
+    """All that touches the file's volume runs in a thread of its own, since a volume can stall."""
 
+    def __init__(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> None:
+        self._file, self._fact, self._troubles, self._source = file, fact, troubles, source
+        self._worker = Worker(str(source))
+        self._watches: set[Watch] = set()
 
-def _watch_again(inotify: Inotify, path: str, old: set[Watch]) -> set[Watch]:
-    """Watch the nearest directory, for renames and `..data` swaps, and the file itself, for bind mounts."""
-    directory = os.path.dirname(os.path.abspath(path))
-    while not os.path.isdir(directory):
-        directory = os.path.dirname(directory)
-    watches = set()
-    for each in (directory, path):
-        with suppress(OSError):
-            watches.add(inotify.add_watch(each, _EVENTS))
-    for gone in old - watches:
-        with suppress(OSError):
-            inotify.rm_watch(gone)
-    return watches
+    async def follow(self) -> NoReturn:
+        try:
+            inotify = Inotify(sync_timeout=0)
+        except OSError:  # The node's limit on inotify instances is reached.
+            inotify = None
+        with inotify or nullcontext():
+            while True:
+                started = time.monotonic()
+                look = self._worker.run(self._look, inotify)
+                await asyncio.wait([look], timeout=STALL_SECONDS)
+                if not look.done():
+                    why = f"its volume has not answered for {STALL_SECONDS} s. Check the mount"
+                    self._publish(Loaded(Condition.BROKEN, self._fact.value.value, why))
+                self._publish(await look)
+                # A file that never stops changing gets half of a core at most.
+                await asyncio.sleep(min(time.monotonic() - started, 1))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await (inotify.get() if inotify else asyncio.Event().wait())
+
+    async def newest(self, timeout_seconds: float) -> Loaded[T]:
+        """The file as it is now, or as it was last seen if its volume is slow."""
+        with suppress(TimeoutError):
+            self._publish(await asyncio.wait_for(self._worker.run(self._file.load), timeout_seconds))
+        return self._fact.value
+
+    def _publish(self, loaded: Loaded[T]) -> None:
+        self._fact.set(loaded)
+        trouble = f"{self._file.problem(loaded.why)} What is in force stays until the file is corrected."
+        self._troubles.set(self._source, trouble if loaded.condition is Condition.BROKEN else "")
+
+    def _look(self, inotify: Inotify | None) -> Loaded[T]:
+        if inotify:
+            self._watch_again(inotify)
+            for _ in range(_MOST_QUEUED_EVENTS):  # One read answers all of them.
+                if inotify.sync_get() is None:
+                    break
+        return self._file.load()
+
+    def _watch_again(self, inotify: Inotify) -> None:
+        """Watch the nearest directory, for renames and `..data` swaps, and the file itself, for bind mounts."""
+        directory = os.path.dirname(os.path.abspath(self._file.path))
+        while not os.path.isdir(directory):
+            directory = os.path.dirname(directory)
+        old, self._watches = self._watches, set()
+        for each in (directory, self._file.path):
+            with suppress(OSError):
+                self._watches.add(inotify.add_watch(each, _EVENTS))
+        for gone in old - self._watches:
+            with suppress(OSError):
+                inotify.rm_watch(gone)

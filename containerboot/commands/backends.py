@@ -8,10 +8,11 @@ from urllib.parse import urlsplit
 from containerboot.base.addresses import Address, Endpoint
 from containerboot.base.errors import Transient, shown
 from containerboot.base.resolver import resolve
+from containerboot.base.troubles import Topic
 from containerboot.commands import network
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
+from containerboot.commands.mounted import Mounted
 from containerboot.run.report import Report
-from containerboot.run.snapshot import Snapshot
 from containerboot.serve.model import ServeConfig
 from containerboot.settings.model import Settings
 
@@ -19,9 +20,9 @@ CONNECTIONS_AT_ONCE = 32
 LOOKUP_SECONDS = 10
 
 
-def examine_backends(settings: Settings, files: Snapshot, report: Report | None) -> Iterator[Finding]:
-    if files.serve_file:
-        yield from _served(files.serve_file)
+def examine_backends(settings: Settings, files: Mounted, report: Report | None) -> Iterator[Finding]:
+    if files.serve:
+        yield from _served(files.serve)
     addresses = {settings.dest_ip} if settings.dest_ip else set()
     for service in files.ingress.good.values() if files.ingress else ():
         addresses |= {mapping.to for mapping in (service.v4, service.v6) if mapping}
@@ -75,7 +76,7 @@ def _targets(settings: Settings, report: Report | None) -> Iterator[Finding]:
     if report is None or report.node is None:
         yield Finding("backends", WARN, "Tailnet targets are not tested. Run doctor again once the node is running.")
         return
-    failures = [trouble.reason for trouble in report.waiting if trouble.source in ("firewall plan", "services")]
+    failures = [trouble.reason for trouble in report.waiting if trouble.topic in (Topic.FIREWALL, Topic.SERVICES)]
     links = network.interfaces_towards({target.address for target in report.rules.targets} if report.rules else set())
     failures += [
         f"The tailnet has no route to {address}. Check its ACLs; for a host behind a subnet router, accept routes."

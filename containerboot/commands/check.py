@@ -4,7 +4,6 @@ import os
 import shlex
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from containerboot.base import log
 from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
@@ -12,15 +11,14 @@ from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
-from containerboot.forward.plan import plan_firewall
+from containerboot.forward.plan import FirewallPlan, Known, plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
-from containerboot.run.snapshot import FirewallPlan, Snapshot
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
 from containerboot.settings.modes import describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
-from containerboot.tailscale.tailnet import Dns, Node, Peer, State, Tailnet
+from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 # Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
 OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))
@@ -63,11 +61,12 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     verdict.warnings += [*settings.warnings, *mounted.warnings]
     verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
     verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
-    verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings))]
-    verdict.serve = mounted.snapshot.serve_file and mounted.snapshot.serve_file.document
-    plan = plan_firewall(settings, set(FAMILIES), _with_stand_ins(settings, mounted.snapshot))
-    if settings.has_rules and isinstance(plan, FirewallPlan):
+    verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]
+    verdict.serve = mounted.serve and mounted.serve.document
+    plan = plan_firewall(settings, set(FAMILIES), _with_stand_ins(settings, mounted))
+    if isinstance(plan, FirewallPlan):
         verdict.problems += plan.problems.values()
+    if settings.has_rules and isinstance(plan, FirewallPlan):
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
 
 
@@ -82,12 +81,12 @@ def _login_commands(settings: Settings) -> list[list[str]]:
     return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]
 
 
-def _with_stand_ins(settings: Settings, snapshot: Snapshot) -> Snapshot:
-    names = [service.target.fqdn for service in snapshot.egress.good.values()] if snapshot.egress else []
+def _with_stand_ins(settings: Settings, mounted: Mounted) -> Known:
+    names = [service.target.fqdn for service in mounted.egress.good.values()] if mounted.egress else []
     prefixes = tuple(map(host_prefix, NAMED))
     peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
-    tailnet = Tailnet(State.Running, Node("", "", OWN), peers, Dns())
-    return replace(snapshot, tailnet=tailnet, backends=frozenset(NAMED) if settings.dest_dns_name else None)
+    backends = frozenset(NAMED) if settings.dest_dns_name else None
+    return Known(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends)
 
 
 def _print(verdict: Verdict) -> None:

@@ -15,7 +15,11 @@ from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
 from containerboot.commands.running import fetch_report
 from containerboot.forward.choice import choose_firewall
-from containerboot.forward.sysctls import forwarding_needs
+from containerboot.forward.listing import is_in_place
+from containerboot.forward.sysctls import forwarding_needs, needs_in_force
+from containerboot.kube.api import ApiServer
+from containerboot.kube.secret import StateSecret
+from containerboot.kube.start import client_helper
 from containerboot.run import preflight
 from containerboot.run.report import Report
 from containerboot.settings import load as inputs
@@ -50,19 +54,21 @@ def _examine() -> Iterator[Finding]:
         report = None
     mounted = Mounted(settings)
     problems = [*mounted.problems, *preflight.missing_programs()]
-    warnings = [each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning()]
+    warnings = [
+        each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning(settings)
+    ]
     yield from [Finding("settings", FAIL, problem) for problem in problems] or [Finding("settings", OK, "valid")]
     yield from (Finding("settings", WARN, warning) for warning in warnings)
     if not settings.userspace:
         yield _attempt("tun", lambda: f"{host.TUN} {'opens' if host.check_tun() else 'will be made at start'}")
         yield _attempt("capabilities", lambda: _capabilities(settings))
-        yield from _sysctls(settings, report)
+        yield from _sysctls(settings, mounted, report)
         yield _attempt("firewall", lambda: _firewall(settings, report))
     yield from _route()
     if settings.state_secret:
         yield from asyncio.run(_rbac(settings))
     yield _attempt("state", lambda: _state(settings))
-    yield from examine_backends(settings, mounted.snapshot, report)
+    yield from examine_backends(settings, mounted, report)
 
 
 def _attempt(test: str, attempt: Callable[[], str]) -> Finding:
@@ -79,9 +85,10 @@ def _capabilities(settings: Settings) -> str:
     return "NET_ADMIN is granted"
 
 
-def _sysctls(settings: Settings, report: Report | None) -> Iterator[Finding]:
-    set_at_start = forwarding_needs(settings)
-    in_rules = {family(rule.to) for rule in report.rules.forwards} if report and report.rules else set()
+def _sysctls(settings: Settings, mounted: Mounted, report: Report | None) -> Iterator[Finding]:
+    uplink = bool(host.ipv6_default_routes())
+    set_at_start = forwarding_needs(settings, mounted.config_routes, ipv6_uplink=uplink)
+    in_force = needs_in_force(settings, report.routes, report.rules, ipv6_uplink=uplink) if report else {}
     for_groups = {family(address) for address in settings.pod_ips} if settings.has_rules else set()
 
     def examine(needed: int) -> str:
@@ -94,7 +101,7 @@ def _sysctls(settings: Settings, report: Report | None) -> Iterator[Finding]:
             f"{name} is not 1, so nothing is forwarded. Run `sysctl -w {name}=1`, and set it for the container."
         )
 
-    for needed in sorted({*set_at_start, *for_groups} or in_rules):
+    for needed in sorted({*set_at_start, *for_groups, *in_force}):
         yield _attempt("sysctls", partial(examine, needed))
 
 
@@ -109,8 +116,15 @@ def _firewall(settings: Settings, report: Report | None) -> str:
             " backends. Run `update-alternatives --set iptables /usr/sbin/iptables-legacy`, or set"
             " TS_DEBUG_FIREWALL_MODE=nftables."
         )
-    if report and report.rules and report.rules.forwards and not firewall.backend.holds(report.rules):
-        raise Refused(f"Some of our {name} rules are missing. They are put back within 15 s: find what removes them.")
+    if (
+        report
+        and report.rules
+        and report.rules.forwards
+        and not is_in_place(firewall.backend.read(), name, report.rules)
+    ):
+        raise Refused(
+            f"Some of our {name} rules are missing or changed. They are put back within 15 s: find what removes them."
+        )
     return f"{name} works"
 
 
@@ -129,13 +143,12 @@ def _route() -> Iterator[Finding]:
 
 
 async def _rbac(settings: Settings) -> list[Finding]:
-    from containerboot.kube.secret import StateSecret
-
     try:
-        secret = StateSecret(settings)
-        await secret.choose_address()
+        server = ApiServer(settings, client_helper())
+        secret = StateSecret(server, settings.state_secret)
+        await server.choose_address()
         await secret.check_access()
-        may_create_events = await secret.allowed("create", "events")
+        may_create_events = await server.allowed("create", "events")
     except Transient as error:
         return [
             Finding("rbac", FAIL, f"Permissions are unknown: {error}. Check the Pod's network policy and its token.")
@@ -156,7 +169,7 @@ def _state(settings: Settings) -> str:
     if problems := list(preflight.path_problems(settings)):
         raise Refused(" ".join(problems))
     if settings.state_is_in_memory:
-        raise Refused(inputs.memory_state_warning())
+        raise Refused(inputs.memory_state_warning(settings))
     if settings.state_dir and not settings.kube_secret:
         mount_point, kind = host.mount_of(settings.state_dir)
         if mount_point == "/" or kind in ("tmpfs", "ramfs"):

@@ -1,70 +1,62 @@
-"""The files that the settings name, read once, for `check` and `doctor`."""
+"""The files that the settings name, loaded once for `check` and `doctor`, as the entrypoint loads them."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
-from containerboot.base import files
-from containerboot.base.errors import Fatal, Refused
-from containerboot.forward.services import parse_egress, parse_ingress
-from containerboot.run.inputs import choose_daemon_config, inline_serve_config, read_daemon_config
+from containerboot.base.errors import Fatal
+from containerboot.base.mounted import Condition, MountedFile, T
+from containerboot.forward.load import egress_file, ingress_file, pings_file
 from containerboot.run.preflight import collect
-from containerboot.run.snapshot import Snapshot
+from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
-from containerboot.serve.model import parse_serve
+from containerboot.serve.model import ServeConfig
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
-from containerboot.tailscale import process as daemon
-from containerboot.tailscale.generations import NEWEST
-
-T = TypeVar("T")
+from containerboot.tailscale.config_file import load_config_file
+from containerboot.tailscale.generations import NEWEST, Generation
+from containerboot.tailscale.process import capability_version
 
 
 class Mounted:
     def __init__(self, settings: Settings) -> None:
         self.problems: list[str] = []
         self.warnings: list[str] = []
-        (self.warnings if settings.login.once else self.problems).extend(inputs.credential_problems(settings))
-        self.config_path = ""
-        config = None
+        is_needless = settings.login.once or inputs.may_have_saved_login(settings)
+        (self.warnings if is_needless else self.problems).extend(inputs.credential_problems(settings))
+        self.config_path, self.config = "", None
         if settings.config_dir:
             with collect(self.problems):
-                self.config_path = choose_daemon_config(settings, self._capability())
-                config = read_daemon_config(self.config_path)
-        serve = None
+                file = load_config_file(settings.config_dir, self._generation())
+                self.config_path, self.config = file.path, file.loaded.value
+        self.serve: ServeConfig | None = None
         if settings.serve_config_is_inline:
             with collect(self.problems):
-                serve = inline_serve_config(settings)
-        else:
-            serve = self._read("TS_SERVE_CONFIG", settings.serve_config, parse_serve)
-        if serve:
-            self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(serve)]
-        if serve and config and config.locked:
+                self.serve = inline_serve(settings).value
+        elif settings.serve_config:
+            self.serve = self._load(serve_file(settings))
+        if self.serve:
+            self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(self.serve)]
+        if self.serve and self.config and self.config.locked:
             self.problems.append(
                 f'TS_SERVE_CONFIG cannot be applied while {self.config_path} is locked. Add "Locked": false.'
             )
-        self.snapshot = Snapshot(
-            daemon_config=config,
-            serve_file=serve,
-            ingress=self._read("TS_INGRESS_PROXIES_CONFIG_PATH", settings.ingress_path, parse_ingress),
-            egress=self._read("TS_EGRESS_PROXIES_CONFIG_PATH", settings.egress_path, parse_egress),
-        )
+        self.ingress = self._load(ingress_file(settings)) if settings.ingress_path else None
+        self.egress = self._load(egress_file(settings)) if settings.egress_dir else None
+        if self.egress and (pings := pings_file(settings)).load().condition is Condition.BROKEN:
+            self.problems.append(f"{pings.problem(pings.loaded.why)} Correct the file.")
 
-    def _capability(self) -> int:
+    @property
+    def config_routes(self) -> tuple[str, ...]:
+        return self.config.routes if self.config else ()
+
+    def _generation(self) -> Generation:
         try:
-            return daemon.capability_version()
+            return Generation(capability_version())
         except Fatal:
             self.warnings.append(f"tailscale is not here, so its capability version is taken as {NEWEST}.")
-            return NEWEST
+            return Generation(NEWEST)
 
-    def _read(self, setting: str, path: str, parse: Callable[[bytes], T]) -> T | None:
-        if not path:
-            return None
-        try:
-            raw = files.read_file(path)
-            if not raw:
-                why = files.why_absent(path) if raw is None else "it is empty"
-                self.warnings.append(f"{setting}: {path} configures nothing for now: {why}.")
-            return parse(raw or b"")
-        except Refused as error:
-            self.problems.append(f"{setting}: {path} cannot be used: {error}. Correct the file.")
-            return None
+    def _load(self, file: MountedFile[T]) -> T | None:
+        loaded = file.load()
+        if loaded.condition is Condition.BROKEN:
+            self.problems.append(f"{file.problem(loaded.why)} Correct that.")
+        elif loaded.condition is Condition.ABSENT:
+            self.warnings.append(f"{file.setting}: {file.path} configures nothing for now: {loaded.why}.")
+        return loaded.value

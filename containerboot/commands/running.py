@@ -6,8 +6,8 @@ import socket
 import msgspec
 
 from containerboot.base.errors import Transient
-from containerboot.run.report import Report, report_socket
-from containerboot.settings.model import socket_path
+from containerboot.run.report import Report
+from containerboot.settings.model import report_socket, socket_path
 
 TIMEOUT_SECONDS = 5
 

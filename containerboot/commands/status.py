@@ -12,7 +12,8 @@ from containerboot.base.errors import Transient
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
 from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts
-from containerboot.run.report import Certificate, Report
+from containerboot.run.report import Report
+from containerboot.serve.schedule import Certificate
 
 NOT_RUNNING = 3
 MOST_ROWS = 8
@@ -84,6 +85,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     print_row("Mode", report.mode)
     if report.firewall:
         print_row("Firewall", f"{report.firewall}, {report.repairs} repairs")
+    print_rows("Routes", report.routes, most=most)
     print_rows("Forwards", [_forward_line(row) for row in forwards], most=most)
     print_rows("Serving", [f"{what} -> {backend}" for what, backend in report.served], most=most)
     print_rows(

@@ -1,55 +1,99 @@
 """Rules into the kernel. A mode without rules earns its receipt without touching it."""
 
-from functools import partial
+import asyncio
 
 from containerboot.base import log
+from containerboot.base.addresses import Address
 from containerboot.base.converge import Applier
-from containerboot.forward.plan import firewall_inputs, plan_firewall
-from containerboot.forward.ruleset import Ruleset
-from containerboot.run.snapshot import FirewallPlan, Hold, Snapshot
-from containerboot.run.stores import Runtime
+from containerboot.base.facts import Fact
+from containerboot.base.mounted import Loaded
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
+from containerboot.forward.plan import FirewallPlan, Hold, Known, plan_firewall
+from containerboot.forward.ruleset import Commit, Ruleset
+from containerboot.forward.services import EgressService, IngressService, Services
+from containerboot.forward.tables import AUDIT_SECONDS, Tables
+from containerboot.settings.model import Settings
+from containerboot.tailscale.tailnet import Tailnet
 
-AUDIT_SECONDS = 12
 MOST_FORWARDS_LOGGED = 4
+HOLD, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
 
 
 class FirewallApplier(Applier[FirewallPlan]):
-    name = "firewall"
+    topic = Topic.FIREWALL
     failure = "Firewall rules cannot be written (`containerbootctl doctor` shows what is missing)"
     patience_seconds = 60  # A restart is what people notice.
     longest_retry_seconds = 5
 
-    def __init__(self, runtime: Runtime) -> None:
-        firewall = runtime.prepared.firewall if runtime.settings.has_rules else None
-        self._runtime = runtime
-        self._backend = firewall.backend if firewall else None
-        self._nat_families = firewall.nat_families if firewall else frozenset()
-        self._inputs: object = None
-        self._planned: FirewallPlan | Hold | None = None
-        self.audit_seconds = AUDIT_SECONDS if firewall else None
+    def __init__(
+        self,
+        settings: Settings,
+        tables: Tables | None,
+        troubles: Troubles,
+        *,
+        tailnet: Fact[Tailnet | None],
+        ingress: Fact[Loaded[Services[IngressService]]],
+        egress: Fact[Loaded[Services[EgressService]]],
+        backends: Fact[frozenset[Address] | None],
+        commit: Fact[Commit | None],
+        receipt: Fact[FirewallPlan | None],
+    ) -> None:
+        """`commit` is what the kernel holds, which outlives tailscaled. `receipt` is what this life has proved."""
+        self.inputs = tailnet, ingress, egress, backends
+        self.audit_seconds = AUDIT_SECONDS if tables else None
+        self._settings, self._tables, self._troubles = settings, tables, troubles
+        self._tailnet, self._ingress, self._egress, self._backends = tailnet, ingress, egress, backends
+        self._commit, self._receipt = commit, receipt
+        self._known: Known | None = None
+        self._as_printed: Chains | None = None
 
-    def plan(self, snapshot: Snapshot) -> FirewallPlan | Hold | None:
-        if (inputs := firewall_inputs(snapshot)) != self._inputs:
-            self._planned = plan_firewall(self._runtime.settings, self._nat_families, snapshot)
-        self._inputs = inputs
-        return self._planned
+    async def plan(self) -> FirewallPlan | None:
+        tailnet = self._tailnet.value
+        if tailnet is None or (node := tailnet.running_node) is None:
+            return None
+        files = self._ingress.value.value, self._egress.value.value
+        known = Known(node, tailnet.peers, tailnet.dns, *files, self._backends.value)
+        if known == self._known:  # Thousands of services are not planned again for a health message.
+            return None
+        self._known = known
+        families = self._tables.nat_families if self._tables else frozenset()
+        arguments = self._settings, families, known, self._commit.value.rules if self._commit.value else None
+        # A file of services may be large.
+        planned = await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
+        self._troubles.set(HOLD, planned.reason if isinstance(planned, Hold) else "")
+        return None if isinstance(planned, Hold) else planned
 
     async def apply(self, wanted: FirewallPlan, done: FirewallPlan | None) -> None:
-        runtime = self._runtime
-        commits = runtime.store.snapshot.firewall_commits
-        if self._backend and (done is None or wanted.rules != done.rules):
-            await runtime.kernel.run(partial(self._backend.replace, wanted.rules, afresh=done is None))
+        tables = self._tables if done is None or wanted.rules != done.rules else None
+        if tables:
+            await tables.replace(wanted.rules, afresh=done is None)
             log.info(f"Forwarding {_summary(wanted.rules)}")
-            commits += 1
-        runtime.troubles.report("services", wanted.problems)
-        # The receipt is the plan that went in: the config may have moved on meanwhile.
-        runtime.store.update(firewall=wanted, firewall_commits=commits)
+            number = self._commit.value.number + 1 if self._commit.value else 1
+            self._commit.set(Commit(number, wanted.rules, wanted.node.addresses))
+        self._troubles.report(SERVICES, wanted.problems)
+        self._receipt.set(wanted)  # The plan that went in: the config may have moved on meanwhile.
+        if tables:
+            self._as_printed = await self._read_back(tables, wanted.rules)
 
     async def is_intact(self, done: FirewallPlan) -> bool:
-        if self._backend and not await self._runtime.kernel.run(self._backend.holds, done.rules):
+        assert self._tables
+        found = await self._read_back(self._tables, done.rules)
+        if found is None or found != self._as_printed:
             log.warning("Something else changed our firewall rules. Putting them back.")
             return False
         return True
+
+    async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
+        """Our chains as the kernel prints them; None if they are plainly not these rules."""
+        chains, backend = await tables.read(), tables.backend_name
+        fix = "so that traffic never reaches its backend. Remove that rule."
+        ahead = {
+            table: f"The nftables table `{table}` has a DNAT rule for our traffic ahead of ours, {fix}"
+            for table in tables_ahead(chains, backend, rules)
+        }
+        self._troubles.report(AHEAD, ahead)
+        return our_chains(chains, backend, rules.tunnel) if is_in_place(chains, backend, rules) else None
 
 
 def _summary(rules: Ruleset) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from containerboot.base import host
 from containerboot.base.addresses import family
 from containerboot.base.errors import Refused, Transient
-from containerboot.forward.netfilter import Backend, Iptables, Nftables
+from containerboot.forward.netfilter import Backend, Iptables, Locked, Nftables
 from containerboot.settings.model import Settings
 
 
@@ -17,6 +17,7 @@ class Firewall(NamedTuple):
 
 
 def choose_firewall(settings: Settings) -> Firewall:
+    """Raises Locked while the legacy tables cannot be tried: a choice made then could differ from the last start's."""
     backend, other, why = _choose(settings.firewall_mode)
     no_ipv6 = host.why_no_ipv6()
     if not no_ipv6 and settings.has_rules and not backend.has_ipv6_nat():
@@ -41,6 +42,8 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
         asked, other = (legacy, nft) if mode == legacy.name else (nft, legacy)
         try:
             asked.probe()
+        except Locked:
+            raise
         except Transient as error:
             raise Refused(
                 f"TS_DEBUG_FIREWALL_MODE={mode} does not work here: {error}."
@@ -49,6 +52,8 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
         return asked, other, "TS_DEBUG_FIREWALL_MODE asks for it"
     try:
         legacy_in_use = legacy.probe()
+    except Locked:
+        raise
     except Transient as legacy_error:
         try:
             nft.probe()

@@ -1,11 +1,11 @@
 """Packet counters of our forwards, read independently of the program that wrote the rules."""
 
-import sys
 from collections.abc import Iterator
 
 from containerboot.base import programs
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Transient
+from containerboot.base.helper import python_argv
 from containerboot.forward.netfilter import Nftables
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import iptables_chain
@@ -29,7 +29,7 @@ def _if_complete(counts: list[int], size: int) -> Iterator[int | None]:
 
 
 def _legacy_counts(each: int, tunnel: str) -> list[int]:
-    reader = [sys.executable, "-P", "-m", "containerboot.forward.legacy_counters"]
+    reader = python_argv("containerboot.forward.legacy_counters")
     try:
         return [
             int(count) for count in programs.run([*reader, str(each), iptables_chain("PREROUTING", tunnel)]).split()

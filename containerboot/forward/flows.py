@@ -2,47 +2,50 @@
 
 from functools import cache
 
-from msgspec import Struct
+from msgspec.structs import astuple
 
 from containerboot.base import log, sockets
-from containerboot.base.addresses import Address
-from containerboot.base.converge import Applier
+from containerboot.base.converge import Applier, Tally
 from containerboot.base.errors import Transient
-from containerboot.forward import conntrack
-from containerboot.forward.ruleset import Ruleset
+from containerboot.base.facts import Fact
+from containerboot.base.troubles import Topic
+from containerboot.base.worker import HelperWorker, Worker
+from containerboot.forward.ruleset import Commit, Flow, parse_flow
 from containerboot.forward.stale_flows import stale_flows
-from containerboot.run.snapshot import Snapshot
-from containerboot.run.stores import Runtime
 
 
-class _Commit(Struct, frozen=True):
-    number: int  # A repair writes the same rules again, and flows that began in the gap met none.
-    rules: Ruleset
-    own: tuple[Address, ...]
+class FlowsApplier(Applier[Commit]):
+    topic = Topic.CONNTRACK
 
+    def __init__(
+        self, netlink: HelperWorker, commit: Fact[Commit | None], receipt: Fact[Commit | None], tally: Tally
+    ) -> None:
+        """`receipt` outlives tailscaled, so a service that was removed during its restart is not forgotten."""
+        self.inputs = (commit,)
+        self._netlink, self._commit, self._receipt, self._tally = netlink, commit, receipt, tally
+        self._worker = Worker("conntrack")  # A long table must not hold up the next rule change.
 
-class FlowsApplier(Applier[_Commit]):
-    name = "conntrack"
+    async def plan(self) -> Commit | None:
+        return self._commit.value
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    def plan(self, snapshot: Snapshot) -> _Commit | None:
-        receipt = snapshot.firewall
-        return _Commit(snapshot.firewall_commits, receipt.rules, receipt.node.addresses) if receipt else None
-
-    async def apply(self, wanted: _Commit, done: _Commit | None) -> None:
-        def move() -> int:
-            flows, old = conntrack.udp_flows(), done.rules if done else None
-            stale = list(stale_flows(flows, old, wanted.rules, wanted.own, cache(sockets.is_local)))
-            if stale:
-                conntrack.forget(stale)
-            return len(stale)
-
-        # Its own thread: a long table must not hold up the next rule change.
+    async def apply(self, wanted: Commit, done: Commit | None) -> None:
         try:
-            if moved := await self._runtime.flows.run(move):
-                log.info(f"Moved {moved} UDP flows to the current rules")
+            if (flows := await self._worker.run(_read_procfs)) is None:
+                flows = [Flow(*fields) for fields in await self._netlink.call("udp_flows")]
+            before = self._receipt.value.rules if self._receipt.value else None
+            found = stale_flows(flows, before, wanted.rules, wanted.own, cache(sockets.is_local))
+            if stale := await self._worker.run(lambda: [astuple(flow)[:4] for flow in found]):
+                await self._netlink.call("forget_flows", stale)
+                log.info(f"Moved {len(stale)} UDP flows to the current rules")
+            self._receipt.set(wanted)
         except Transient as error:  # New flows work, so this is no reason to be unready.
-            self._runtime.tallies[self.name].failures += 1
+            self._tally.failures += 1
             log.warning(f"Running UDP flows keep their old backend: {error}. Load nf_conntrack_netlink on the host.")
+
+
+def _read_procfs() -> list[Flow] | None:
+    try:
+        with open("/proc/net/nf_conntrack") as table:
+            return [flow for line in table if " udp " in line and (flow := parse_flow(line))]
+    except OSError:  # Many kernels are built without this file.
+        return None

@@ -1,48 +1,41 @@
 """The egress ProxyGroup's preStop hook: it answers once cluster traffic no longer reaches this Pod."""
 
 import asyncio
-import re
 from urllib.parse import urlsplit
 
 from containerboot.base import log
 from containerboot.base.addresses import Address, Endpoint, family, maybe_address
-from containerboot.base.errors import Refused, Transient
-from containerboot.base.files import read_file
+from containerboot.base.errors import Transient
 from containerboot.base.http_client import Request, Response, fetch
-from containerboot.base.http_server import Hangup, text_response
-from containerboot.base.tasks import first_to_end
-from containerboot.forward.services import parse_egress
-from containerboot.settings.model import Settings
+from containerboot.base.http_server import text_response
+from containerboot.base.mounted import Condition
+from containerboot.base.watch import Watcher
+from containerboot.forward.load import EGRESS_SETTING
+from containerboot.forward.services import EgressService, Services
 
+READ_SECONDS = 2
 ROUND_SECONDS = 1
 SETTLE_SECONDS = 10  # For other nodes' routing to catch up.
 PING_SECONDS = 3
 PINGS_AT_ONCE = 64
 
 
-async def preshutdown(settings: Settings, request: Request, hangup: Hangup) -> Response:
-    try:
-        raw = read_file(settings.egress_path)
-        if not raw:
-            return text_response(200, "safe to terminate")
-        services = parse_egress(raw)
-        if not (services.good or services.bad):
-            return Response(200)
-        pings = _ping_count(settings)
-    except Refused as error:
-        return text_response(500, log.clean(f"TS_EGRESS_PROXIES_CONFIG_PATH cannot be used: {error}") + "\n")
-    own = min(settings.pod_ips, key=family, default=None)
-    urls = {service.health_url for service in services.good.values() if service.health_url}
+async def preshutdown(
+    egress: Watcher[Services[EgressService]], pings: Watcher[int], pod_ips: tuple[Address, ...]
+) -> Response:
+    """It waits on the last good services, since those are what the rules forward."""
+    loaded, count = await asyncio.gather(egress.newest(READ_SECONDS), pings.newest(READ_SECONDS))
+    if loaded.condition is Condition.ABSENT:
+        return text_response(200, "safe to terminate")
+    if loaded.value and not (loaded.value.good or loaded.value.bad):
+        return Response(200)
+    if loaded.value is None or (count.value is None and count.condition is Condition.BROKEN):
+        name, why = ("hep-pings", count.why) if loaded.value else ("egress-services", loaded.why)
+        return text_response(500, log.clean(f"{EGRESS_SETTING}: {name} cannot be used: {why}") + "\n")
+    urls = {service.health_url for service in loaded.value.good.values() if service.health_url}
     log.info(f"Waiting until {len(urls)} egress services no longer send traffic to this Pod")
-    await first_to_end(_await_all_moved(urls, pings, own), hangup())
+    await _await_all_moved(urls, count.value or 0, min(pod_ips, key=family, default=None))
     return Response(200)
-
-
-def _ping_count(settings: Settings) -> int:
-    text = (read_file(f"{settings.egress_dir}/hep-pings") or b"").decode("utf-8-sig", errors="replace").strip()
-    if not re.fullmatch(r"([+-]?[0-9]{1,9})?", text):
-        raise Refused("hep-pings is not a number")
-    return max(0, int(text or 0))
 
 
 async def _await_all_moved(urls: set[str], pings: int, own: Address | None) -> None:

@@ -2,10 +2,11 @@
 
 import ipaddress
 import re
+from collections.abc import Mapping
 from functools import cached_property
 
 from containerboot.base.addresses import Address, host_prefix, maybe_address, parse_address
-from containerboot.tailscale.tailnet import Peer, Tailnet, addresses_of
+from containerboot.tailscale.tailnet import Dns, Peer, addresses_of
 
 _VIA = r"([0-9]{1,3})-([0-9]{1,3})-([0-9]{1,3})-([0-9]{1,3})-via-(0x[0-9a-f]{1,8}|0[0-7]{0,11}|[1-9][0-9]{0,9})"
 _VIA_PREFIX = 0xFD7A_115C_A1E0_0B1A << 64
@@ -16,10 +17,10 @@ def _key(name: str) -> str:
 
 
 class Directory:
-    """Lookups in one Tailnet. Each index is built at most once, so many lookups cost no more than the input."""
+    """Each index is built at most once, so many lookups cost no more than the input."""
 
-    def __init__(self, tailnet: Tailnet) -> None:
-        self._tailnet = tailnet
+    def __init__(self, peers: Mapping[int, Peer], dns: Dns | None) -> None:
+        self._by_id, self._dns = peers, dns
 
     def lookup(self, name: str) -> tuple[Address, ...]:
         """A peer, else a Tailscale Service that some peer hosts, else a 4via6 address that some peer routes."""
@@ -45,23 +46,23 @@ class Directory:
     @cached_property
     def _peers(self) -> dict[str, Peer]:
         # While a device that was made again is listed twice, the newer one wins.
-        return {peer.name.lower(): peer for _, peer in sorted(self._tailnet.peers.items())}
+        return {peer.name.lower(): peer for _, peer in sorted(self._by_id.items())}
 
     @cached_property
     def _records(self) -> dict[str, list[Address]]:
         records: dict[str, list[Address]] = {}
-        for record in (self._tailnet.dns and self._tailnet.dns.extra_records) or ():
+        for record in (self._dns and self._dns.extra_records) or ():
             if address := maybe_address(record.value):
                 records.setdefault(_key(record.name), []).append(address)
         return records
 
     @cached_property
     def _routes(self) -> set[str]:
-        return {route for peer in self._tailnet.peers.values() for route in peer.routes or ()}
+        return {route for peer in self._by_id.values() for route in peer.routes or ()}
 
     @cached_property
     def _ipv6_networks(self) -> list[ipaddress.IPv6Network]:
-        own = {address for peer in self._tailnet.peers.values() for address in peer.addresses or ()}
+        own = {address for peer in self._by_id.values() for address in peer.addresses or ()}
         networks = []
         for route in self._routes - own:
             try:

@@ -2,38 +2,64 @@
 
 from collections.abc import Iterable, Mapping, Set
 
+from msgspec import Struct
+
 from containerboot.base.addresses import Address, family, of_family
 from containerboot.base.errors import Fatal, shown
 from containerboot.forward.names import Directory
 from containerboot.forward.ruleset import Forward, Ruleset, Target
-from containerboot.forward.services import EgressService, IngressService, S, Services
-from containerboot.kube.claims import EgressClaim, egress_status, ingress_status
-from containerboot.run.snapshot import FirewallPlan, Hold, Snapshot
+from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
 from containerboot.settings.model import Settings
-from containerboot.tailscale.tailnet import Node
+from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 
-def firewall_inputs(snapshot: Snapshot) -> tuple[object, ...]:
-    """While these stay equal, so does the plan: thousands of services are not planned again for a health message."""
-    names = (snapshot.tailnet.peers, snapshot.tailnet.dns) if snapshot.tailnet else None
-    return snapshot.node, names, snapshot.ingress, snapshot.egress, snapshot.backends, snapshot.status_room_bytes
+class Known(Struct, frozen=True):
+    """All that a plan depends on. None means unknown, never empty."""
+
+    node: Node
+    peers: Mapping[int, Peer] = {}
+    dns: Dns | None = None
+    ingress: Services[IngressService] | None = None
+    egress: Services[EgressService] | None = None
+    backends: frozenset[Address] | None = None
 
 
-def plan_firewall(settings: Settings, nat_families: Set[int], snapshot: Snapshot) -> FirewallPlan | Hold | None:
+class EgressClaim(Struct, frozen=True, gc=False, rename={"addresses": "tailnetTargetIPs", "target": "tailnetTarget"}):
+    ports: tuple[Port, ...]
+    addresses: tuple[Address, ...] | None  # None while its target is not found.
+    target: TailnetTarget
+
+
+class FirewallPlan(Struct, frozen=True):
+    """Rules, and the claims that they make true, in order of name. A claim is None in a mode without that file."""
+
+    rules: Ruleset
+    node: Node
+    ingress: Mapping[str, IngressService] | None = None
+    egress: Mapping[str, EgressClaim] | None = None
+    problems: Mapping[str, str] = {}  # By service.
+
+
+class Hold(Struct, frozen=True):
+    """There can be no plan for now, for a reason that people should see."""
+
+    reason: str
+
+
+def plan_firewall(
+    settings: Settings, nat_families: Set[int], known: Known, in_force: Ruleset | None = None
+) -> FirewallPlan | Hold | None:
     """None until every source has reported: rules outlive a restart, and unknown is not empty."""
-    node, tailnet = snapshot.node, snapshot.tailnet
-    if tailnet is None or node is None:
-        return None
     unknown = (
-        (settings.ingress_path and snapshot.ingress is None)
-        or (settings.egress_dir and snapshot.egress is None)
-        or (settings.dest_dns_name and snapshot.backends is None)
-        or (settings.follows_peers and tailnet.dns is None)
+        (settings.ingress_path and known.ingress is None)
+        or (settings.egress_dir and known.egress is None)
+        or (settings.dest_dns_name and known.backends is None)
+        or (settings.follows_peers and known.dns is None)
     )
     if unknown:
         return None
-    draft = _Draft(node, nat_families, snapshot.firewall)
-    directory = Directory(tailnet)
+    draft = _Draft(known.node, nat_families, in_force)
+    directory = Directory(known.peers, known.dns)
     # Rules match in order, so those for one address come first and those for all traffic last.
     if settings.cluster_traffic_ip:
         own = draft.own_address_for("POD_IP", settings.cluster_traffic_ip)
@@ -41,20 +67,14 @@ def plan_firewall(settings: Settings, nat_families: Set[int], snapshot: Snapshot
     if settings.dest_ip:
         own = draft.own_address_for("TS_DEST_IP", settings.dest_ip)
         draft.add([Forward("TS_DEST_IP", settings.dest_ip, own)])
-    if snapshot.backends is not None and not draft.add_backends(settings.dest_dns_name, snapshot.backends):
-        return Hold(f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(snapshot.backends)}.")
+    if known.backends is not None and not draft.add_backends(settings.dest_dns_name, known.backends):
+        return Hold(f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(known.backends)}.")
     ingress = egress = None
-    room = snapshot.status_room_bytes
-    if snapshot.ingress is not None:
-        ingress, left_out = ingress_status(
-            draft.add_ingress(_forwardable(settings, snapshot.ingress)), settings.pod_ips, room
-        )
-        draft.note_unreported("ingress", left_out)
-    if snapshot.egress is not None:
+    if known.ingress is not None:
+        ingress = draft.add_ingress(_forwardable(settings, known.ingress))
+    if known.egress is not None:
         own_port = settings.local_listener and settings.local_listener.port
-        claims = draft.add_egress(_forwardable(settings, snapshot.egress), directory, own_port)
-        egress, left_out = egress_status(claims, settings.pod_ips, room - len(ingress or b""))
-        draft.note_unreported("egress", left_out)
+        egress = draft.add_egress(_forwardable(settings, known.egress), directory, own_port)
     if settings.target_ip:
         draft.own_address_for("TS_TAILNET_TARGET_IP", settings.target_ip)
         draft.add([Forward("TS_TAILNET_TARGET_IP", settings.target_ip)])
@@ -63,9 +83,9 @@ def plan_firewall(settings: Settings, nat_families: Set[int], snapshot: Snapshot
         if not found:
             return Hold(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
         if not draft.usable(found):
-            raise Fatal(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
+            return Hold(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
         draft.add([Forward(name, address) for address in draft.usable(found)])
-    return FirewallPlan(draft.ruleset(settings.tunnel), node, ingress, egress, draft.problems)
+    return FirewallPlan(draft.ruleset(settings.tunnel), known.node, ingress, egress, draft.problems)
 
 
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:
@@ -92,13 +112,13 @@ def _only_unusable(addresses: Iterable[Address]) -> str:
 class _Draft:
     """A ruleset while it is put together."""
 
-    def __init__(self, node: Node, nat_families: Set[int], in_force: FirewallPlan | None) -> None:
+    def __init__(self, node: Node, nat_families: Set[int], in_force: Ruleset | None) -> None:
         self.forwards: list[Forward] = []
         self.problems: dict[str, str] = {}
         self._nat_families = nat_families
         self._own = {each: own for each in nat_families if (own := of_family(node.addresses, each))}
         self._clamped: set[int] = set()
-        self._in_force = in_force.rules.forwards if in_force else ()
+        self._in_force = in_force.forwards if in_force else ()
 
     def own_address_for(self, setting: str, address: Address) -> Address:
         version = family(address)
@@ -140,20 +160,30 @@ class _Draft:
             fqdn = service.target.fqdn
             found = (service.address,) if service.address else directory.lookup(fqdn)
             addresses = self.usable(found)
+            if any(port.match_port == own_port and port.protocol.lower() == "tcp" for port in service.ports):
+                bad[name] = f"its matchPort {own_port} is the port of TS_LOCAL_ADDR_PORT. Change one of them"
+                continue
+            claims[name] = EgressClaim(service.ports, addresses or None, service.target)
             if not found:
                 bad[name] = f"its target {shown(fqdn)} is not found: {directory.why_not_found(fqdn)}"
             elif not addresses:
                 bad[name] = f"its target {_only_unusable(found)}"
-            elif any(port.match_port == own_port and port.protocol.lower() == "tcp" for port in service.ports):
-                bad[name] = f"its matchPort {own_port} is the port of TS_LOCAL_ADDR_PORT. Change one of them"
             else:
-                claims[name] = EgressClaim(service.ports, addresses, service.target)
                 wanted[name] = [
                     Forward(name, address, None, port.protocol.lower(), port.match_port, port.target_port)
                     for port in service.ports
                     for address in addresses
                 ]
-        return {name: claims[name] for name in self._admit("egress", wanted, bad)}
+        admitted = self._admit("egress", wanted, bad)
+        # The operator makes a Pod Ready only once it reports every service, so one typo must not hold them all back.
+        # But it sends a reported service's traffic here, and that must not meet the rule of another.
+        taken = {_traffic(rule) for name in admitted for rule in wanted[name]}
+        without_target = [
+            name
+            for name in claims.keys() - wanted.keys()
+            if taken.isdisjoint((port.protocol.lower(), port.match_port) for port in claims[name].ports)
+        ]
+        return {name: claims[name] for name in sorted(admitted + without_target)}
 
     def _admit(self, kind: str, wanted: Mapping[str, list[Forward]], bad: dict[str, str]) -> list[str]:
         """Add each service whose traffic no other one takes, and return their names in order."""
@@ -181,13 +211,6 @@ class _Draft:
             f"{kind} {name}": f"{kind} service {shown(name)} is skipped: {why}." for name, why in bad.items()
         }
         return admitted
-
-    def note_unreported(self, kind: str, names: list[str]) -> None:
-        if names:
-            self.problems[kind] = (
-                f"{len(names)} {kind} services, from {shown(names[0])} on, are forwarded but not reported to the"
-                " operator: their status does not fit in the Secret's 1 MiB. Move some to another ProxyGroup."
-            )
 
     def ruleset(self, tunnel: str) -> Ruleset:
         addresses = sorted({rule.to for rule in self.forwards if rule.destination is None})

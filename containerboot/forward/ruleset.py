@@ -39,6 +39,14 @@ class Ruleset(Struct, frozen=True):
     clamped: frozenset[int] = frozenset()  # The families whose TCP MSS is clamped, both ways.
 
 
+class Commit(Struct, frozen=True):
+    """Rules that the kernel holds."""
+
+    number: int  # A repair writes the same rules again, and flows that began in the gap met none.
+    rules: Ruleset
+    own: tuple[Address, ...]
+
+
 class Flow(Struct, frozen=True, gc=False):
     """A UDP conntrack entry."""
 

@@ -4,14 +4,16 @@ from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.settings.model import DEFAULT_TUNNEL
 
+IPTABLES, NFTABLES = "iptables", "nftables"
 # Each hook that we use, with its iptables table. mangle goes first: a forward must not exist before its guard.
 HOOKS = {"FORWARD": "mangle", "POSTROUTING": "nat", "PREROUTING": "nat"}
 _CHAINS = {"FORWARD": "CB-FORWARD", "POSTROUTING": "CB-SNAT", "PREROUTING": "CB-DNAT"}
 # One step ahead of the usual priorities, so that rules left by Tailscale's entrypoint cannot shadow ours.
+NFT_DNAT_PRIORITY = -101
 _NFT_HOOKS = {
     "FORWARD": "type filter hook forward priority -151",
     "POSTROUTING": "type nat hook postrouting priority 99",
-    "PREROUTING": "type nat hook prerouting priority -101",
+    "PREROUTING": f"type nat hook prerouting priority {NFT_DNAT_PRIORITY}",
 }
 
 

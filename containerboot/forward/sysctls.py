@@ -1,17 +1,52 @@
-"""Which families the kernel must forward."""
+"""Which families the kernel must forward, each with the setting that needs it."""
 
-from containerboot.base.addresses import family
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from containerboot.base.addresses import EXIT_ROUTES, family
 from containerboot.settings.model import Settings
 
+if TYPE_CHECKING:
+    from containerboot.forward.ruleset import Ruleset
 
-def forwarding_needs(settings: Settings) -> dict[int, str]:
-    """Each family that must be forwarded from the start, with the setting that needs it."""
-    if settings.userspace:
-        return {}
-    needs = {family(route): f"the route {route}" for route in settings.login.routes}
-    if settings.target_fqdn:
-        needs[4] = "TS_TAILNET_TARGET_FQDN"
+
+def target_needs(settings: Settings) -> dict[int, str]:
+    """Without these, a proxy to one target has no use."""
+    needs = {4: "TS_TAILNET_TARGET_FQDN"} if settings.target_fqdn else {}
     for name, address in (("TS_TAILNET_TARGET_IP", settings.target_ip), ("TS_DEST_IP", settings.dest_ip)):
         if address:
             needs[family(address)] = f"{name}={address}"
-    return needs
+    return {} if settings.userspace else needs
+
+
+def forwarding_needs(
+    settings: Settings, more_routes: Iterable[str] = (), *, ipv6_uplink: bool = False
+) -> dict[int, str]:
+    """All that is known before tailscaled starts. `more_routes` are those of a config file."""
+    exit_routes = EXIT_ROUTES if settings.login.flags.get("advertise-exit-node") == "true" else ()
+    routes = (*exit_routes, *settings.login.routes, *more_routes)
+    return {} if settings.userspace else _route_needs(routes, ipv6_uplink) | target_needs(settings)
+
+
+def needs_in_force(
+    settings: Settings, routes: Iterable[str], rules: "Ruleset | None", *, ipv6_uplink: bool
+) -> dict[int, str]:
+    """For the routes that are advertised now, and the rules that the kernel holds."""
+    # Traffic for the tailnet comes only in a family that the Pod has.
+    inbound = {4, *map(family, settings.pod_ips)}
+    needs = {
+        family(rule.to): rule
+        for rule in reversed(rules.forwards if rules else ())
+        if (rule.destination != settings.cluster_traffic_ip if rule.destination else family(rule.to) in inbound)
+    }
+    by_rules = {each: f"the forward to {rule.to}" for each, rule in needs.items()}
+    return _route_needs(routes, ipv6_uplink) | by_rules | target_needs(settings)
+
+
+def _route_needs(routes: Iterable[str], ipv6_uplink: bool) -> dict[int, str]:
+    """An exit node always advertises both families, though its network may have only one."""
+    return {
+        family(route): "the exit node" if route in EXIT_ROUTES else f"the route {route}"
+        for route in routes
+        if route != EXIT_ROUTES[1] or ipv6_uplink
+    }

@@ -1,29 +1,27 @@
 """Lasting trouble as Kubernetes Events on our Pod, once each."""
 
 import asyncio
-import hashlib
 import time
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from containerboot.base import log
+from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
-from containerboot.base.tasks import forever
-from containerboot.run.report import Trouble
-from containerboot.run.stores import Runtime
+from containerboot.base.troubles import Trouble
+from containerboot.kube.api import ApiServer
 from containerboot.settings.model import Settings
 
 LASTING_SECONDS = 30
-PASS_SECONDS = 10
+PASS_SECONDS = 12
 MOST_PER_PASS = 5
 
 
-async def publish_events(runtime: Runtime) -> NoReturn:
-    secret = runtime.secret
-    assert secret
+async def publish_events(settings: Settings, server: ApiServer, current: Callable[[], list[Trouble]]) -> None:
     published: set[tuple[str, str]] = set()
     while True:
-        await asyncio.sleep(PASS_SECONDS)
-        troubles = {(trouble.source, trouble.subject): trouble for trouble in runtime.troubles.current()}
+        await asyncio.sleep(until_tick(PASS_SECONDS))
+        troubles = {(trouble.source, trouble.subject): trouble for trouble in current()}
         published &= troubles.keys()
         due = [
             key
@@ -31,17 +29,20 @@ async def publish_events(runtime: Runtime) -> NoReturn:
             if key not in published and time.time() - each.since >= LASTING_SECONDS
         ]
         try:
-            if due and not await secret.allowed("create", "events"):
+            if due and not await server.allowed("create", "events"):
                 log.info("Trouble is not shown as Events, since this Pod's service account may not create them")
-                await forever()
+                return
             for key in due[:MOST_PER_PASS]:
-                await secret.create_event(_event(runtime.settings, secret.namespace, troubles[key]))
+                event = _event(settings, server.namespace, troubles[key])
+                await server.request("POST", server.path("events"), event, accepted=(409,))
                 published.add(key)
         except Transient as error:
             log.debug(f"An Event is not published yet: {error}")
 
 
 def _event(settings: Settings, namespace: str, trouble: Trouble) -> dict[str, Any]:
+    import hashlib  # It loads OpenSSL, which a proxy without trouble never needs.
+
     # The same trouble in the same Pod has the same name, so a restart or a retry adds no second Event.
     digest = hashlib.sha256(
         repr((settings.pod_uid, trouble.source, trouble.subject, trouble.reason)).encode()
@@ -60,7 +61,7 @@ def _event(settings: Settings, namespace: str, trouble: Trouble) -> dict[str, An
         "metadata": {"name": f"{settings.pod_name[:230]}.{digest[:16]}"},
         "involvedObject": pod,
         "type": "Warning",
-        "reason": f"{trouble.source.split()[0].capitalize()}Trouble",
+        "reason": f"{trouble.topic.name.title()}Trouble",
         "message": trouble.reason[:1024],
         "source": {"component": "containerboot"},
         "firstTimestamp": since,

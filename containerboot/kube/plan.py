@@ -3,17 +3,58 @@
 from collections.abc import Mapping
 
 import msgspec
+from msgspec import Struct
 
 from containerboot.base import limits
-from containerboot.run.snapshot import SecretPlan, Snapshot
+from containerboot.kube.claims import Services, egress_status, ingress_status
 from containerboot.settings.model import Settings
+from containerboot.tailscale.state import FLAGS_RECORD, LOGIN_KEYS, profile_key
+from containerboot.tailscale.tailnet import Node
 
 INGRESS_STATUS = "ingress-config.json"
 EGRESS_STATUS = "egress-services"
-FLAGS_RECORD = "containerboot_flags"
 REISSUE_MARKER = "reissue_authkey"
 _CLAIMS = ("device_fqdn", "device_ips", "https_endpoint", INGRESS_STATUS, EGRESS_STATUS)
-_DAEMON_STATE = ("_machinekey", "_current-profile", "_profiles")
+_USABLE_BYTES = limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES
+
+Patch = Mapping[str, bytes | None]  # None removes the key.
+
+
+class Claims(Struct, frozen=True):
+    """What is true now, and so may be said."""
+
+    device_id: str | None = None
+    in_service: Node | None = None  # It runs, its login is stored, and its rules are in.
+    ingress: Services | None = None
+    egress: Services | None = None
+    https_endpoint: str | None = None
+    flags_record: bytes | None = None
+    serve_bytes: int | None = None  # What tailscaled needs of the Secret for its serve config, if that is ours.
+
+
+class Usage(Struct, frozen=True):
+    """The bytes that the Secret held beside the status, when it was last read."""
+
+    serve_bytes: int = 0
+    other_bytes: int = 0
+
+    def room_bytes(self, wanted_serve_bytes: int | None) -> int:
+        """Sites come before the status, unless they could not fit even without it."""
+        left = _USABLE_BYTES - self.other_bytes
+        fits = wanted_serve_bytes is not None and wanted_serve_bytes <= left
+        return max(0, left - (wanted_serve_bytes or 0 if fits else self.serve_bytes))
+
+
+class SecretPlan(Struct, frozen=True):
+    claims: Claims
+    fields: Patch
+    left_out: Mapping[str, list[str]]  # The services of each kind whose status does not fit.
+
+
+def measure(stored: Mapping[str, bytes]) -> Usage:
+    sizes = {key: len(value) for key, value in stored.items() if key not in (INGRESS_STATUS, EGRESS_STATUS)}
+    serve_bytes = sum(size for key, size in sizes.items() if key.startswith("_serve"))
+    return Usage(serve_bytes, sum(sizes.values()) - serve_bytes)
 
 
 def pod_fields(settings: Settings, capability: int) -> dict[str, bytes | None]:
@@ -23,7 +64,7 @@ def pod_fields(settings: Settings, capability: int) -> dict[str, bytes | None]:
     return fields
 
 
-def plan_reset(settings: Settings, capability: int, stored: Mapping[str, bytes], auth_key: str) -> SecretPlan:
+def plan_reset(settings: Settings, capability: int, stored: Mapping[str, bytes], auth_key: str) -> Patch:
     """One patch, so that the new Pod's UID is never seen beside the old Pod's claims. `device_id` stays."""
     patch = pod_fields(settings, capability) | dict.fromkeys(_CLAIMS)
     if auth_key and stored.get(REISSUE_MARKER, auth_key.encode()) != auth_key.encode():
@@ -31,42 +72,33 @@ def plan_reset(settings: Settings, capability: int, stored: Mapping[str, bytes],
     return patch
 
 
-def plan_secret(settings: Settings, capability: int, snapshot: Snapshot) -> SecretPlan:
-    node, firewall, serve = snapshot.node, snapshot.firewall, snapshot.serve
+def plan_secret(settings: Settings, capability: int, claims: Claims, usage: Usage) -> SecretPlan:
     fields = pod_fields(settings, capability) | dict.fromkeys(_CLAIMS)
-    if node:
-        fields["device_id"] = node.id.encode()
-    if firewall:
-        fields[INGRESS_STATUS], fields[EGRESS_STATUS] = firewall.ingress_status, firewall.egress_status
+    if claims.device_id:
+        fields["device_id"] = claims.device_id.encode()
     # Operator Pods have no probes, so these two keys are the only way to say that the node is down.
-    if firewall and node and firewall.node.id == node.id:
-        fields["device_fqdn"] = firewall.node.fqdn.encode()
-        fields["device_ips"] = msgspec.json.encode(firewall.node.addresses)
-    if serve and serve.https_endpoint:
-        fields["https_endpoint"] = serve.https_endpoint.encode()
+    if node := claims.in_service:
+        fields["device_fqdn"], fields["device_ips"] = node.fqdn.encode(), msgspec.json.encode(node.addresses)
+    if claims.https_endpoint:
+        fields["https_endpoint"] = claims.https_endpoint.encode()
     if not settings.config_dir:
-        fields[FLAGS_RECORD] = snapshot.flags_record
-    return fields
+        fields[FLAGS_RECORD] = claims.flags_record
+    room_bytes = usage.room_bytes(claims.serve_bytes)
+    left_out: dict[str, list[str]] = {}
+    for kind, key, services, encode in (
+        ("ingress", INGRESS_STATUS, claims.ingress, ingress_status),
+        ("egress", EGRESS_STATUS, claims.egress, egress_status),
+    ):
+        if services is not None:
+            status, names = encode(services, settings.pod_ips, room_bytes)
+            fields[key], room_bytes = status, room_bytes - len(status)
+            left_out |= {kind: names} if names else {}
+    return SecretPlan(claims, fields, left_out)
 
 
-def plan_forget_identity(stored: Mapping[str, bytes]) -> SecretPlan:
+def plan_forget_identity(stored: Mapping[str, bytes]) -> Patch:
     """Once a new auth key is there: remove the device that the operator has deleted."""
-    keys = [REISSUE_MARKER, "device_id", "device_fqdn", "device_ips", *_DAEMON_STATE]
+    keys = [REISSUE_MARKER, "device_id", "device_fqdn", "device_ips", *LOGIN_KEYS]
     if profile := profile_key(stored):
         keys.append(profile)
     return dict.fromkeys(keys)
-
-
-def profile_key(stored: Mapping[str, bytes]) -> str:
-    return stored.get("_current-profile", b"").decode(errors="replace")
-
-
-def state_is_whole(stored: Mapping[str, bytes]) -> bool:
-    """Whether tailscaled has written all of a login or none of it. Stopping it in between loses a single-use key."""
-    has_profile = any(key.startswith("profile-") for key in stored)
-    return len({has_profile, *(key in stored for key in _DAEMON_STATE)}) == 1
-
-
-def status_room_bytes(stored: Mapping[str, bytes]) -> int:
-    others = sum(len(value) for key, value in stored.items() if key not in (INGRESS_STATUS, EGRESS_STATUS))
-    return max(0, limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES - others)

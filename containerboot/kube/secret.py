@@ -1,80 +1,62 @@
-"""The state Secret as the event loop sees it: calls leave in order, from one thread."""
+"""The state Secret: what we may do with it, reading it, and changing our keys."""
 
-from typing import Any
+import binascii
 
-from containerboot.base import log
-from containerboot.base.addresses import Endpoint
-from containerboot.base.errors import Fatal, Transient
-from containerboot.base.resolver import resolve
-from containerboot.base.worker import Worker
-from containerboot.kube.client import Kube
-from containerboot.run.snapshot import SecretPlan
-from containerboot.settings.model import Settings
+from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.kube.api import ApiServer
+from containerboot.kube.plan import Patch
 
-BY_NAME = Endpoint("kubernetes.default.svc", 443)
-DNS_SECONDS = 2
+# A patch is otherwise answered with the whole Secret, keys and all.
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 
 class StateSecret:
-    def __init__(self, settings: Settings) -> None:
-        assert settings.api_server
-        self.name = settings.state_secret
-        self.writable = False  # Known once `check_access` has passed.
-        self._by_address = settings.api_server
-        self._may_use_name = not settings.api_server_from_env
-        self._kube = Kube([BY_NAME, self._by_address] if self._may_use_name else [self._by_address])
-        self._worker = Worker("kubernetes")
+    def __init__(self, server: ApiServer, name: str) -> None:
+        self.server, self.name = server, name
+        self.is_checked = False
+        self.writable = False  # Once true it stays so: a Role that has lost `patch` may get it back.
 
-    @property
-    def namespace(self) -> str:
-        return self._kube.namespace
+    async def check_access(self) -> tuple[dict[str, bytes] | None, bool]:
+        """Its keys, or None if tailscaled has yet to create it, and whether we may patch it now.
 
-    @property
-    def daemon_environ(self) -> dict[str, str]:
-        """Sends tailscaled to the address that has just worked for us."""
-        if self._kube.server == BY_NAME:
-            return {}
-        return {
-            "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV": "true",
-            "KUBERNETES_SERVICE_HOST": self._by_address.host,
-            "KUBERNETES_SERVICE_PORT_HTTPS": str(self._by_address.port),
-        }
-
-    async def choose_address(self) -> None:
-        if not self._may_use_name:
-            return
-        try:
-            await resolve(BY_NAME.host, DNS_SECONDS)
-        except Transient as error:
-            if self._kube.server == BY_NAME:
-                log.info(f"{BY_NAME.host} does not resolve ({error}), so both programs use {self._by_address}")
-            await self._worker.run(self._kube.prefer, self._by_address)
-
-    async def check_access(self) -> dict[str, bytes] | None:
-        """The Secret's keys, or None if tailscaled has yet to create it. Fatal if it could not keep its state there."""
-        if denied := [verb for verb in ("get", "update") if not await self.allowed(verb)]:
+        Fatal if tailscaled could not keep its state there.
+        """
+        if denied := [verb for verb in ("get", "update") if not await self.server.allowed(verb, "secrets", self.name)]:
             raise Fatal(self.denial(denied))
-        self.writable = await self.allowed("patch")
+        may_patch = await self.server.allowed("patch", "secrets", self.name)
+        self.is_checked, self.writable = True, self.writable or may_patch
         stored = await self.read()
-        if stored is None and not await self.allowed("create"):
+        # A create request carries no name, so RBAC cannot grant it by name.
+        if stored is None and not await self.server.allowed("create", "secrets"):
             raise Fatal(f"{self.denial(['create'])} Or create the Secret yourself: it does not exist.")
-        return stored
+        return stored, may_patch
 
     def denial(self, verbs: list[str]) -> str:
         return (
             f"TS_KUBE_SECRET={self.name}: this Pod's service account may not {' or '.join(verbs)} that Secret in"
-            f" namespace {self.namespace}. Add {' and '.join(verbs)} on secrets to its Role."
+            f" namespace {self.server.namespace}. Add {' and '.join(verbs)} on secrets to its Role."
         )
 
-    async def allowed(self, verb: str, resource: str = "secrets") -> bool:
-        # A create request carries no name, so RBAC cannot grant it by name.
-        return await self._worker.run(self._kube.allowed, verb, resource, "" if verb == "create" else self.name)
-
     async def read(self) -> dict[str, bytes] | None:
-        return await self._worker.run(self._kube.read_secret, self.name)
+        status, secret = await self.server.request("GET", self.server.path("secrets", self.name), accepted=(404,))
+        if status == 404:
+            return None
+        return {key: binascii.a2b_base64(text or "") for key, text in (secret.get("data") or {}).items()}
 
-    async def patch(self, fields: SecretPlan) -> None:
-        await self._worker.run(self._kube.patch_secret, self.name, fields)
+    async def keys(self) -> dict[str, bytes]:
+        return await self.read() or {}
 
-    async def create_event(self, event: dict[str, Any]) -> None:
-        await self._worker.run(self._kube.create_event, event)
+    async def patch(self, fields: Patch) -> None:
+        """Change these keys alone. Refused if the Secret would be too large."""
+        data = {
+            key: None if value is None else binascii.b2a_base64(value, newline=False).decode()
+            for key, value in fields.items()
+        }
+        headers = {"Content-Type": "application/strategic-merge-patch+json", "Accept": _METADATA_ONLY}
+        # With the timeout, a patch that we have given up cannot land after a later one.
+        path = f"{self.server.path('secrets', self.name)}?fieldManager=tailscale-container&timeout=10s"
+        status, answer = await self.server.request("PATCH", path, {"data": data}, headers, accepted=(413, 422))
+        if status == 413 or (status == 422 and "Too long" in answer.get("message", "")):
+            raise Refused(f"Secret {self.name} would be larger than 1 MiB")
+        if status == 422:
+            raise Transient(f"the API server refused a change to Secret {self.name}: {answer.get('message', '')[:300]}")

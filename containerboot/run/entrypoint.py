@@ -4,42 +4,69 @@ import gc
 import os
 
 from containerboot import __version__, init
-from containerboot.base import host, log
-from containerboot.base.errors import Problem
+from containerboot.base import host, log, sockets
+from containerboot.base.errors import Problem, shortage
 from containerboot.base.imports import as_if_missing
 from containerboot.run import preflight
-from containerboot.settings import load as inputs
+from containerboot.settings.environment import Environment
+from containerboot.settings.load import load_settings
+from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, report_socket, socket_path
 from containerboot.settings.modes import describe_mode, describe_state
+
+FLUSH_SECONDS = 0.5
 
 
 def run() -> int:
     gc.disable()  # Imports make many objects and no garbage. The supervisor turns it on again.
-    log.configure(os.environ)
+    env = Environment(os.environ)
+    log.start(env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS))
     try:
-        _boot()
+        return _refuse_second_start() or _boot()
     except Problem as error:
         return _fail(*error.args)
     except Exception as error:
+        if lack := shortage(error):
+            return _fail(f"containerboot cannot go on: {lack}.")
         log.traceback(error)
         return _fail(f"containerboot has a bug: {error!r}. Please report it with the lines above.")
+    finally:
+        log.flush(FLUSH_SECONDS)
+
+
+def _refuse_second_start() -> int:
+    """It leaves even the termination message alone, since that belongs to the one that runs."""
+    path = socket_path(os.environ)
+    for name, socket in (("containerboot", report_socket(path)), ("tailscaled", path)):
+        if sockets.accepts_connections(socket):
+            log.error(
+                f"{name} is already running here, on TS_SOCKET={path}, so nothing was changed. To look at it, run"
+                " `containerbootctl status`; for a second node, set another TS_SOCKET."
+            )
+            return 1
     return 0
 
 
-def _boot() -> None:
-    settings = inputs.load_settings(os.environ)
+def _boot() -> int:
+    settings = load_settings(os.environ)
+    kubernetes = None
+    if settings.state_secret:
+        from containerboot.kube.start import client_helper
+
+        kubernetes = client_helper()
+        kubernetes.start()  # It loads on another core, while all the rest goes on.
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
     for warning in settings.warnings:
         log.warning(warning)
     prepared = preflight.prepare(settings)
     if init.stop_is_pending():
-        return
-    # With no Secret to reset first, tailscaled starts up while we import the rest of ourselves.
-    daemon = None if settings.state_secret else prepared.launch(prepared.config, {})
-    # asyncio loads OpenSSL if it can, which is 4 MiB that only `kubernetes` has a use for.
+        return 0
+    daemon = prepared.launch_early()
+    # asyncio loads OpenSSL if it can, which is 4 MiB that we have no use for.
     with as_if_missing("ssl"):
         from containerboot.run.supervisor import supervise
 
-    supervise(prepared, daemon)
+    supervise(prepared, daemon, kubernetes)
+    return 0
 
 
 def _fail(*reasons: str) -> int:

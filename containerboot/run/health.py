@@ -1,47 +1,109 @@
-"""Whether the node is healthy, and what configured work is still to be done."""
+"""The four questions that we answer: alive, healthy, ready for the kubelet, and ready in full."""
 
 from collections.abc import Iterator
 
-from containerboot.run.snapshot import Snapshot
+from containerboot.base.mounted import Condition
+from containerboot.base.troubles import Topic, Trouble
+from containerboot.run.stores import Lasting, Life, Parts
+from containerboot.run.wiring import current_claims
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import State
 
 _STATES = {
     State.NoState: "the node has not reached the control server yet",
     State.InUseOtherUser: "tailscaled is in use by another user",
-    State.NeedsLogin: "the node is logged out. Set TS_AUTHKEY, or open the login URL in the log",
     State.NeedsMachineAuth: "the device awaits approval. Approve it in the admin console",
     State.Stopped: "the node was stopped with `tailscale down`. Run `tailscale up`, or restart the container",
     State.Starting: "the node is still connecting",
 }
 
 
-def why_not_running(snapshot: Snapshot) -> str:
-    tailnet = snapshot.tailnet
+async def why_dead(parts: Parts, lasting: Lasting) -> str:
+    """Empty while /livez is 200. Restarting the container would not end a wait, or speed up our own restart."""
+    life = lasting.life
+    if life.bus.tailnet.value is None:
+        return ""
+    reason = await life.pulse.why_dead(has_secret=parts.secret is not None)
+    return reason if lasting.life is life and lasting.live_daemon else ""
+
+
+def why_not_running(settings: Settings, life: Life) -> str:
+    tailnet = life.bus.tailnet.value
     if tailnet is None:
         return "tailscaled is not up yet"
-    if tailnet.state is not State.Running:
-        return _STATES[tailnet.state]
-    return "" if tailnet.node and tailnet.node.addresses else "the node has no tailnet address"
+    if node := tailnet.running_node:
+        return "" if node.addresses else "the node has no tailnet address"
+    if tailnet.rate_limit:
+        return "the control server has put the login off, and tailscaled tries again by itself"
+    if not tailnet.is_logged_out:
+        return _STATES.get(tailnet.state, "the node has no tailnet address")
+    if settings.config_dir:
+        return "the node is logged out. Put a valid AuthKey in the config file"
+    if life.is_logged_in and tailnet.prefs.is_off_by_hand:
+        return "the node is logged out, by `tailscale logout`. Run `tailscale up`, or restart the container"
+    return "the node is logged out. Set TS_AUTHKEY, or open the login URL in the log"
 
 
-def why_unhealthy(snapshot: Snapshot) -> str:
+def why_unhealthy(settings: Settings, life: Life) -> str:
     """Empty while /healthz is 200. The Secret and the control server play no part."""
-    return why_not_running(snapshot) or ("" if snapshot.firewall else "forwarding is not set up yet")
+    return why_not_running(settings, life) or ("" if life.firewall.value else "forwarding is not set up yet")
 
 
-def pending(settings: Settings, snapshot: Snapshot, *, secret_is_behind: bool) -> Iterator[tuple[str, str]]:
-    """Each (source, reason) that keeps the node from ready, though nothing may have failed."""
-    if snapshot.stopping:
-        yield "shutdown", "the container is stopping"
-    if reason := why_not_running(snapshot):
-        yield "node", reason
+def probe_failures(settings: Settings, lasting: Lasting) -> Iterator[str]:
+    """Tailscale's meaning of ready. A trouble that every replica shares must not stop a rollout."""
+    life = lasting.life
+    if reason := why_unhealthy(settings, life):
+        yield f"netmap: {reason}"
+    if not settings.serve_config:
         return
-    if snapshot.firewall is None:
-        yield "firewall", "forwarding is not set up yet"
-    if settings.serve_config and snapshot.serve is None:
-        yield "serve", "the serve config is not applied yet"
-    if snapshot.daemon_config != snapshot.loaded_config:
-        yield "config", "tailscaled has not loaded the newest config file yet"
-    if secret_is_behind:
-        yield "secret", "the state Secret is not current yet"
+    served, missing = life.served.value, life.missing_certificates.value
+    if not (lasting.serve.value.condition is Condition.ABSENT or (served and served.was_applied)):
+        yield "serve: the serve config is not applied yet"
+    elif served and missing is None:
+        yield "certs: they are not checked yet"
+    elif missing:
+        yield f"certs: {len(missing)} missing, such as the one for {min(missing)}"
+
+
+def secret_state(parts: Parts, lasting: Lasting) -> str:
+    if parts.secret is None:
+        return ""
+    if not parts.secret.writable:
+        return "read-only" if parts.secret.is_checked else "behind"
+    return "current" if lasting.life.claimed.value == current_claims(parts, lasting) else "behind"
+
+
+def waiting(parts: Parts, lasting: Lasting) -> list[Trouble]:
+    """Why a plain /readyz is 503: known troubles, and then whatever is undone that none of them explains."""
+    troubles = lasting.all_troubles()
+    explained = {trouble.topic for trouble in troubles}
+    undone = _undone(parts, lasting)
+    return troubles + [Trouble(topic, "", why, since, topic) for topic, why, since in undone if topic not in explained]
+
+
+def _undone(parts: Parts, lasting: Lasting) -> Iterator[tuple[Topic, str, float]]:
+    settings, life = parts.settings, lasting.life
+    node, since = life.bus.node.value, life.bus.node.changed_at
+    if lasting.stopping.value:
+        yield Topic.SHUTDOWN, "the container is stopping", lasting.stopping.changed_at
+    if (reason := why_not_running(settings, life)) or node is None:
+        yield Topic.NODE, reason, since
+        return
+    if life.firewall.value is None:
+        yield Topic.FIREWALL, "forwarding is not set up yet", since
+    if settings.serve_config and not (life.served.value and life.served.value.was_applied):
+        yield Topic.SERVE, "the serve config is not applied yet", since
+    elif settings.serve_config and life.missing_certificates.value is None:
+        yield Topic.CERTIFICATES, "certificates are not checked yet", since
+    if not all(schedule.certificate.next_attempt for schedule in lasting.certificates.value.values()):
+        yield Topic.CERTIFICATE, "a certificate is not obtained yet", lasting.certificates.changed_at
+    if lasting.config.value.value != life.loaded_config.value:
+        yield (
+            Topic.CONFIG,
+            "tailscaled has not loaded the newest config file yet",
+            max(since, lasting.config.changed_at),
+        )
+    if not settings.state_is_in_memory and life.stored_id.value != node.id:
+        yield Topic.IDENTITY, "the login is not known to be stored yet", since
+    if secret_state(parts, lasting) == "behind":
+        yield Topic.SECRET, "the state Secret is not current yet", max(life.firewall.changed_at, life.served.changed_at)

@@ -2,46 +2,71 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from containerboot import init
 from containerboot.base import files, host, log, sockets
-from containerboot.base.addresses import family
+from containerboot.base.addresses import family, maybe_address
 from containerboot.base.errors import Fatal, Refused
-from containerboot.forward.sysctls import forwarding_needs
-from containerboot.run.inputs import choose_daemon_config, inline_serve_config, read_daemon_config
+from containerboot.forward.sysctls import target_needs
 from containerboot.settings import load as inputs
-from containerboot.settings.model import Settings
-from containerboot.tailscale import process as daemon
+from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv
+from containerboot.tailscale.process import Daemon, capability_version
 
+# tailscaled's launch waits for every import here, so each mode imports what only it needs.
 if TYPE_CHECKING:
+    from containerboot.base.mounted import MountedFile
     from containerboot.forward.choice import Firewall
     from containerboot.tailscale.config_model import DaemonConfig
+
+CONNECT_SECONDS = 0.1
 
 
 class Prepared(NamedTuple):
     settings: Settings
     capability: int  # 0 in modes that have no use for it.
-    config_path: str
-    config: "DaemonConfig | None"
+    config_file: "MountedFile[DaemonConfig] | None"
+    config: "DaemonConfig | None"  # As it was at the start.
     firewall: "Firewall | None"
     local_listener: socket.socket | None
     health_listener: socket.socket | None
 
-    def launch(
-        self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False
-    ) -> daemon.Daemon:
+    @property
+    def config_path(self) -> str:
+        return self.config_file.path if self.config_file else ""
+
+    def launch_early(self) -> Daemon | None:
+        """Start tailscaled now, unless the state Secret must be seen to work first.
+
+        One that cannot read its Secret keeps its state in memory, and with an auth key registers a second device.
+        """
+        server = self.settings.api_server
+        if not (server and self.settings.state_secret):
+            return self.launch(self.config, {})
+        has_no_key = self.config and not self.config.auth_key
+        if not (has_no_key and maybe_address(server.host) and sockets.is_reachable(server, CONNECT_SECONDS)):
+            return None
+        from containerboot.kube.start import environ_for
+
+        return self.launch(self.config, environ_for(server))
+
+    def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False) -> Daemon:
         """Start tailscaled. It gets a copy of `config` when the file is one that it could not read."""
         environ = {**os.environ, **environ}
         if self.firewall:
             environ["TS_DEBUG_FIREWALL_MODE"] = self.firewall.backend.name
         if self.settings.cert_share:
             environ["TS_CERT_SHARE_MODE"] = self.settings.cert_share
+        if self.settings.cluster_traffic_ip:
+            # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
+            environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
         argv = daemon_argv(self.settings, copy.path if copy else self.config_path)
-        started = daemon.Daemon(argv, environ, copy)
+        started = Daemon(argv, environ, copy)
         log.debug(f"Started {' '.join(argv)}")
         return started
 
@@ -60,19 +85,23 @@ def prepare(settings: Settings) -> Prepared:
         raise Fatal(*missing)
     problems = list(path_problems(settings))
     for problem in inputs.credential_problems(settings):
-        # With TS_AUTH_ONCE people delete the key's file after the first login.
-        (log.warning if settings.login.once else problems.append)(problem)
+        # People delete the key's file after the first login.
+        (log.warning if inputs.may_have_saved_login(settings) else problems.append)(problem)
 
     if settings.serve_config_is_inline:
+        from containerboot.serve.load import inline_serve
+
         with collect(problems):
-            inline_serve_config(settings)
-    capability, config_path, config = 0, "", None
+            inline_serve(settings)
+    capability, config_file = 0, None
     with collect(problems):
         if settings.config_dir or settings.state_secret:
-            capability = daemon.capability_version()
+            capability = capability_version()
         if settings.config_dir:
-            config_path = choose_daemon_config(settings, capability)
-            config = read_daemon_config(config_path)
+            from containerboot.tailscale.config_file import load_config_file
+            from containerboot.tailscale.generations import Generation
+
+            config_file = load_config_file(settings.config_dir, Generation(capability))
 
     listeners = {}
     for name, endpoint in (
@@ -87,12 +116,16 @@ def prepare(settings: Settings) -> Prepared:
     if not problems and not settings.userspace:
         with collect(problems):
             host.ensure_tun()
-            for needed in forwarding_needs(settings):
+            for needed in target_needs(settings):
                 host.enable_forwarding(needed)
+            for needed in set(map(family, settings.login.routes)):
+                with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
+                    host.enable_forwarding(needed)
     if problems:
         raise Fatal(*problems)
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
-    return Prepared(settings, capability, config_path, config, firewall, local, health)
+    config = config_file.loaded.value if config_file else None
+    return Prepared(settings, capability, config_file, config, firewall, local, health)
 
 
 def missing_programs() -> Iterator[str]:
@@ -110,11 +143,9 @@ def path_problems(settings: Settings) -> Iterator[str]:
 
 
 def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
-    from containerboot.forward.choice import choose_firewall
-
     with collect(problems):
         host.check_tun()
-    for needed, reason in forwarding_needs(settings).items():
+    for needed, reason in target_needs(settings).items():
         with collect(problems, f"IPv{needed} forwarding is needed for {reason}, but "):
             host.check_forwarding(needed)
     if settings.dest_ip and family(settings.dest_ip) == 6:
@@ -122,12 +153,35 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
     with collect(problems):
         host.check_net_admin()
         try:
-            firewall = choose_firewall(settings)
+            firewall = _choose_once_unlocked(settings)
         except Refused as error:
             if settings.has_rules:
                 raise
             log.warning(str(error))  # A plain node runs without one, as it does under Tailscale's entrypoint.
         else:
-            log.info(f"Firewall backend: {firewall.backend.name}, since {firewall.why}")
+            if firewall:
+                log.info(f"Firewall backend: {firewall.backend.name}, since {firewall.why}")
             return firewall
+    return None
+
+
+def _choose_once_unlocked(settings: Settings) -> "Firewall | None":
+    """None if a stop signal ends the wait."""
+    from containerboot.forward.choice import choose_firewall
+    from containerboot.forward.netfilter import Locked
+
+    patience_seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
+    started, is_first = time.monotonic(), True
+    while is_first or not init.stop_is_pending():
+        try:
+            return choose_firewall(settings)  # Each try waits a second for the lock.
+        except Locked:
+            if time.monotonic() - started > patience_seconds:
+                raise Refused(
+                    f"Another program has held the xtables lock for {patience_seconds:g} s. Stop it, or raise"
+                    " TS_BOOT_TIMEOUT."
+                ) from None
+        if is_first:
+            log.info("Waiting for another program to release the xtables lock")
+        is_first = False
     return None

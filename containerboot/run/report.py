@@ -2,22 +2,10 @@
 
 from msgspec import Struct
 
+from containerboot.base.troubles import Trouble
 from containerboot.forward.ruleset import Ruleset
+from containerboot.serve.schedule import Certificate
 from containerboot.tailscale.tailnet import Node
-
-
-class Trouble(Struct, frozen=True):
-    source: str
-    subject: str
-    reason: str
-    since: float  # Unix time.
-
-
-class Certificate(Struct, frozen=True):
-    domain: str
-    next_attempt: float = 0.0
-    failures: int = 0
-    expires: float | None = None
 
 
 class Report(Struct, frozen=True):
@@ -40,7 +28,4 @@ class Report(Struct, frozen=True):
     certificates: tuple[Certificate, ...]
     secret_name: str
     secret_state: str  # "current", "behind", "read-only", or "" without a Secret.
-
-
-def report_socket(daemon_socket: str) -> str:
-    return f"{daemon_socket}.boot"
+    routes: tuple[str, ...] = ()  # Those that the node advertises.

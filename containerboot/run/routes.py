@@ -1,7 +1,7 @@
 """The HTTP routes, and the report socket."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import msgspec
@@ -12,36 +12,39 @@ from containerboot.base.errors import Refused, Transient
 from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import Handler, Hangup, Server, text_response
 from containerboot.base.sockets import listen_private
-from containerboot.run.health import why_unhealthy
-from containerboot.run.report import report_socket
+from containerboot.base.tasks import first_to_end
+from containerboot.run import health
+from containerboot.run.report import Report
 from containerboot.run.reporting import make_report
-from containerboot.run.stores import Runtime
+from containerboot.run.stores import Lasting, Parts
+from containerboot.settings.model import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
 MOST_REASONS = 100
 
 
-async def start_listeners(runtime: Runtime) -> None:
-    prepared, settings = runtime.prepared, runtime.settings
+async def start_listeners(
+    parts: Parts, lasting: Lasting, egress_hook: Callable[[], Awaitable[Response]] | None
+) -> None:
+    prepared, settings = parts.prepared, parts.settings
+    healthz: dict[str, Handler] = {"/healthz": partial(_healthz, parts, lasting)}
     routes: dict[str, Handler] = {}
     if settings.health_check:
-        routes |= {"/healthz": partial(_healthz, runtime), "/readyz": partial(_readyz, runtime)}
+        routes |= healthz | {"/readyz": partial(_readyz, parts, lasting)}
+        routes["/livez"] = _slow(lambda _: _livez(parts, lasting))
     if settings.metrics:
-        routes["/metrics"] = _rationed(partial(_metrics, runtime))
+        routes["/metrics"] = _slow(lambda _: _metrics(parts, lasting))
         if settings.debug_listener:
-            routes["/debug/"] = _rationed(partial(_debug, settings.debug_listener))
-    if settings.egress_dir:
-        from containerboot.forward.hook import preshutdown
-
-        routes["/internal-egress-services-preshutdown"] = _rationed(partial(preshutdown, settings))
+            routes["/debug/"] = _slow(partial(_debug, settings.debug_listener), ends_on_hangup=True)
+    if egress_hook:
+        routes["/internal-egress-services-preshutdown"] = _slow(lambda _: egress_hook(), ends_on_hangup=True)
     if prepared.local_listener:
         await Server(partial(_dispatch, routes)).start(prepared.local_listener)
     if prepared.health_listener:
-        await Server(partial(_dispatch, {"/healthz": partial(_healthz, runtime)})).start(prepared.health_listener)
+        await Server(partial(_dispatch, healthz)).start(prepared.health_listener)
     try:
-        await asyncio.start_unix_server(
-            partial(_send_report, runtime), sock=listen_private(report_socket(settings.socket))
-        )
+        listener = listen_private(report_socket(settings.socket))
+        await asyncio.start_unix_server(partial(_send_report, partial(make_report, parts, lasting)), sock=listener)
     except Refused as error:
         log.warning(f"{error}, so `containerbootctl status` and `health` will not work. Change TS_SOCKET.")
 
@@ -58,55 +61,94 @@ async def _dispatch(routes: Mapping[str, Handler], request: Request, hangup: Han
     return await handler(request, hangup)
 
 
-def _rationed(handler: Handler) -> Handler:
+def _slow(answer: Callable[[Request], Awaitable[Response]], *, ends_on_hangup: bool = False) -> Handler:
     """For a route that waits on something else, and so could pile up."""
     places = asyncio.Semaphore(limits.SLOW_REQUESTS)
 
-    async def rationed(request: Request, hangup: Hangup) -> Response:
+    async def handle(request: Request, hangup: Hangup) -> Response:
         if places.locked():
             return text_response(503, f"{limits.SLOW_REQUESTS} requests for this path are already in progress\n")
+        response = text_response(400, "the client stopped sending, which counts as hanging up\n")
+
+        async def await_answer() -> None:
+            nonlocal response
+            response = await answer(request)
+
         async with places:
-            return await handler(request, hangup)
+            await (first_to_end(await_answer(), hangup()) if ends_on_hangup else await_answer())
+        return response
 
-    return rationed
+    return handle
 
 
-async def _healthz(runtime: Runtime, request: Request, hangup: Hangup) -> Response:
-    if reason := why_unhealthy(runtime.store.snapshot):
-        return text_response(503, f"{reason}\n")
-    ok = text_response(200, "ok")
-    pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in runtime.settings.pod_ips]
+def _verdict(failures: list[str]) -> Response:
+    return (
+        text_response(503, "".join(f"{log.clean(line)}\n" for line in failures))
+        if failures
+        else text_response(200, "ok")
+    )
+
+
+async def _healthz(parts: Parts, lasting: Lasting, request: Request, hangup: Hangup) -> Response:
+    if reason := health.why_unhealthy(parts.settings, lasting.life):
+        return _verdict([reason])
+    ok = _verdict([])
+    pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in parts.settings.pod_ips]
     return ok._replace(headers=[*ok.headers, *pod])
 
 
-async def _readyz(runtime: Runtime, request: Request, hangup: Hangup) -> Response:
-    waiting = make_report(runtime).waiting
+async def _livez(parts: Parts, lasting: Lasting) -> Response:
+    reason = await health.why_dead(parts, lasting)
+    return _verdict([f"tailscaled: {reason}"] if reason else [])
+
+
+async def _readyz(parts: Parts, lasting: Lasting, request: Request, hangup: Hangup) -> Response:
+    failures = list(health.probe_failures(parts.settings, lasting))
+    if _is_probe(request):
+        return _verdict(failures)
+    waiting = health.waiting(parts, lasting)
     lines = [trouble.reason for trouble in waiting[:MOST_REASONS]]
     if len(waiting) > MOST_REASONS:
         lines.append(f"and {len(waiting) - MOST_REASONS} more")
-    return text_response(503, "\n".join(lines) + "\n") if lines else text_response(200, "ok")
+    on_probe = f"The kubelet's probe fails: {'; '.join(failures)}" if failures else "The kubelet's probe passes."
+    if lines:
+        return _verdict([*lines, on_probe])
+    return text_response(200, f"ok\n{log.clean(on_probe)}\n" if failures else "ok")
 
 
-async def _metrics(runtime: Runtime, request: Request, hangup: Hangup) -> Response:
-    from containerboot.run.metrics import own_metrics
+def _is_probe(request: Request) -> bool:
+    asked = (part.partition("=")[0] for part in request.target.partition("?")[2].split("&"))
+    agents = (value for name, value in request.headers if name.lower() == b"user-agent")
+    return "probe" in asked or any(agent.startswith(b"kube-probe/") for agent in agents)
 
+
+async def _metrics(parts: Parts, lasting: Lasting) -> Response:
     try:
-        relayed = await runtime.api.metrics()
+        relayed = await parts.api.metrics()
     except Transient as error:
         return text_response(500, f"{error}\n")
     if relayed.status != 200:
         return relayed
-    return relayed._replace(body=relayed.body + own_metrics(make_report(runtime), runtime.tallies))
+    report, tallies = make_report(parts, lasting), dict(lasting.tallies)
+
+    def own_metrics() -> bytes:
+        from containerboot.run.metrics import own_metrics  # Its libraries are heavy, and most never ask.
+
+        return own_metrics(report, tallies)
+
+    return relayed._replace(body=relayed.body + await asyncio.to_thread(own_metrics))
 
 
-async def _debug(listener: Endpoint, request: Request, hangup: Hangup) -> Response:
+async def _debug(listener: Endpoint, request: Request) -> Response:
     try:
         return await fetch(listener, request, DEBUG_SECONDS)
     except Transient as error:
         return text_response(500, f"tailscaled's debug listener did not answer: {error}\n")
 
 
-async def _send_report(runtime: Runtime, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    writer.write(msgspec.json.encode(make_report(runtime)))
+async def _send_report(
+    report: Callable[[], Report], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    writer.write(msgspec.json.encode(report()))
     writer.close()  # What is buffered is still sent.
     asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)

@@ -1,66 +1,106 @@
-"""What the supervisor's parts share, across every life of the daemon."""
+"""All that is known, in two stores by lifetime, and the parts that act. Loops are given only what they use of these.
 
-import asyncio
-import signal
+A Fact that holds None is unknown, never empty.
+"""
+
+from __future__ import annotations
+
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from containerboot.base.converge import Store, Tally
-from containerboot.base.troubles import Troubles
-from containerboot.base.worker import Worker
-from containerboot.run.preflight import Prepared
-from containerboot.run.report import Certificate
-from containerboot.run.snapshot import ServePlan, Snapshot
-from containerboot.tailscale.config_model import DaemonConfig
+from containerboot.base.converge import Tally
+from containerboot.base.facts import Fact
+from containerboot.base.mounted import Condition, Loaded
+from containerboot.base.troubles import Trouble, Troubles
+from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.process import Daemon
+from containerboot.tailscale.watchdog import Pulse
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A mode never imports what it lacks.
+    from containerboot.base.addresses import Address
+    from containerboot.base.worker import HelperWorker
+    from containerboot.forward.plan import FirewallPlan
+    from containerboot.forward.ruleset import Commit
+    from containerboot.forward.services import EgressService, IngressService, Services
+    from containerboot.forward.tables import Tables
+    from containerboot.kube.plan import Claims
     from containerboot.kube.secret import StateSecret
+    from containerboot.run.preflight import Prepared
+    from containerboot.serve.model import ServeConfig
+    from containerboot.serve.plan import Served, ServePlan
+    from containerboot.serve.schedule import Schedule
+    from containerboot.tailscale.config_model import DaemonConfig
+    from containerboot.tailscale.supervised import Supervised
 
 
-class Runtime:
-    def __init__(self, prepared: Prepared) -> None:
-        self.prepared = prepared
-        self.settings = prepared.settings
-        self.started = time.time()
-        self.store = Store(Snapshot(daemon_config=prepared.config))
-        self.troubles = Troubles()
-        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+class Parts:
+    """The ways to the outside world. They are made once, and hold no facts."""
+
+    def __init__(
+        self, prepared: Prepared, secret: StateSecret | None, tables: Tables | None, netlink: HelperWorker | None
+    ) -> None:
+        self.prepared, self.settings = prepared, prepared.settings
         self.api = LocalApi(self.settings.socket)
-        self.secret: StateSecret | None = None
-        self.kernel = Worker("netfilter")
-        self.flows = Worker("conntrack")
-        self.certificates: dict[str, Certificate] = {}  # The CA limits failures, so back-off must survive a crash.
-        # The last that tailscaled took, for a life that begins while a file is one that it refuses.
-        self.accepted_config: DaemonConfig | None = None
-        self.accepted_serve: ServePlan | None = None
-        self.has_booted = False
-        self.daemon_restarts = 0
-        self.daemon: Daemon | None = None
-        self._waiter = Worker("tailscaled")
+        self.secret, self.tables, self.netlink = secret, tables, netlink
 
     @property
-    def writable_secret(self) -> "StateSecret | None":
+    def writable_secret(self) -> StateSecret | None:
         return self.secret if self.secret and self.secret.writable else None
 
+
+class Life:
+    """Made anew for each tailscaled, so there is nothing to reset."""
+
+    def __init__(self, api: LocalApi) -> None:
+        self.troubles = Troubles()
+        self.bus = Bus()
+        self.pulse = Pulse(api)
+        self.login_is_put_off = Fact(False)
+        self.is_logged_in = False  # It has been, at least once.
+        # Receipts: what is in force.
+        self.loaded_config: Fact[DaemonConfig | None] = Fact(None)
+        self.stored_id: Fact[str | None] = Fact(None)
+        self.firewall: Fact[FirewallPlan | None] = Fact(None)
+        self.served: Fact[Served | None] = Fact(None)
+        self.serve_bytes: Fact[int | None] = Fact(None)
+        self.missing_certificates: Fact[frozenset[str] | None] = Fact(None)
+        self.claimed: Fact[Claims | None] = Fact(None)
+
+
+class Lasting:
+    """What outlives tailscaled."""
+
+    def __init__(self, config: DaemonConfig | None, life: Life) -> None:
+        self.started = time.time()
+        self.troubles = Troubles()
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self.stopping = Fact(False)
+        # Inputs.
+        self.config: Fact[Loaded[DaemonConfig]] = Fact(Loaded(Condition.GOOD, config) if config else Loaded())
+        self.serve: Fact[Loaded[ServeConfig]] = Fact(Loaded())
+        self.ingress: Fact[Loaded[Services[IngressService]]] = Fact(Loaded())
+        self.egress: Fact[Loaded[Services[EgressService]]] = Fact(Loaded())
+        self.backends: Fact[frozenset[Address] | None] = Fact(None)
+        # The last that tailscaled took, for a life that begins while a file is one that it refuses.
+        self.accepted_config: Fact[DaemonConfig | None] = Fact(None)
+        self.accepted_serve: Fact[ServePlan | None] = Fact(None)
+        self.commit: Fact[Commit | None] = Fact(None)
+        self.flows_follow: Fact[Commit | None] = Fact(None)  # The rules that running UDP flows were last moved to.
+        self.certificates: Fact[Mapping[str, Schedule]] = Fact({})
+        self.flags_record: Fact[bytes | None] = Fact(None)
+        # The lives so far.
+        self.life = life
+        self.daemon: Supervised | None = None
+        self.daemon_restarts = 0
+        self.restarted_on_a_guess = Fact(False)
+        self.has_booted = False
+        self.is_off_by_hand = False
+
     @property
-    def live_daemon(self) -> Daemon | None:
-        return self.daemon if self.daemon and self.daemon.status is None else None
+    def live_daemon(self) -> Supervised | None:
+        return self.daemon if self.daemon and self.daemon.is_running else None
 
-    def adopt(self, daemon: Daemon) -> None:
-        if self.daemon:
-            self.daemon.release()
-        self.daemon = daemon
-        self._daemon_exit = self._waiter.run(daemon.wait)
-
-    async def daemon_exit(self, timeout_seconds: float | None = None) -> int | None:
-        """Its status, or None if it still runs after the timeout."""
-        await asyncio.wait([self._daemon_exit], timeout=timeout_seconds)
-        return self._daemon_exit.result() if self._daemon_exit.done() else None
-
-    async def kill_daemon(self) -> None:
-        if self.live_daemon:
-            self.live_daemon.send(signal.SIGKILL)
-            await self.daemon_exit(5)
+    def all_troubles(self) -> list[Trouble]:
+        return self.troubles.current() + self.life.troubles.current()

@@ -1,43 +1,188 @@
-"""Which appliers a mode has. Those that it lacks are never imported."""
+"""The loops of one life, each given what it uses. Those that a mode lacks are never imported."""
 
-from collections.abc import Coroutine
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from containerboot.base.converge import Applier, converge
+from containerboot.base.tasks import Job, first_to_end
 from containerboot.forward.apply import FirewallApplier
-from containerboot.run.stores import Runtime
+from containerboot.run.stores import Lasting, Parts
+from containerboot.settings.flags import daemon_flag
+from containerboot.tailscale.identity import IdentityApplier, ReadState, read_state_file
+
+if TYPE_CHECKING:
+    from containerboot.kube.plan import Claims
+
+STATE_FILE_AUDIT_SECONDS = 60
 
 
-def start_appliers(runtime: Runtime) -> list[Coroutine[Any, Any, object]]:
-    settings = runtime.settings
-    appliers: list[Applier[Any]] = [FirewallApplier(runtime)]
-    jobs: list[Coroutine[Any, Any, object]] = []
-    if settings.has_rules:
+async def until_stopping(lasting: Lasting, job: Job) -> None:
+    """For a loop that would undo the drain, or start tailscaled again."""
+    await first_to_end(job, lasting.stopping.until(bool))
+
+
+def _keep(lasting: Lasting, applier: Applier[Any]) -> Job:
+    return converge(applier, lasting.life.troubles, lasting.tallies[applier.topic])
+
+
+def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+    """None of these waits for the API server."""
+    yield from _forward_loops(parts, lasting)
+    yield from _serve_loops(parts, lasting)
+    if parts.settings.config_dir:
+        from containerboot.tailscale.config import ConfigApplier
+
+        assert lasting.daemon
+        applier = ConfigApplier(
+            parts.api,
+            parts.prepared.config_path,
+            lasting.daemon.process.config_copy,
+            lasting.config,
+            lasting.life.bus.node,
+            lasting.life.loaded_config,
+            lasting.accepted_config,
+            parts.secret.keys if parts.secret and _keeps_state_as_told(parts) else None,
+        )
+        yield until_stopping(lasting, _keep(lasting, applier))
+
+
+def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+    settings, life, tables = parts.settings, lasting.life, parts.tables
+    if not settings.userspace:
+        from containerboot.forward.forwarding import ForwardingApplier
+
+        yield _keep(lasting, ForwardingApplier(settings, life.bus.prefs, lasting.commit))
+    firewall = FirewallApplier(
+        settings,
+        tables if settings.has_rules else None,
+        life.troubles,
+        tailnet=life.bus.tailnet,
+        ingress=lasting.ingress,
+        egress=lasting.egress,
+        backends=lasting.backends,
+        commit=lasting.commit,
+        receipt=life.firewall,
+    )
+    yield _keep(lasting, firewall)
+    if settings.has_rules and parts.netlink:
         from containerboot.forward.flows import FlowsApplier
 
-        appliers.append(FlowsApplier(runtime))
-    if runtime.prepared.firewall:
-        from containerboot.forward.leftovers import remove_leftovers
+        flows = FlowsApplier(parts.netlink, lasting.commit, lasting.flows_follow, lasting.tallies[FlowsApplier.topic])
+        yield _keep(lasting, flows)
+    if tables:
+        from containerboot.forward.audit import audit_daemon
 
-        jobs.append(remove_leftovers(runtime))
-    if runtime.writable_secret:
-        from containerboot.kube.apply import SecretApplier
+        async def tidy_then_audit() -> None:
+            await life.firewall.known()  # Traffic may need an earlier run's rules until then.
+            await tables.remove_leftovers(settings.tunnel, has_rules=settings.has_rules)
+            guess = lasting.restarted_on_a_guess
+            await audit_daemon(
+                tables, life.bus.tailnet, life.stored_id, guess, life.troubles, has_rules=settings.has_rules
+            )
 
-        appliers.append(SecretApplier(runtime))
-    if settings.serve_config:
+        yield until_stopping(lasting, tidy_then_audit())
+
+
+def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+    settings, life = parts.settings, lasting.life
+    if settings.serve_config or settings.auto_advertise:
         from containerboot.serve.apply import ServeApplier
 
-        appliers.append(ServeApplier(runtime))
+        applier = ServeApplier(
+            parts.api,
+            life.bus,
+            life.troubles,
+            file=lasting.serve,
+            accepted=lasting.accepted_serve,
+            receipt=life.served,
+            stored_bytes=life.serve_bytes,
+            unlocked_by=[life.loaded_config],
+        )
+        yield _keep(lasting, applier)
     if settings.auto_advertise:
         from containerboot.serve.advertise import AdvertiseApplier
 
-        appliers.append(AdvertiseApplier(runtime))
-    if settings.config_dir:
-        from containerboot.tailscale.config import ConfigApplier
+        yield until_stopping(lasting, _keep(lasting, AdvertiseApplier(parts.api, life.served, life.loaded_config)))
+    if settings.cert_share == "rw" and settings.serve_config:
+        from containerboot.serve.certificates import CertificateKeeper
 
-        appliers.append(ConfigApplier(runtime))
-    if settings.cert_share == "rw":
-        from containerboot.serve.certificates import keep_certificates
+        keeper = CertificateKeeper(parts.api, lasting.certificates, lasting.troubles, lasting.tallies["certificates"])
+        yield keeper.keep_all(life.served, life.bus.tailnet)
+    if settings.serve_config:
+        from containerboot.serve.presence import check_certificates
 
-        jobs.append(keep_certificates(runtime))
-    return [*(converge(each, runtime.store, runtime.troubles, runtime.tallies[each.name]) for each in appliers), *jobs]
+        yield check_certificates(
+            parts.api,
+            life.bus,
+            life.troubles,
+            cert_share=settings.cert_share,
+            served=life.served,
+            schedules=lasting.certificates,
+            missing=life.missing_certificates,
+        )
+
+
+def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> Iterator[Job]:
+    """Those that read or write where state is kept. `stored` is the Secret as its reset found it."""
+    settings, life = parts.settings, lasting.life
+    if not settings.state_is_in_memory:
+        yield _keep(lasting, _identity_applier(parts, lasting))
+    if secret := parts.writable_secret:
+        from containerboot.kube.apply import SecretApplier
+
+        applier = SecretApplier(
+            settings,
+            parts.prepared.capability,
+            secret,
+            life.troubles,
+            stored=stored,
+            claims=partial(current_claims, parts, lasting),
+            claims_read=[life.bus.node, life.stored_id, life.firewall, life.served, life.serve_bytes],
+            receipt=life.claimed,
+        )
+        yield _keep(lasting, applier)
+
+
+def current_claims(parts: Parts, lasting: Lasting) -> "Claims":
+    from containerboot.kube.plan import Claims
+
+    life = lasting.life
+    node, firewall, served = life.bus.node.value, life.firewall.value, life.served.value
+    is_stored = node and (parts.settings.state_is_in_memory or life.stored_id.value == node.id)
+    return Claims(
+        device_id=node.id if node else None,
+        in_service=firewall.node if node and is_stored and firewall and firewall.node.id == node.id else None,
+        ingress=firewall.ingress if firewall else None,
+        egress=firewall.egress if firewall else None,
+        https_endpoint=served.https_endpoint if served and parts.settings.serve_config else None,
+        flags_record=lasting.flags_record.value,
+        serve_bytes=life.serve_bytes.value,
+    )
+
+
+def _keeps_state_as_told(parts: Parts) -> bool:
+    """False if TS_TAILSCALED_EXTRA_ARGS may have sent it elsewhere."""
+    flags = ("state",) if parts.secret else ("state", "statedir")
+    return all(daemon_flag(parts.settings.daemon_args, flag) is None for flag in flags)
+
+
+def _identity_applier(parts: Parts, lasting: Lasting) -> IdentityApplier:
+    settings, life = parts.settings, lasting.life
+
+    async def cannot_be_judged() -> None:
+        return None
+
+    read: ReadState = cannot_be_judged
+    place, audit_seconds = "its state", STATE_FILE_AUDIT_SECONDS
+    if _keeps_state_as_told(parts) and parts.secret:
+        from containerboot.kube.apply import AUDIT_SECONDS
+
+        read, place, audit_seconds = parts.secret.keys, f"Secret {parts.secret.name}", AUDIT_SECONDS
+    elif _keeps_state_as_told(parts) and not settings.kube_secret:
+        place = os.path.join(settings.state_dir, "tailscaled.state")
+        read = partial(read_state_file, place)
+    return IdentityApplier(
+        parts.api, life.bus.node, life.stored_id, read, place, audit_seconds, has_config_file=bool(settings.config_dir)
+    )

@@ -1,36 +1,37 @@
-"""Advertising the Services that the serve config names."""
+"""Advertising the Services of the serve config that is in force."""
+
+from typing import Any
 
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused
-from containerboot.run.snapshot import Snapshot
-from containerboot.run.stores import Runtime
-from containerboot.serve.plan import plan_advertised
+from containerboot.base.facts import Fact
+from containerboot.base.troubles import Topic
+from containerboot.serve.plan import Served
+from containerboot.tailscale.localapi import LocalApi
 
-# With no TS_SERVE_CONFIG, the config in force is the one that a person stored with the CLI.
-AS_STORED = "as stored"
+Plan = tuple[frozenset[str], frozenset[str]]  # Those that are served, and those that no longer are.
 
 
-class AdvertiseApplier(Applier[frozenset[str] | str]):
-    name = "advertise"
+class AdvertiseApplier(Applier[Plan]):
+    topic = Topic.ADVERTISE
     failure = "Services are not advertised yet"
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, api: LocalApi, served: Fact[Served | None], loaded_config: Fact[Any]) -> None:
+        self.inputs, self.refusal_inputs = (served,), (loaded_config,)
+        self._api, self._served = api, served
 
-    def plan(self, snapshot: Snapshot) -> frozenset[str] | str | None:
-        if snapshot.node is None:
-            return None
-        # A broken file leaves the stored config in force too, and shutdown withdrew its Services.
-        if snapshot.serve is None and snapshot.serve_file is None and not snapshot.serve_file_is_blank:
-            return AS_STORED
-        return plan_advertised(snapshot)
+    async def plan(self) -> Plan | None:
+        served = self._served.value
+        return (frozenset(served.config.services), served.dropped) if served else None
 
-    async def apply(self, wanted: frozenset[str] | str, done: frozenset[str] | str | None) -> None:
-        api = self._runtime.api
-        services = frozenset((await api.serve_config()).services) if isinstance(wanted, str) else wanted
-        if services and services != (await api.prefs()).advertised:
+    async def apply(self, wanted: Plan, done: Plan | None) -> None:
+        services, dropped = wanted
+        if not (services or dropped):  # Then the pref is not ours to touch.
+            return
+        advertised = (await self._api.prefs()).advertised
+        if advertised != (after := services or advertised - dropped):
             try:
-                await api.set_pref("AdvertiseServices", sorted(services))
+                await self._api.set_prefs(AdvertiseServices=sorted(after))
             except Refused as error:
                 raise Refused(
                     f"Services cannot be advertised: {error}. Correct their names, or set"

@@ -2,51 +2,98 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import NoReturn
 
-from msgspec.structs import replace
-
 from containerboot.base import log
-from containerboot.base.errors import Transient, shown
-from containerboot.base.tasks import first_to_end
-from containerboot.run.report import Certificate
-from containerboot.run.stores import Runtime
-from containerboot.serve.plan import certificate_delay_seconds, certificate_domains
-from containerboot.serve.x509 import expiry
-from containerboot.tailscale.localapi import CertificateRefused
+from containerboot.base.converge import Tally
+from containerboot.base.errors import Problem, shown
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.tasks import task_group
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.serve.plan import Served, certificate_domains
+from containerboot.serve.schedule import Certificate, Schedule
+from containerboot.serve.x509 import validity
+from containerboot.tailscale.localapi import CertificateRefused, LocalApi
+from containerboot.tailscale.tailnet import Tailnet
 
-UNCOUNTED_RETRY_SECONDS = 60
+UNLISTED = Source(Topic.CERTIFICATES)
+LOOKUP_SECONDS = 2  # An answer that takes longer means that tailscaled is ordering one.
 
 
-async def keep_certificates(runtime: Runtime) -> NoReturn:
-    await runtime.store.until(lambda snapshot: snapshot.serve)
-    running: dict[str, asyncio.Task[None]] = {}
-    try:
+class CertificateKeeper:
+    def __init__(self, api: LocalApi, schedules: Fact[Mapping[str, Schedule]], troubles: Troubles, tally: Tally):
+        """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled."""
+        self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
+
+    async def keep_all(self, served: Fact[Served | None], tailnet: Fact[Tailnet | None]) -> NoReturn:
+        running: dict[str, asyncio.Task[None]] = {}
+        seen: object = None
+        async with task_group() as tasks:
+            while True:
+                changes, dns = Changes(served, tailnet), tailnet.value.dns if tailnet.value else None
+                if served.value and dns and seen != (served.value, dns):
+                    seen, domains = (served.value, dns), certificate_domains(served.value.config).keys()
+                    listed = domains & set(dns.cert_domains or ())
+                    for domain in running.keys() - listed:
+                        running.pop(domain).cancel()
+                    known = self._schedules.value
+                    for domain in known.keys() - listed:
+                        self._troubles.set(Source(Topic.CERTIFICATE, domain), "")
+                    kept = listed | (known.keys() & domains)
+                    self._schedules.set({each: known.get(each) or Schedule(Certificate(each)) for each in kept})
+                    running |= {domain: tasks.create_task(self._keep(domain)) for domain in listed - running.keys()}
+                    self._troubles.report(UNLISTED, {each: _not_listed(each) for each in sorted(domains - listed)})
+                await changes.wait()
+        raise AssertionError
+
+    async def _keep(self, domain: str) -> None:
+        source = Source(Topic.CERTIFICATE, domain)
         while True:
-            seen = runtime.store.snapshot
-            domains = certificate_domains(seen)
-            for domain in [domain for domain in running if not domains.get(domain)]:
-                running.pop(domain).cancel()
-            for domain in runtime.certificates.keys() - domains.keys():
-                del runtime.certificates[domain]
-                runtime.troubles.forget(_source(domain))
-            for domain in [domain for domain, allowed in domains.items() if allowed and domain not in running]:
-                runtime.certificates.setdefault(domain, Certificate(domain))
-                running[domain] = asyncio.create_task(_keep(runtime, domain), name=_source(domain))
-            unlisted = [domain for domain, allowed in domains.items() if not allowed]
-            runtime.troubles.report("certificates", {domain: _not_listed(domain) for domain in unlisted})
-            await first_to_end(runtime.store.changed_since(seen), *map(_raise_if_ended, running.values()))
-    finally:
-        for task in running.values():
-            task.cancel()
+            before = self._schedules.value[domain]
+            await asyncio.sleep(before.certificate.next_attempt - time.time())
+            started, demanded, failure = time.monotonic(), before.min_validity_seconds(time.time()), ""
+            try:
+                chain = await self._obtain(before, demanded)
+            except CertificateRefused as error:
+                after, failure = before.after_refusal(time.time(), error.retry_after_seconds), str(error)
+            except Problem as error:
+                after, failure = before.after_outage(time.time()), str(error)
+            else:
+                after = before.after_success(time.time(), demanded, validity(chain))
+                is_due = after.min_validity_seconds(time.time()) > 1
+                if after.certificate.expires != before.certificate.expires and not is_due:
+                    log.info(f"The certificate for {domain} is current")
+            self._tally.runs += 1
+            self._tally.failures += bool(failure)
+            self._tally.seconds += time.monotonic() - started
+            self._schedules.set({**self._schedules.value, domain: after})
+            self._troubles.set(source, failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1))
+
+    async def _obtain(self, schedule: Schedule, demanded: int) -> bytes:
+        domain = schedule.certificate.domain
+        reason = f"The certificate for {domain} is not there yet: tailscaled is ordering it."
+        has_failed = schedule.certificate.failures or schedule.outages
+
+        def note_order() -> None:
+            if demanded <= 1 and not has_failed:
+                self._troubles.set(Source(Topic.CERTIFICATE, domain), reason)
+
+        timer = asyncio.get_running_loop().call_later(LOOKUP_SECONDS, note_order)
+        try:
+            return await self._api.certificate(domain, demanded)
+        finally:
+            timer.cancel()
 
 
-async def _raise_if_ended(task: asyncio.Task[None]) -> None:
-    await asyncio.shield(task)
-
-
-def _source(domain: str) -> str:
-    return f"certificate {domain}"
+def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> str:
+    what = "cannot be obtained"
+    if is_renewal:
+        what = (
+            f"ends on {time.strftime('%Y-%m-%d at %H:%M UTC', time.gmtime(certificate.expires))} and cannot be renewed"
+        )
+    wait = certificate.next_attempt - time.time()
+    return f"The certificate for {certificate.domain} {what}: {failure}. Trying again in {wait:.0f} s."
 
 
 def _not_listed(domain: str) -> str:
@@ -54,26 +101,3 @@ def _not_listed(domain: str) -> str:
         f"The certificate for {shown(domain)} waits: the control server does not list that name for this node yet."
         " If this lasts, enable HTTPS for the tailnet and check that the Service exists."
     )
-
-
-async def _keep(runtime: Runtime, domain: str) -> None:
-    tally = runtime.tallies["certificates"]
-    while True:
-        known = runtime.certificates[domain]
-        await asyncio.sleep(known.next_attempt - time.time())
-        started, failure = time.monotonic(), ""
-        try:
-            chain = await runtime.api.certificate(domain)
-        except Transient as error:  # The CA was never asked, so this does not count against its limits.
-            failure, delay = str(error), float(UNCOUNTED_RETRY_SECONDS)
-        except CertificateRefused as error:
-            known = replace(known, failures=known.failures + 1)
-            failure, delay = str(error), certificate_delay_seconds(known.failures, error.retry_after_seconds)
-        else:
-            known, delay = replace(known, failures=0, expires=expiry(chain)), certificate_delay_seconds(0)
-            log.info(f"The certificate for {domain} is current")
-        tally.runs, tally.failures = tally.runs + 1, tally.failures + bool(failure)
-        tally.seconds += time.monotonic() - started
-        runtime.certificates[domain] = replace(known, next_attempt=time.time() + delay)
-        reason = f"The certificate for {domain} cannot be obtained: {failure}. Trying again in {delay:g} s."
-        runtime.troubles.set(_source(domain), reason if failure else "")

@@ -1,29 +1,45 @@
-"""What tailscaled should serve and advertise, and which certificates that takes."""
+"""What tailscaled should serve, and which certificates that takes."""
 
+from collections.abc import Set
 from typing import Any
 
-from containerboot.run.snapshot import ServePlan, Snapshot
+from msgspec import Struct
+
 from containerboot.serve.model import ServeConfig
+from containerboot.tailscale.tailnet import Dns, Node
 
 NO_HTTPS = "no-https"
 
 
-def plan_serve(snapshot: Snapshot) -> ServePlan | None:
-    tailnet = snapshot.tailnet
-    if tailnet is None or snapshot.node is None or tailnet.dns is None:
-        return None
-    if snapshot.serve_file is None:
-        # With no file, what an earlier run stored must go. With a broken one, that is the last good config.
-        return ServePlan(ServeConfig({}), None) if snapshot.serve_file_is_blank else None
-    domain = next(iter(tailnet.dns.cert_domains or ()), NO_HTTPS)
-    config = snapshot.serve_file.for_domain(domain)
-    if domain == NO_HTTPS and any(port.get("HTTPS") for port in config.document.get("TCP", {}).values()):
+class ServePlan(Struct, frozen=True):
+    config: ServeConfig | None  # None: leave what tailscaled has stored.
+    https_endpoint: str | None
+    declined: str = ""
+
+
+class Served(Struct, frozen=True):
+    """The config in force, whether it is ours or one that tailscaled had stored."""
+
+    config: ServeConfig
+    https_endpoint: str | None = None
+    dropped: frozenset[str] = frozenset()  # Services that it has replaced.
+    was_applied: bool = False  # TS_SERVE_CONFIG has had its effect at least once.
+
+
+def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: bool) -> ServePlan:
+    """With a blank file, what an earlier run stored must go. With a broken one, that is the last good config."""
+    domain = next(iter(dns.cert_domains or ()), NO_HTTPS)
+    if given is None:
+        return ServePlan(ServeConfig({}), None) if is_blank else ServePlan(None, domain)
+    if domain != NO_HTTPS:
+        return ServePlan(given.for_domain(domain), domain)
+    if any(port.get("HTTPS") for port in given.document.get("TCP", {}).values()):
         why = (
             "TS_SERVE_CONFIG is not applied: it serves HTTPS, but this tailnet issues no certificates."
             " Enable HTTPS on the DNS page of the admin console."
         )
         return ServePlan(None, NO_HTTPS, why)
-    return ServePlan(config, domain)
+    return ServePlan(given.for_domain(node.fqdn.rstrip(".")), NO_HTTPS)
 
 
 def stepping_stone(stored: ServeConfig, wanted: ServeConfig) -> ServeConfig | None:
@@ -53,27 +69,13 @@ def _kind(port: dict[str, Any]) -> tuple[bool, ...]:
     return tuple(bool(port.get(field)) for field in ("HTTP", "HTTPS", "TCPForward", "TerminateTLS"))
 
 
-def plan_advertised(snapshot: Snapshot) -> frozenset[str] | None:
-    """The Services of the config in force. With none, the pref is not ours to touch."""
-    config = snapshot.serve.config if snapshot.serve else None
-    return frozenset(config.services) if config and config.services else None
-
-
-def certificate_domains(snapshot: Snapshot) -> dict[str, bool]:
-    """Each domain that a served Service needs a certificate for, and whether tailscaled may ask for it yet."""
-    config = snapshot.serve.config if snapshot.serve else None
-    dns = snapshot.tailnet.dns if snapshot.tailnet else None
-    domains = set()
-    for service in config.services.values() if config else ():
-        domains |= {host.removesuffix(":443") for host in service.get("Web", {}) if host.endswith(":443")}
-        domains |= {str(port["TerminateTLS"]) for port in service.get("TCP", {}).values() if port.get("TerminateTLS")}
-    allowed = set((dns and dns.cert_domains) or ())
-    return {domain: domain in allowed for domain in sorted(domains)}
-
-
-def certificate_delay_seconds(failures: int, retry_after_seconds: float | None = None) -> float:
-    """The wait before the next request. The CA limits failed requests, so it grows fast."""
-    day = 24 * 3600.0
-    if retry_after_seconds is not None:
-        return min(max(retry_after_seconds, 1.0), 30 * day)
-    return {1: 60.0, 2: 600.0, 3: 6000.0}.get(failures, day)
+def certificate_domains(config: ServeConfig, among: Set[str] | None = None) -> dict[str, bool]:
+    """Each domain that a Service needs a certificate for, and whether that Service is of no use without it."""
+    domains: dict[str, bool] = {}
+    for name, service in config.services.items():
+        if among is None or name in among:
+            ports = service.get("TCP", {})
+            hosts = [host.removesuffix(":443") for host in service.get("Web", {}) if host.endswith(":443")]
+            for domain in hosts + [str(port["TerminateTLS"]) for port in ports.values() if port.get("TerminateTLS")]:
+                domains[domain] = domains.get(domain) or not ports.get("80", {}).get("HTTP")
+    return domains

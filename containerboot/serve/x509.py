@@ -1,12 +1,12 @@
-"""The one thing that we read in a certificate: when it expires."""
+"""The one thing that we read in a certificate: from when until when it is valid."""
 
 import binascii
 import re
 from datetime import UTC, datetime
 
 
-def expiry(pem: bytes) -> float | None:
-    """Unix time of the first certificate's notAfter. An X.509 library would cost more memory than all of our code."""
+def validity(pem: bytes) -> tuple[float, float] | None:
+    """Unix times, of the first certificate. An X.509 library would cost more memory than all of our code."""
     block = re.search(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END", pem)
     if not block:
         return None
@@ -14,13 +14,16 @@ def expiry(pem: bytes) -> float | None:
         certificate = _elements(binascii.a2b_base64(block[1]))[0][1]
         signed = _elements(_elements(certificate)[0][1])
         # RFC 5280: an optional version (tag A0), then serial, signature algorithm, issuer and validity.
-        validity = [content for tag, content in signed if tag != 0xA0][3]
-        text = _elements(validity)[1][1].decode()
-        if len(text) == len("YYMMDDHHMMSSZ"):
-            text = ("20" if text < "50" else "19") + text
-        return datetime.strptime(text, "%Y%m%d%H%M%SZ").replace(tzinfo=UTC).timestamp()
+        (_, start), (_, end) = _elements([content for tag, content in signed if tag != 0xA0][3])
+        return _time(start.decode()), _time(end.decode())
     except (IndexError, ValueError):
         return None
+
+
+def _time(text: str) -> float:
+    if len(text) == len("YYMMDDHHMMSSZ"):
+        text = ("20" if text < "50" else "19") + text
+    return datetime.strptime(text, "%Y%m%d%H%M%SZ").replace(tzinfo=UTC).timestamp()
 
 
 def _elements(der: bytes) -> list[tuple[int, bytes]]:

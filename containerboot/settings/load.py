@@ -17,7 +17,7 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
     """`for_login` refuses what only a saved login would get past."""
 
     def may_have_login(settings: Settings) -> bool:
-        return not for_login and _may_have_login(_with_real_state(settings, environ))
+        return not for_login and may_have_saved_login(_with_real_state(settings, environ))
 
     settings = parse_settings(environ, _cli_flags, may_have_login)
     if _only_meant_kernel_mode(settings, environ):
@@ -53,7 +53,7 @@ def _with_real_state(settings: Settings, environ: Mapping[str, str]) -> Settings
     return settings
 
 
-def _may_have_login(settings: Settings) -> bool:
+def may_have_saved_login(settings: Settings) -> bool:
     """False only if there is surely none. A Secret is not read this early."""
     if settings.state_is_in_memory:
         return False

@@ -178,6 +178,11 @@ def socket_path(environ: Mapping[str, str]) -> str:
     return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
 
 
+def report_socket(daemon_socket: str) -> str:
+    """Where the entrypoint answers its commands."""
+    return f"{daemon_socket}.boot"
+
+
 def _socket(env: Environment, daemon_args: tuple[str, ...]) -> str:
     return daemon_flag(daemon_args, "socket") or env.text("TS_SOCKET") or DEFAULT_SOCKET
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from containerboot.base.addresses import maybe_address
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.login import Login
 from containerboot.settings.model import Settings
@@ -10,6 +11,7 @@ from containerboot.settings.model import Settings
 TAGS = "advertise-tags"
 # It changes how `set` behaves, and is no pref.
 _ACCEPT_RISK = "accept-risk"
+_EXIT_NODE_FLAGS = ("exit-node", "exit-node-allow-lan-access")
 
 
 def daemon_argv(settings: Settings, config_path: str) -> list[str]:
@@ -53,10 +55,16 @@ class PrefsPlan(NamedTuple):
     up: Mapping[str, str]  # To log in.
     after_up: Mapping[str, str]  # For `set`: what `up` does not take.
     set: Mapping[str, str]  # For `set`, when the saved login is used.
+    exit_node: Mapping[
+        str, str
+    ]  # For `set` once the node runs, since the CLI looks the peer up. Empty if there is none.
     tags: tuple[str, ...] | None  # `set` has no flag for them. None: leave them.
     skipped: tuple[str, ...]  # What only `up` would have used.
     record: Mapping[str, str]  # What the environment sets, for the next start to compare with.
     changes: tuple[str, ...]
+
+    def is_for_exit_node(self, flag: str) -> bool:
+        return bool(self.exit_node) and flag in _EXIT_NODE_FLAGS
 
 
 def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
@@ -76,10 +84,15 @@ def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
         for name, value in record.items()
         if recorded.get(name, value) != value
     ]
+    exit_node = flags.get("exit-node", "")
+    # Before the node runs, `up` takes an address but cannot look a name up.
+    is_name = exit_node and not (maybe_address(exit_node) or exit_node.startswith("auto:"))
+    late = _EXIT_NODE_FLAGS if is_name else ()
     return PrefsPlan(
-        up={name: value for name, value in flags.items() if known[name].up},
+        up={name: value for name, value in flags.items() if known[name].up and name not in late},
         after_up={name: value for name, value in flags.items() if not known[name].up},
         set={name: value for name, value in flags.items() if known[name].set},
+        exit_node={name: flags[name] for name in (*_EXIT_NODE_FLAGS, _ACCEPT_RISK) if exit_node and name in flags},
         tags=_tags(flags[TAGS]) if TAGS in flags else None,
         skipped=tuple(name for name in flags if not known[name].set and name != TAGS),
         record=record,

@@ -1,4 +1,4 @@
-"""tailscaled's event bus into `Snapshot.tailnet`."""
+"""tailscaled's event bus into facts."""
 
 import asyncio
 from contextlib import aclosing
@@ -9,88 +9,88 @@ from containerboot import __version__
 from containerboot.base import log
 from containerboot.base.converge import Backoff
 from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.facts import Fact
 from containerboot.base.tasks import first_to_end
-from containerboot.run.stores import Runtime
-from containerboot.tailscale.generations import KNOWN_RELEASES, NEWEST, RELEASES, Generation
-from containerboot.tailscale.tailnet import Tailnet, fold
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.tailscale.generations import KNOWN_RELEASES, Generation
+from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.tailnet import Node, Prefs, Tailnet, fold
 
 PATIENCE_SECONDS = 60
+EVENTS = Source(Topic.EVENTS)
 
 
-async def follow_bus(runtime: Runtime) -> None:
+class Bus:
+    """What one tailscaled has said. `node` and `prefs` are parts of `tailnet`, for loops that peers must not wake."""
+
+    def __init__(self) -> None:
+        self.generation: Fact[Generation | None] = Fact(None)
+        self.tailnet: Fact[Tailnet | None] = Fact(None)
+        self.node: Fact[Node | None] = Fact(None)  # Only while it runs.
+        self.prefs: Fact[Prefs | None] = Fact(None)
+
+    def publish(self, tailnet: Tailnet) -> None:
+        before = self.tailnet.value or Tailnet()
+        if tailnet.state is not before.state:
+            log.info(f"Node state: {tailnet.state.name}")
+        if tailnet.prefs.advertised != before.prefs.advertised:
+            log.info(f"Advertised Services: {', '.join(sorted(tailnet.prefs.advertised)) or 'none'}")
+        self.tailnet.set(tailnet)
+        self.node.set(tailnet.running_node)
+        self.prefs.set(tailnet.prefs)
+
+
+async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers: bool) -> None:
     dns_is_stale = asyncio.Event()
-    try:
-        await first_to_end(_read_bus(runtime, dns_is_stale), _refetch_dns(runtime, dns_is_stale))
-    finally:
-        runtime.troubles.forget("events")
+    await first_to_end(_read_bus(api, bus, troubles, dns_is_stale, keep_peers), _refetch_dns(api, bus, dns_is_stale))
 
 
-async def _read_bus(runtime: Runtime, dns_is_stale: asyncio.Event) -> None:
+async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: asyncio.Event, keep_peers: bool) -> None:
     """It awaits nothing but the bus: a reader that falls behind loses messages."""
     backoff = Backoff(0.05, 2, PATIENCE_SECONDS)
-    keep_peers = runtime.settings.follows_peers
-    generation = None
     while True:
         is_first, reason = True, "it sent nothing"
         try:
-            generation = generation or await _ask_generation(runtime)
-            async with aclosing(runtime.api.watch(generation, peers=keep_peers)) as messages:
+            generation = bus.generation.value or await api.generation()
+            bus.generation.set(generation)
+            async with aclosing(api.watch(generation, peers=keep_peers)) as messages:
                 async for news in messages:
-                    known = None if is_first else runtime.store.snapshot.tailnet
-                    _publish(runtime, fold(known or Tailnet(), news, keep_peers=keep_peers))
+                    known = None if is_first else bus.tailnet.value
+                    bus.publish(fold(known or Tailnet(), news, keep_peers=keep_peers))
                     if news.outdates_dns:
                         dns_is_stale.set()
                     if is_first:
                         backoff.reset()
-                        runtime.troubles.set("events", "")
+                        troubles.set(EVENTS, "")
                     is_first = False
                     del news  # It may hold ten thousand peers, and the next may be hours away.
         except Transient as error:
             reason = str(error)
         except Refused as error:
             raise Fatal(
-                f"{generation} refuses to send its events to containerboot {__version__}: {error}. This containerboot"
-                f" knows Tailscale {KNOWN_RELEASES}: build the image with one of those, or use a newer containerboot."
+                f"{bus.generation.value} refuses to send its events to containerboot {__version__}: {error}."
+                f" This containerboot knows Tailscale {KNOWN_RELEASES}: build the image with one of those, or use a"
+                " newer containerboot."
             ) from None
         reason = f"tailscaled's events cannot be followed: {reason}."
         if is_first:
-            runtime.troubles.set("events", reason)
+            troubles.set(EVENTS, reason)
         log.debug("Watching tailscaled's events again")
         await asyncio.sleep(backoff.delay(reason))
 
 
-async def _ask_generation(runtime: Runtime) -> Generation:
-    generation = await runtime.api.generation()
-    if generation.is_newer_than_known and not runtime.daemon_restarts:
-        log.warning(
-            f"{generation} is newer than any that containerboot {__version__} knows, so it is treated as"
-            f" {RELEASES[NEWEST]}. If something fails, look for a newer containerboot."
-        )
-    runtime.store.update(generation=generation)
-    return generation
-
-
-def _publish(runtime: Runtime, tailnet: Tailnet) -> None:
-    before = runtime.store.snapshot.tailnet or Tailnet()
-    if tailnet.state is not before.state:
-        log.info(f"Node state: {tailnet.state.name}")
-    if tailnet.prefs.advertised != before.prefs.advertised:
-        log.info(f"Advertised Services: {', '.join(sorted(tailnet.prefs.advertised)) or 'none'}")
-    runtime.store.update(tailnet=tailnet)
-
-
-async def _refetch_dns(runtime: Runtime, is_stale: asyncio.Event) -> None:
+async def _refetch_dns(api: LocalApi, bus: Bus, is_stale: asyncio.Event) -> None:
     backoff = Backoff()
     while True:
         await is_stale.wait()
         is_stale.clear()
         try:
-            dns = await runtime.api.dns()
+            dns = await api.dns()
         except (Transient, Refused) as error:
             log.debug(f"The tailnet's DNS settings cannot be read yet: {error}")
             is_stale.set()
             await asyncio.sleep(backoff.delay(str(error)))
             continue
         backoff.reset()
-        if tailnet := runtime.store.snapshot.tailnet:
-            runtime.store.update(tailnet=replace(tailnet, dns=dns))
+        if tailnet := bus.tailnet.value:
+            bus.publish(replace(tailnet, dns=dns))

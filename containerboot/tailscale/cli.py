@@ -1,14 +1,17 @@
 """`tailscale up` and `tailscale set`."""
 
 import asyncio
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 
-from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.errors import Refused, Transient
 from containerboot.base.files import MemoryFile
 from containerboot.settings.flags import flag_name
 from containerboot.settings.values import Hidden
+from containerboot.tailscale.generations import RATE_LIMITED
+from containerboot.tailscale.process import start_failure
 
 # The CLI itself calls the control server to turn an OAuth secret or an ID token into a key.
 _PASSING_FAULTS = (
@@ -16,10 +19,20 @@ _PASSING_FAULTS = (
     "i/o timeout",
     "connection reset",
     "TLS handshake timeout",
-    "502 Bad Gateway",
-    "503 Service Unavailable",
     "failed to connect to local tailscaled",
 )
+_BUSY = (
+    r"(cannot fetch token:|Status:|with status) (429|5\d\d)\b|502 Bad Gateway|503 Service Unavailable"
+    r'|oauth2: "(temporarily_unavailable|server_error|slow_down)"'
+)
+
+
+class Busy(Transient):
+    """The service that turns a secret into a key answered 429 or 5xx."""
+
+
+class LoginPutOff(Exception):
+    """The control server limits the rate of logins. `up` has ended, but tailscaled tries again by itself."""
 
 
 class UnmentionedPrefs(Refused):
@@ -52,7 +65,7 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
                 process_group=0,
             )
         except OSError as error:
-            raise Fatal(f"tailscale cannot be started: {error.strerror}. Put a working one on PATH.") from None
+            raise start_failure("tailscale", error) from None
     output = []
     try:
         assert process.stdout
@@ -69,10 +82,14 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
         raise _failure(status, output)
 
 
-def _failure(status: int, output: list[str]) -> Refused | Transient:
+def _failure(status: int, output: list[str]) -> Exception:
     text = " ".join(output)
     if "requires mentioning all" in text:
         return UnmentionedPrefs(output)
+    if RATE_LIMITED in text:
+        return LoginPutOff()
+    if busy := next((line for line in output if re.search(_BUSY, line)), None):
+        return Busy(f"the control server is busy: {busy}")
     # A bad flag is named first, and the help follows. Any other cause comes last.
     cause = (output[0] if status == 2 else output[-1]) if output else f"it exited with status {status}"
     if status < 0 or any(fault in text for fault in _PASSING_FAULTS):

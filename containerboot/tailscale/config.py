@@ -1,36 +1,51 @@
 """Reloading tailscaled's config file, which is how the operator advertises Services."""
 
-import msgspec
+import asyncio
 
 from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
-from containerboot.base.files import read_file
-from containerboot.kube.plan import profile_key
-from containerboot.run.snapshot import Snapshot
-from containerboot.run.stores import Runtime
+from containerboot.base.facts import Fact
+from containerboot.base.files import MemoryFile, read_file
+from containerboot.base.mounted import Loaded
+from containerboot.base.troubles import Topic
 from containerboot.tailscale.config_model import DaemonConfig
-from containerboot.tailscale.tailnet import Prefs
+from containerboot.tailscale.identity import ReadState
+from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.state import stored_prefs
+from containerboot.tailscale.tailnet import Node
 
 
 class ConfigApplier(Applier[DaemonConfig]):
-    name = "config"
+    topic = Topic.CONFIG
     failure = "The config file is not fully in force yet"
     longest_retry_seconds = 10
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        api: LocalApi,
+        path: str,
+        copy: MemoryFile | None,
+        file: Fact[Loaded[DaemonConfig]],
+        node: Fact[Node | None],
+        loaded: Fact[DaemonConfig | None],
+        accepted: Fact[DaemonConfig | None],
+        read_secret: ReadState | None,
+    ) -> None:
+        """tailscaled reads `copy`, if there is one. `loaded` is this life's receipt, and `accepted` outlives it."""
+        self.inputs = file, node
+        self._api, self._path, self._copy, self._file, self._node = api, path, copy, file, node
+        self._loaded, self._accepted, self._read_secret = loaded, accepted, read_secret
         self._is_stored = True
 
-    def plan(self, snapshot: Snapshot) -> DaemonConfig | None:
-        return snapshot.daemon_config if snapshot.node else None
+    async def plan(self) -> DaemonConfig | None:
+        return self._file.value.value if self._node.value else None
 
     async def apply(self, wanted: DaemonConfig, done: DaemonConfig | None) -> None:
-        runtime = self._runtime
-        if wanted != runtime.store.snapshot.loaded_config:
+        if wanted != self._loaded.value:
             await self._reload(wanted)
             log.info("Config file reloaded")
-            self._is_stored = runtime.secret is None
+            self._is_stored = False
         if not self._is_stored and not await self._prefs_are_stored():
             await self._reload(wanted)
             if not await self._prefs_are_stored():
@@ -38,34 +53,27 @@ class ConfigApplier(Applier[DaemonConfig]):
         self._is_stored = True
 
     async def _reload(self, config: DaemonConfig) -> None:
-        runtime = self._runtime
-        copy = runtime.daemon.config_copy if runtime.daemon else None
-        if copy:
-            copy.write(config.plain)
+        if self._copy:
+            self._copy.write(config.plain)
         try:
-            is_loaded = await runtime.api.reload_config()
+            is_loaded = await self._api.reload_config()
         except Transient:
-            runtime.store.update(loaded_config=None)  # It may have loaded the file all the same.
+            self._loaded.set(None)  # It may have loaded the file all the same.
             raise
         if not is_loaded:
-            if not copy and not _still_holds(runtime.prepared.config_path, config):
+            if not self._copy and not await asyncio.to_thread(_still_holds, self._path, config):
                 raise Transient("the file changed again before tailscaled read it")
             cause = "Look for a field that it does not know, or a value of the wrong type"
-            if not (copy or config.daemon_can_read):
+            if not (self._copy or config.daemon_can_read):
                 cause = "Save it as UTF-8 with no byte order mark, or restart the container"
-            raise Refused(f"tailscaled refused {runtime.prepared.config_path}. {cause}; the last good config stays.")
-        runtime.accepted_config = config
-        runtime.store.update(loaded_config=config)
+            raise Refused(f"tailscaled refused {self._path}. {cause}; the last good config stays.")
+        self._accepted.set(config)
+        self._loaded.set(config)
 
     async def _prefs_are_stored(self) -> bool:
         """A reload succeeds even when the API server is away, but the operator reads the stored prefs."""
-        assert self._runtime.secret
-        stored = await self._runtime.secret.read() or {}
-        try:
-            saved = msgspec.json.decode(stored.get(profile_key(stored), b"{}"), type=Prefs)
-        except msgspec.DecodeError:  # Not a form that we know, so there is nothing to compare.
-            return True
-        return saved.advertised == (await self._runtime.api.prefs()).advertised
+        saved = stored_prefs(await self._read_secret() or {}) if self._read_secret else None
+        return saved is None or saved.advertised == (await self._api.prefs()).advertised
 
 
 def _still_holds(path: str, config: DaemonConfig) -> bool:

@@ -1,15 +1,17 @@
-"""tailscaled's own config file, and the choice among its versions."""
+"""tailscaled's own config file."""
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from containerboot.base.documents import Fields, parse_document
-from containerboot.base.errors import Refused
-
-_FIELDS = Fields(("Version", "AuthKey", "Locked"))
+from containerboot.base.addresses import EXIT_ROUTES
+from containerboot.base.documents import Fields, parse_document, type_name
+from containerboot.base.errors import Refused, shown
+from containerboot.settings.values import closest
+from containerboot.tailscale.generations import Generation
 
 
 class DaemonConfig(Struct, frozen=True):
@@ -17,6 +19,7 @@ class DaemonConfig(Struct, frozen=True):
     plain: bytes  # The same as strict JSON.
     auth_key: str
     locked: bool
+    routes: tuple[str, ...]
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
@@ -28,21 +31,30 @@ class DaemonConfig(Struct, frozen=True):
         return self.raw.lstrip()[:1] in (b"{", b"/") and b"\0" not in self.raw and ends_well
 
 
-def parse_daemon_config(raw: bytes) -> DaemonConfig:
+def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
     document = parse_document(raw)
     if document is None:
         raise Refused("it is empty")
-    fields = _FIELDS.respell(document, "the top level")
+    known = generation.config_fields
+    fields = Fields(known).respell(document, "the top level")
     if fields.get("Version") != "alpha0":
         raise Refused('it lacks "Version": "alpha0"')
-    auth_key = fields.get("AuthKey") or ""
-    if not isinstance(auth_key, str):
-        raise Refused("its AuthKey is not text")
-    return DaemonConfig(raw, msgspec.json.encode(document), auth_key, fields.get("Locked") not in (False, "false"))
+    for name, value in fields.items():
+        if name not in known and not generation.is_newer_than_known:
+            guess = closest(name, list(known), 0.75)
+            fix = f"Write {guess}" if guess else "Remove it"
+            raise Refused(f"it has {shown(name)}, which this tailscaled does not know. {fix}")
+        if value is not None and not isinstance(value, kind := known.get(name, object)):
+            raise Refused(f"its {name} is {type_name(value)}, not {type_name(kind())}")
+    is_locked = fields.get("Locked") not in (False, "false")
+    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, _routes(fields))
 
 
-def choose_config_file(names: Iterable[str], capability: int) -> str | None:
-    """The newest `cap-N.hujson` that this tailscaled understands."""
-    versions = {int(match[1]): name for name in names if (match := re.fullmatch(r"cap-([0-9]{1,9})\.hujson", name))}
-    usable = [version for version in versions if version <= capability]
-    return versions[max(usable)] if usable else None
+def _routes(fields: dict[str, Any]) -> tuple[str, ...]:
+    listed = [str(route) for route in fields.get("AdvertiseRoutes") or ()]
+    return (*listed, *(EXIT_ROUTES if fields.get("AdvertiseExitNode") in (True, "true") else ()))
+
+
+def config_files(names: Iterable[str]) -> dict[int, str]:
+    """Each `cap-N.hujson`, by N."""
+    return {int(match[1]): name for name in names if (match := re.fullmatch(r"cap-([0-9]{1,9})\.hujson", name))}

@@ -1,6 +1,7 @@
 """tailscaled's LocalAPI: its calls and its raw event bus."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from typing import TypeVar
 from urllib.parse import quote
@@ -10,8 +11,8 @@ from msgspec import Struct, field
 
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.http_client import Request, Response, fetch, stream
-from containerboot.serve.model import ServeConfig, parse_serve
-from containerboot.tailscale.generations import NEWEST, Generation, parse_news
+from containerboot.tailscale.generations import NEWEST, Generation
+from containerboot.tailscale.generations.news import parse_news
 from containerboot.tailscale.tailnet import Dns, News, Prefs
 
 T = TypeVar("T")
@@ -21,9 +22,21 @@ CALL_SECONDS = 35
 CERTIFICATE_SECONDS = 30 * 60
 _HOST = [(b"Host", b"local-tailscaled.sock")]
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
+_NO_CERTIFICATE = r"no state with given ID|read-only mode.*<nil>"  # The second is v1.94's, also for an expired one.
+_CA_SAID_NO = r"\b4\d\d urn:ietf:params:acme|status: invalid|authorization error"
+
+
+class ConfigIsLocked(Refused):
+    """The config file lets nobody else change anything."""
+
+
+class CertificateMissing(Refused):
+    """A tailscaled that may not order certificates has none for that name."""
 
 
 class CertificateRefused(Refused):
+    """The CA has said no, which counts against its limits."""
+
     def __init__(self, reason: str, retry_after_seconds: float | None) -> None:
         super().__init__(reason)
         self.retry_after_seconds = retry_after_seconds
@@ -38,6 +51,7 @@ class Status(Struct, rename="pascal"):
     backend_state: str = ""
     auth_url: str = field(name="AuthURL", default="")
     own: _Self | None = field(name="Self", default=None)
+    exit_node: object = field(name="ExitNodeStatus", default=None)  # None unless that peer is in the map.
 
 
 class LocalApi:
@@ -75,8 +89,16 @@ class LocalApi:
                 line += memoryview(chunk)[start:]
                 await asyncio.sleep(0)  # A read of buffered data never yields, and /healthz must not wait for a burst.
 
-    async def status(self) -> Status:
-        return _decode(await self._call("GET", "status?peers=false"), Status)
+    async def status(self, timeout_seconds: float = CALL_SECONDS) -> Status:
+        return _decode(await self._call("GET", "status?peers=false", timeout_seconds=timeout_seconds), Status)
+
+    async def is_responsive(self, timeout_seconds: float) -> bool:
+        """This path takes none of tailscaled's locks, so only a frozen process fails to answer it."""
+        try:
+            await fetch(self._socket, Request("GET", "/server-status", _HOST), timeout_seconds)
+        except Transient:
+            return False
+        return True
 
     async def prefs(self) -> Prefs:
         return _decode(await self._call("GET", "prefs"), Prefs)
@@ -84,22 +106,21 @@ class LocalApi:
     async def dns(self) -> Dns:
         return _decode(await self._call("GET", "dns-config"), Dns)
 
-    async def set_pref(self, name: str, value: object) -> None:
-        await self._call("PATCH", "prefs", msgspec.json.encode({name: value, f"{name}Set": True}))
+    async def set_prefs(self, **prefs: object) -> None:
+        await self._call("PATCH", "prefs", msgspec.json.encode(prefs | {f"{name}Set": True for name in prefs}))
 
-    async def serve_config(self) -> ServeConfig:
-        try:
-            return parse_serve(await self._call("GET", "serve-config")) or ServeConfig({})
-        except Refused:  # A newer tailscaled may store a config with no field that we know.
-            return ServeConfig({})
+    async def serve_config(self) -> bytes:
+        return await self._call("GET", "serve-config")
 
-    async def set_serve_config(self, config: ServeConfig) -> None:
-        response = await self._fetch("POST", "serve-config", config.encode())
-        if response.status != 200:
-            # A bad config and a passing fault are both 500.
-            reason = _reason(response)
-            passing = response.status > 500 or any(fault in reason for fault in _PASSING_SERVE_FAULTS)
-            raise Transient(f"tailscaled cannot take a serve config now: {reason}") if passing else Refused(reason)
+    async def set_serve_config(self, config: bytes) -> None:
+        response = await self._fetch("POST", "serve-config", config)
+        if response.status == 200:
+            return
+        # A bad config and a passing fault are both 500.
+        reason = _reason(response)
+        if response.status > 500 or any(fault in reason for fault in _PASSING_SERVE_FAULTS):
+            raise Transient(f"tailscaled cannot take a serve config now: {reason}")
+        raise (ConfigIsLocked if "locked" in reason else Refused)(reason)
 
     async def reload_config(self) -> bool:
         """False if tailscaled refused the file, which it says with an empty 200."""
@@ -107,15 +128,25 @@ class LocalApi:
         answer = _decode(body, dict[str, object]) if body.strip() else {}
         return bool(answer.get("Reloaded")) and not answer.get("Err")
 
-    async def certificate(self, domain: str) -> bytes:
-        """Issue or renew as needed. The answer is the chain alone, so the private key never reaches us."""
-        path = f"cert/{quote(domain, safe='')}?type=cert&min_validity=0s"
+    async def certificate(self, domain: str, min_validity_seconds: int) -> bytes:
+        """The chain alone, so the private key never reaches us.
+
+        One that is missing, or lasts less than that long, is ordered first. With 0, one that is due is renewed in the
+        background, where a failure goes unseen.
+        """
+        path = f"cert/{quote(domain, safe='')}?type=cert&min_validity={min_validity_seconds}s"
         response = await self._fetch("GET", path, timeout_seconds=CERTIFICATE_SECONDS)
-        if response.status != 200:
-            retry_after = response.header("retry-after")
-            known = response.status == 429 and retry_after.isascii() and retry_after.isdigit()
-            raise CertificateRefused(_reason(response), float(retry_after) if known else None)
-        return response.body
+        if response.status == 200:
+            return response.body
+        reason, retry_after = _reason(response), response.header("retry-after")
+        if response.status == 429 or re.search(_CA_SAID_NO, reason):
+            raise CertificateRefused(reason, float(retry_after) if re.fullmatch(r"[0-9]{1,9}", retry_after) else None)
+        raise (CertificateMissing if re.search(_NO_CERTIFICATE, reason) else Transient)(reason)
+
+    async def certificate_is_missing(self, domain: str) -> bool:
+        """Only a newer tailscaled can be asked. It never orders one."""
+        response = await self._fetch("GET", f"cert-status/{quote(domain, safe='')}")
+        return response.status == 200 and _decode(response.body, dict[str, object]).get("Missing") is True
 
     async def disconnect_control(self) -> None:
         await self._call("POST", "disconnect-control")
@@ -135,8 +166,8 @@ class LocalApi:
         except Transient as error:
             raise Transient(f"tailscaled did not answer: {error}") from None
 
-    async def _call(self, method: str, path: str, body: bytes = b"") -> bytes:
-        response = await self._fetch(method, path, body)
+    async def _call(self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS) -> bytes:
+        response = await self._fetch(method, path, body, timeout_seconds)
         if response.status == 200:
             return response.body
         kind = Transient if response.status >= 500 else Refused

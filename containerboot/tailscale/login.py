@@ -1,33 +1,57 @@
-"""Logging in, and applying the environment's prefs, when there is no config file."""
+"""Logging in, staying so, and applying the environment's prefs."""
 
-import os
+import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn
 
-import msgspec
-
-from containerboot.base import files, log
+from containerboot.base import log
 from containerboot.base.converge import retry
-from containerboot.base.errors import Fatal, Refused
-from containerboot.kube.plan import FLAGS_RECORD
-from containerboot.run.snapshot import Snapshot
-from containerboot.run.stores import Runtime
-from containerboot.settings import load as inputs
+from containerboot.base.errors import Fatal, Problem, Refused
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.troubles import Troubles
+from containerboot.settings.load import read_credential
 from containerboot.settings.login import as_credential
 from containerboot.settings.model import Settings
 from containerboot.settings.values import Hidden
 from containerboot.tailscale.argv import PrefsPlan, cli_argv, plan_prefs
-from containerboot.tailscale.cli import UnmentionedPrefs, run_cli
+from containerboot.tailscale.bus import Bus
+from containerboot.tailscale.cli import Busy, LoginPutOff, UnmentionedPrefs, run_cli
+from containerboot.tailscale.exit_node import set_exit_node
+from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.tailnet import State, Tailnet
 
-RECORD_FILE = "containerboot-flags.json"
 _ONE_TIME_FLAGS = ("reset", "force-reauth")
+_URL_POLL_SECONDS = 2
 
 
-def _settled(snapshot: Snapshot) -> Tailnet | None:
-    """The tailnet, once the saved login has either worked or failed."""
-    tailnet = snapshot.tailnet
-    return tailnet if tailnet and (snapshot.node or _needs_up(tailnet)) else None
+def would_use_key_in(settings: Settings, stored: Mapping[str, bytes]) -> bool:
+    """Whether the login would take its auth key from the state Secret."""
+    login = settings.login
+    return bool(stored.get("authkey")) and not (settings.config_dir or login.credentials or "client-id" in login.flags)
+
+
+async def await_logout(api: LocalApi, bus: Bus) -> str:
+    """Why the node has lost its login. A person's `tailscale logout` is respected, and does not end this wait."""
+    while True:
+        tailnet = await bus.tailnet.until(lambda now: now if now and now.is_logged_out else None)
+        with suppress(Problem):
+            # The bus gives the state first, and the pref that explains it later.
+            if (await api.prefs()).is_off_by_hand:
+                log.info("The node was logged out by hand, and stays so until `tailscale up` or a restart")
+                await bus.node.known()
+                continue
+        if tailnet.health.is_deleted:
+            return "The node was logged out: its device was deleted from the tailnet"
+        return f"The node was logged out: {tailnet.refusal.rstrip('.') or 'its key expired, or its device was removed'}"
+
+
+async def await_config_login(bus: Bus) -> str:
+    """With a config file tailscaled logs in by itself. Wait until the node runs, or return why it never will."""
+    tailnet = await bus.tailnet.until(lambda now: now if now and (now.running_node or now.is_logged_out) else None)
+    if tailnet.login_is_refused:
+        return f"The control server refused the login: {tailnet.refusal.rstrip('.')}"
+    return "" if tailnet.running_node else "The node is logged out, and the config file has no AuthKey that works"
 
 
 def _needs_up(tailnet: Tailnet) -> bool:
@@ -37,66 +61,73 @@ def _needs_up(tailnet: Tailnet) -> bool:
 class Authenticator:
     """Uses a saved login where there is one: `up` refuses when a flag was dropped, and wipes advertised Services."""
 
-    def __init__(self, runtime: Runtime, stored: Mapping[str, bytes]) -> None:
-        self._runtime = runtime
-        self._settings = settings = runtime.settings
+    def __init__(
+        self,
+        settings: Settings,
+        api: LocalApi,
+        bus: Bus,
+        troubles: Troubles,
+        is_put_off: Fact[bool],
+        stored: Mapping[str, bytes],
+    ) -> None:
+        """`is_put_off` is true while the service that turns a secret into a key asks us to wait."""
+        self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
+        self._is_put_off = is_put_off
         self._credentials = dict(settings.login.credentials)
-        if self.would_use_key_in(settings, stored):
-            key = stored["authkey"].decode(errors="replace").strip()
-            log.hide(key)
-            source = f"authkey in Secret {settings.state_secret}"
-            self._credentials["auth-key"] = as_credential(source, key)
-        in_directory = settings.state_dir and not settings.kube_secret and not settings.state_is_in_memory
-        self._record_path = os.path.join(settings.state_dir, RECORD_FILE) if in_directory else ""
-        self._recorded = self._read_record(stored)
+        if would_use_key_in(settings, stored):
+            credential = as_credential(
+                f"authkey in Secret {settings.state_secret}", stored["authkey"].decode(errors="replace").strip()
+            )
+            log.hide(credential.given.value if credential.given else "")
+            self._credentials["auth-key"] = credential
 
-    @staticmethod
-    def would_use_key_in(settings: Settings, stored: Mapping[str, bytes]) -> bool:
-        login = settings.login
-        return bool(stored.get("authkey")) and not (
-            settings.config_dir or login.credentials or "client-id" in login.flags
-        )
-
-    async def log_in(self) -> None:
-        runtime, login = self._runtime, self._settings.login
-        plan = plan_prefs(login, self._recorded)
-        tailnet = await runtime.store.until(lambda snapshot: snapshot.tailnet)
-        status = await retry(runtime.troubles, "boot", "ask tailscaled for its status", runtime.api.status)
-        may_insist = not (login.once or runtime.has_booted)
-        insists = may_insist and any(login.flags.get(flag) == "true" for flag in _ONE_TIME_FLAGS)
+    async def log_in(self, recorded: Mapping[str, str], tasks: asyncio.TaskGroup, *, is_first: bool) -> PrefsPlan:
+        """Return once the node runs with its prefs. An exit node that is away is pursued further in `tasks`."""
+        login = self._settings.login
+        tailnet = await self._bus.tailnet.known()
+        plan = self._plan(recorded)
+        status = await retry(self._troubles, "ask tailscaled for its status", self._api.status)
+        insists = is_first and not login.once and any(login.flags.get(flag) == "true" for flag in _ONE_TIME_FLAGS)
         for change in plan.changes:
             log.info(f"Since the last start, {change}")
         if insists or not status.have_node_key or _needs_up(tailnet):
-            await self._up(plan, first=not runtime.has_booted)
+            await self._up(plan, first=is_first)
         elif not await self._resume(plan, tailnet):
             await self._up(plan, first=False)
-        await runtime.store.until(lambda snapshot: snapshot.node)
-        self._write_record(plan.record)
+        await self._bus.node.known()
+        if plan.exit_node:
+            nothing_leaks, is_as_before = asyncio.Event(), recorded.get("exit-node") == plan.exit_node["exit-node"]
+            tasks.create_task(
+                set_exit_node(
+                    plan.exit_node, self._try_set, self._api, self._troubles, nothing_leaks, is_as_before=is_as_before
+                )
+            )
+            await nothing_leaks.wait()
+        return plan
 
     async def stay_logged_in(self) -> NoReturn:
-        store = self._runtime.store
         while True:
-            await store.until(lambda snapshot: snapshot.tailnet and snapshot.tailnet.state is State.NeedsLogin)
-            if self._settings.config_dir:
-                raise Fatal(
-                    "The node was logged out: its key expired, or the device was removed."
-                    " Put a new AuthKey in the config file; the next start logs in with it."
-                )
-            log.warning("The node was logged out. Logging in again.")
-            await self._up(plan_prefs(self._settings.login, {}), first=False)
-            await store.until(lambda snapshot: snapshot.node)
+            log.warning(f"{await await_logout(self._api, self._bus)}. Logging in again.")
+            await self._up(self._plan({}), first=False)
+            await self._bus.node.known()
+
+    def _plan(self, recorded: Mapping[str, str]) -> PrefsPlan:
+        login, generation = self._settings.login, self._bus.generation.value
+        assert generation
+        flags = {name: value for name, value in login.flags.items() if generation.takes_flag(name)}
+        for name in login.flags.keys() - flags.keys():
+            log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
+        return plan_prefs(login._replace(flags=flags), recorded)
 
     async def _resume(self, plan: PrefsPlan, tailnet: Tailnet) -> bool:
         """Carry on with the saved login. False if it turns out not to work."""
         log.info("Using the saved login")
-        # An exit node's name can only be looked up once the node runs. Other prefs should be right before that.
-        late = {"exit-node", "exit-node-allow-lan-access", "accept-risk"} if plan.set.get("exit-node") else set()
-        await self._set({name: value for name, value in plan.set.items() if name not in late - {"accept-risk"}})
+        await self._set({name: value for name, value in plan.set.items() if not plan.is_for_exit_node(name)})
         if plan.tags is not None and set(plan.tags) != set(tailnet.prefs.advertise_tags or ()):
             await self._set_tags(plan.tags)
-        if _needs_up(await self._runtime.store.until(_settled)):
+        await self._bus.tailnet.until(lambda now: now and (now.running_node or _needs_up(now)))
+        if self._bus.node.value is None:
             return False
-        await self._set({name: value for name, value in plan.set.items() if name in late})
         self._explain_skipped(plan, tailnet)
         return True
 
@@ -111,25 +142,55 @@ class Authenticator:
             )
 
     async def _up(self, plan: PrefsPlan, *, first: bool) -> None:
+        if self._settings.login.refusals:
+            raise Fatal(*self._settings.login.refusals)
         flags = {name: value for name, value in plan.up.items() if first or name not in _ONE_TIME_FLAGS}
         secrets = {}
         for flag, credential in self._credentials.items():
             if credential.reference:
                 flags[flag] = credential.reference
             else:
-                secrets[flag] = inputs.read_credential(credential)
+                secrets[flag] = await asyncio.to_thread(read_credential, credential)
         sources = " and ".join(credential.source for credential in self._credentials.values())
         log.info(f"Logging in with {sources}" if sources else "Logging in")
         try:
             try:
-                await self._run("up", flags, secrets)
+                await self._run_up(flags, secrets)
             except UnmentionedPrefs as error:
                 by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
-                await self._run("up", by_hand | flags, secrets)
+                await self._run_up(by_hand | flags, secrets)
         except Refused as error:
-            fix = f"Check that {sources} is valid, unused and not expired" if sources else "Check TS_AUTHKEY"
-            raise Fatal(f"Login failed: {error}. {fix}, and check TS_EXTRA_ARGS.") from None
+            raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None
         await self._set(plan.after_up)
+
+    def _login_fix(self, sources: str) -> str:
+        tailnet = self._bus.tailnet.value
+        key = f"that {sources} is valid, unused and not expired" if sources else ""
+        if tailnet and tailnet.refusal:  # The control server said it, so the flags were sound.
+            return f"Check {key}" if key else "Set TS_AUTHKEY to a key of this tailnet"
+        return f"Check TS_EXTRA_ARGS, TS_ROUTES and TS_HOSTNAME{key and f', and {key}'}"
+
+    async def _run_up(self, flags: Mapping[str, str], secrets: Mapping[str, Hidden]) -> None:
+        while True:
+            try:
+                return await self._run("up", flags, secrets)
+            except LoginPutOff:
+                log.info("The control server has put the login off. tailscaled tries again when it may.")
+            if await self._await_login_in_flight():
+                return None
+
+    async def _await_login_in_flight(self) -> bool:
+        """Another `up` would only add to the rate. False if one is needed after all, to show the login URL."""
+        while True:
+            changes, tailnet = Changes(self._bus.tailnet), self._bus.tailnet.value
+            if tailnet and tailnet.login_is_refused:
+                raise Refused(tailnet.refusal.rstrip("."))
+            if tailnet and tailnet.state in (State.NeedsMachineAuth, State.Starting, State.Running):
+                return True
+            with suppress(Problem):
+                if (await self._api.status()).auth_url:
+                    return False
+            await changes.wait(_URL_POLL_SECONDS)
 
     async def _set(self, flags: Mapping[str, str]) -> None:
         try:
@@ -138,33 +199,27 @@ class Authenticator:
         except Refused as error:
             raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS, TS_ROUTES and TS_HOSTNAME.") from None
 
+    async def _try_set(self, flags: Mapping[str, str]) -> None:
+        await run_cli(cli_argv(self._settings, "set", flags), {}, log.debug)
+
     async def _set_tags(self, tags: tuple[str, ...]) -> None:
-        runtime = self._runtime
         try:
-            await retry(runtime.troubles, "boot", "set the tags", lambda: runtime.api.set_pref("AdvertiseTags", tags))
+            await retry(self._troubles, "set the tags", lambda: self._api.set_prefs(AdvertiseTags=tags))
         except Refused as error:
             raise Fatal(f"--advertise-tags in TS_EXTRA_ARGS was refused: {error}. Correct the tags.") from None
 
     async def _run(self, command: str, flags: Mapping[str, str], secrets: Mapping[str, Hidden]) -> None:
         argv = cli_argv(self._settings, command, flags)
-        log.debug(f"Running {' '.join(argv)}")
-        await retry(
-            self._runtime.troubles, "boot", f"run `tailscale {command}`", lambda: run_cli(argv, secrets, log.relay), 10
-        )
 
-    def _read_record(self, stored: Mapping[str, bytes]) -> dict[str, str]:
-        try:
-            raw = files.read_file(self._record_path) if self._record_path else stored.get(FLAGS_RECORD)
-            return msgspec.json.decode(raw or b"{}", type=dict[str, str])
-        except (Refused, msgspec.DecodeError, UnicodeDecodeError):
-            log.warning("The record of the last start's flags is damaged, so flags dropped since then stay in force.")
-            return {}
-
-    def _write_record(self, record: Mapping[str, str]) -> None:
-        encoded = msgspec.json.encode(record) if record else None
-        self._runtime.store.update(flags_record=encoded)  # With a Secret, its applier writes it.
-        if self._record_path and record != self._recorded:
+        async def attempt() -> None:
             try:
-                files.replace_file(self._record_path, encoded)
-            except Refused as error:
-                log.warning(f"{error}. A flag that is dropped later will stay in force.")
+                await run_cli(argv, secrets, log.relay)
+            except Busy:
+                self._is_put_off.set(True)
+                raise
+
+        log.debug(f"Running {' '.join(argv)}")
+        try:
+            await retry(self._troubles, f"run `tailscale {command}`", attempt, 10)
+        finally:
+            self._is_put_off.set(False)

@@ -6,8 +6,21 @@ import signal
 from collections.abc import Mapping
 
 from containerboot.base import programs
-from containerboot.base.errors import Fatal, Transient
+from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
+
+
+class DaemonEnded(Exception):
+    """This life of tailscaled is over, and another should follow. The text completes "tailscaled ..."."""
+
+    def __init__(self, how: str, *, is_repair: bool = False, was_killed: bool = False) -> None:
+        """A repair is no fault of tailscaled's, so it does not count towards the limit on crashes."""
+        super().__init__(how)
+        self.is_repair, self.was_killed = is_repair, was_killed
+
+
+class CleanExit(Exception):
+    """The container should end with exit 0."""
 
 
 class Daemon:
@@ -28,7 +41,8 @@ class Daemon:
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         except OSError as error:
-            raise Fatal(f"tailscaled cannot be started: {error.strerror}. Put a working one on PATH.") from None
+            os.close(self._lifeline)
+            raise start_failure("tailscaled", error) from None
         finally:
             os.close(watched)
 
@@ -48,6 +62,12 @@ class Daemon:
         os.close(self._lifeline)
         if self.config_copy:
             self.config_copy.close()
+
+
+def start_failure(program: str, error: OSError) -> Problem:
+    if lack := shortage(error):
+        return Transient(f"{program} cannot be started: {lack}")
+    return Fatal(f"{program} cannot be started: {error.strerror}. Put a working one on PATH.")
 
 
 def describe_exit(status: int) -> str:

@@ -41,7 +41,23 @@ class Dns(Struct, frozen=True, rename="pascal"):
 class Prefs(Struct, frozen=True, rename="pascal"):
     advertise_services: tuple[str, ...] | None = None
     advertise_tags: tuple[str, ...] | None = None
+    advertise_routes: tuple[str, ...] | None = None
     control_url: str = field(name="ControlURL", default="")
+    exit_node_id: str = field(name="ExitNodeID", default="")
+    exit_node_ip: str = field(name="ExitNodeIP", default="")
+    netfilter_mode: int = 0  # 0 is off; 1 has chains, but no jumps to them; 2 is on.
+    no_snat: bool = field(name="NoSNAT", default=False)
+    want_running: bool = True
+    logged_out: bool = False
+
+    @property
+    def has_exit_node(self) -> bool:
+        return bool(self.exit_node_id or self.exit_node_ip)
+
+    @property
+    def is_off_by_hand(self) -> bool:
+        """For a node that has run: someone used `tailscale logout` or `tailscale down`."""
+        return self.logged_out or not self.want_running
 
     @property
     def advertised(self) -> frozenset[str]:
@@ -60,6 +76,7 @@ class Health(Struct, frozen=True):
     login_failure: str = ""  # Any failed attempt, an outage included.
     store_failure: str = ""
     is_deleted: bool = False
+    router_failed: bool = False  # It could not set up its routes or its rules.
 
 
 class News(Struct):

@@ -1,23 +1,14 @@
-"""The converge loop, and faults that the real daemon cannot show on demand."""
+"""The converge loop."""
 
 import asyncio
-import socket
-import time
-from types import SimpleNamespace
 
 import pytest
 
-from containerboot.base.converge import Applier, Store, Tally, converge
+from containerboot.base.converge import Applier, Tally, converge
 from containerboot.base.errors import Fatal, Refused, Transient
-from containerboot.base.http_client import Response
-from containerboot.base.http_server import Server
+from containerboot.base.facts import Fact
 from containerboot.base.tasks import first_to_end
-from containerboot.base.troubles import Troubles
-from containerboot.run.snapshot import ServePlan, Snapshot
-from containerboot.serve.certificates import keep_certificates
-from containerboot.serve.model import parse_serve
-from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.tailnet import Dns, Tailnet
+from containerboot.base.troubles import Topic, Troubles
 
 
 async def until(condition):
@@ -27,17 +18,19 @@ async def until(condition):
 
 
 class Recorder(Applier):
-    name, failure = "test", "It failed"
+    topic, failure = Topic.FIREWALL, "It failed"
 
     def __init__(self, *outcomes):
         self.outcomes, self.calls, self.intact = list(outcomes), [], True
-        self.store, self.troubles, self.tally = Store(Snapshot()), Troubles(), Tally()
+        self.number, self.unrelated, self.lock = Fact(0), Fact(0), Fact(True)
+        self.inputs, self.refusal_inputs = (self.number, self.unrelated), (self.lock,)
+        self.troubles, self.tally = Troubles(), Tally()
 
     def want(self, number):
-        self.store.update(firewall_commits=number)
+        self.number.set(number)
 
-    def plan(self, snapshot):
-        return snapshot.firewall_commits or None
+    async def plan(self):
+        return self.number.value or None
 
     async def apply(self, wanted, done):
         self.calls.append((wanted, done))
@@ -49,7 +42,7 @@ class Recorder(Applier):
         return was_intact
 
     def run(self, script):
-        asyncio.run(first_to_end(converge(self, self.store, self.troubles, self.tally), script()))
+        asyncio.run(first_to_end(converge(self, self.troubles, self.tally), script()))
 
 
 def test_a_burst_is_one_write_and_a_failure_forgets_the_last_success():
@@ -69,20 +62,35 @@ def test_a_burst_is_one_write_and_a_failure_forgets_the_last_success():
     assert (applier.tally.runs, applier.tally.failures) == (3, 1)
 
 
-def test_a_refused_plan_is_not_tried_again_until_it_changes():
+def test_a_refused_plan_is_not_tried_again_for_an_unrelated_change():
     applier = Recorder(Refused("never"))
     applier.audit_seconds = 0.001
 
     async def script():
         applier.want(1)
         await until(applier.troubles.current)
-        applier.store.update(stopping=True)
+        applier.unrelated.set(1)
         await asyncio.sleep(0.3)
         applier.want(2)
         await until(lambda: not applier.troubles.current())
 
     applier.run(script)
     assert applier.calls == [(1, None), (2, None)]
+
+
+@pytest.mark.parametrize("cause", ["what it depends on changes", "time passes"])
+def test_a_refused_plan_is_tried_again(cause):
+    applier = Recorder(Refused("locked"))
+    applier.refusal_retry_seconds = 0.05 if cause == "time passes" else 3600
+
+    async def script():
+        applier.want(1)
+        await until(applier.troubles.current)
+        applier.lock.set(cause == "time passes")
+        await until(lambda: not applier.troubles.current())
+
+    applier.run(script)
+    assert applier.calls == [(1, None), (1, None)]
 
 
 def test_the_last_plan_is_repaired_while_there_is_no_new_one():
@@ -106,35 +114,3 @@ def test_patience_runs_out():
     applier.want(1)
     with pytest.raises(Fatal, match="It failed: busy"):
         applier.run(lambda: asyncio.sleep(10))
-
-
-def test_a_rate_limited_certificate_waits_as_long_as_the_ca_says_and_holds_up_no_other(tmp_path):
-    asked = []
-
-    async def daemon(request, hangup):
-        asked.append((request.target.split("/")[-1].partition("?")[0], time.time()))
-        if "/hangs" in request.target:
-            await hangup()
-        return Response(429, b"rate limited", [(b"Retry-After", b"1" if len(asked) <= 2 else b"7200")])
-
-    sites = b'{"Services": {"svc:a": {"Web": {"hangs:443": {}, "limited:443": {}}}}}'
-    snapshot = Snapshot(tailnet=Tailnet(dns=Dns(("hangs", "limited"))), serve=ServePlan(parse_serve(sites), None))
-    path = str(tmp_path / "s")
-    runtime = SimpleNamespace(
-        store=Store(snapshot),
-        troubles=Troubles(),
-        api=LocalApi(path),
-        certificates={},
-        tallies={"certificates": Tally()},
-    )
-
-    async def script():
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(path)
-        async with await Server(daemon).start(listener):
-            await first_to_end(keep_certificates(runtime), until(lambda: runtime.tallies["certificates"].failures == 2))
-
-    asyncio.run(script())
-    first, second = (at for domain, at in asked if domain == "limited")
-    assert second - first >= 0.99
-    assert runtime.certificates["limited"].next_attempt >= second + 7200

@@ -13,7 +13,8 @@ from containerboot.base.errors import Refused, Transient
 from containerboot.forward.services import parse_egress, parse_ingress
 from containerboot.serve.model import parse_serve
 from containerboot.tailscale.config_model import parse_daemon_config
-from containerboot.tailscale.generations import parse_news
+from containerboot.tailscale.generations import Generation
+from containerboot.tailscale.generations.news import parse_news
 from containerboot.tailscale.tailnet import Tailnet, fold
 from tests.support.configs import egress_entry, ingress_entry, site
 from tests.support.strategies import documents
@@ -98,14 +99,14 @@ def test_keys_in_another_case_mean_the_same_and_two_spellings_at_once_are_refuse
     assert parse_serve(encoded(SERVE).lower()) == parse_serve(
         encoded(SERVE).replace(b"TS_CERT_DOMAIN", b"ts_cert_domain")
     )
-    assert parse_daemon_config(b'{"version": "alpha0", "authkey": "k"}').auth_key == "k"
+    assert parse_daemon_config(b'{"version": "alpha0", "authkey": "k"}', Generation(142)).auth_key == "k"
     with pytest.raises(Refused, match="twice"):
         parse_serve(b'{"TCP": {}, "tcp": {}}')
 
 
 @given(st.binary(max_size=40) | documents.map(encoded))
 def test_any_bytes_are_parsed_or_refused(raw):
-    for parse in (parse_ingress, parse_egress, parse_daemon_config):
+    for parse in (parse_ingress, parse_egress, lambda raw: parse_daemon_config(raw, Generation(142))):
         try:
             assert parse(raw) is not None
         except Refused as error:

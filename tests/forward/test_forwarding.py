@@ -43,7 +43,7 @@ def test_rules_and_status_follow_a_name_that_comes_goes_and_becomes_a_service(la
         {"steady": egress_entry(10001, ip=steady.device.ipv4), "db": egress_entry(10002, fqdn=f"db.{DOMAIN}")},
     )
     container = pod.start().await_log("'db' is skipped")
-    only_steady = {"steady": [steady.device.ipv4]}
+    only_steady = {"steady": [steady.device.ipv4], "db": None}
     assert claimed(pod) == only_steady
     assert_reaches(in_cluster, pod.ipv4, steady, 10001)
 
@@ -69,7 +69,7 @@ def test_peers_that_come_and_go_as_deltas_are_followed(lab, version):
     lab.control.call("delta", {"To": pod.device.number, "Changed": [peer]})
     eventually(lambda: claimed(pod) == {"db": ["100.80.0.1"]})
     lab.control.call("delta", {"To": pod.device.number, "Removed": [peer["ID"]]})
-    eventually(lambda: claimed(pod) == {})
+    eventually(lambda: claimed(pod) == {"db": None})
     assert pod.rules() == []
 
 

@@ -1,5 +1,6 @@
 """The egress ProxyGroup's preStop hook."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
@@ -51,7 +52,7 @@ class Routing:
         self._listener.close()
 
 
-def test_the_pre_shutdown_hook_waits_until_traffic_goes_elsewhere(lab):
+def test_the_pre_shutdown_hook_waits_on_the_last_good_services_until_traffic_goes_elsewhere(lab):
     pod = lab.egress_replica()
     container = pod.start()
     assert container.get(HOOK).text == "safe to terminate"
@@ -59,12 +60,15 @@ def test_the_pre_shutdown_hook_waits_until_traffic_goes_elsewhere(lab):
     services = {"db": egress_entry(10001, ip="100.80.0.1", health_url=routing.url)}
     for files, status in (
         ({"egress-services": "{}"}, 200),
-        ({"egress-services": "{"}, 500),
+        ({"egress-services": "{"}, 200),  # The last good file has no services.
         ({"egress-services": services, "hep-pings": "x"}, 500),
     ):
         pod.proxies.set(files)
         assert container.get(HOOK).status == status
     pod.proxies.set({"egress-services": services, "hep-pings": "6"})
+    container.await_ready()
+    pod.proxies.put("egress-services", json.dumps(services)[:30])  # Cut short, so the hook has only the last good one.
+    container.await_log("line 1, column 31")
 
     with pytest.raises(TimeoutError):
         request(pod, "127.0.0.1", 9002, HOOK, timeout=0.5)

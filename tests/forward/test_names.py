@@ -8,22 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.forward.names import Directory
-from containerboot.tailscale.tailnet import Dns, Peer, Record, Tailnet
+from containerboot.tailscale.tailnet import Dns, Peer, Record
 
 DIRECTORY = Directory(
-    Tailnet(
-        peers={
-            1: Peer(1, "DB.example.ts.net.", ("100.64.0.2/32", "fd7a::2/128"), ("100.100.0.1/32", "10.0.0.0/8")),
-            2: Peer(2, "router.example.ts.net.", (), ("100.100.0.1/32", "fd7a:115c:a1e0:b1a:0:8::/96")),
-        },
-        dns=Dns(
-            extra_records=(
-                Record("web.example.ts.net", "100.100.0.1"),
-                Record("unhosted.example.ts.net.", "10.0.0.1"),
-                Record("db.example.ts.net.", "100.100.0.1"),
-            )
-        ),
-    )
+    peers={
+        1: Peer(1, "DB.example.ts.net.", ("100.64.0.2/32", "fd7a::2/128"), ("100.100.0.1/32", "10.0.0.0/8")),
+        2: Peer(2, "router.example.ts.net.", (), ("100.100.0.1/32", "fd7a:115c:a1e0:b1a:0:8::/96")),
+    },
+    dns=Dns(
+        extra_records=(
+            Record("web.example.ts.net", "100.100.0.1"),
+            Record("unhosted.example.ts.net.", "10.0.0.1"),
+            Record("db.example.ts.net.", "100.100.0.1"),
+        )
+    ),
 )
 
 

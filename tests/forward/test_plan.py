@@ -1,9 +1,10 @@
-"""The planners: rules, claims, the Secret's keys, flows, serve config and certificates."""
+"""The planners: rules, their claims, and flows."""
 
 import json
 import re
 from fractions import Fraction
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,33 +12,27 @@ from msgspec.structs import replace
 
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal
-from containerboot.forward.plan import plan_firewall, spread
+from containerboot.forward.plan import Hold, Known, plan_firewall, spread
 from containerboot.forward.ruleset import Flow, Forward, Ruleset, Target
 from containerboot.forward.services import parse_egress, parse_ingress
 from containerboot.forward.stale_flows import stale_flows
 from containerboot.forward.syntax import iptables_listing, nft_script
-from containerboot.kube.plan import plan_reset, plan_secret, state_is_whole
-from containerboot.run.health import pending, why_unhealthy
-from containerboot.run.snapshot import FirewallPlan, Hold, ServePlan, Snapshot
-from containerboot.serve.model import parse_serve
-from containerboot.serve.plan import certificate_delay_seconds, certificate_domains, plan_serve
 from containerboot.settings.model import parse_settings
-from containerboot.tailscale.tailnet import Dns, Node, State, Tailnet
-from tests.support.configs import egress_entry, ingress_entry, many_ingress, site
+from containerboot.tailscale.tailnet import Dns, Node
+from tests.support.configs import egress_entry, ingress_entry, many_ingress
 from tests.support.strategies import addresses, few_addresses
 
 NODE = Node("n1", "me.ts.net.", ("100.64.0.1", "fd7a::1"))
-RUNNING = Tailnet(State.Running, NODE, dns=Dns(("me.ts.net",)))
 KERNEL = {"TS_USERSPACE": "false", "KUBERNETES_SERVICE_HOST": "10.43.0.1", "POD_UID": "uid", "POD_IPS": "10.42.0.8"}
 GROUP = parse_settings(KERNEL | {"TS_INGRESS_PROXIES_CONFIG_PATH": "/a", "TS_EGRESS_PROXIES_CONFIG_PATH": "/b"})
 
 
-def plan(ingress, egress, nat_families=frozenset({4, 6}), **facts):
+def plan(ingress, egress, nat_families=frozenset({4, 6}), in_force=None):
     files = {
         "ingress": parse_ingress(json.dumps(ingress).encode()),
         "egress": parse_egress(json.dumps(egress).encode()),
     }
-    return plan_firewall(GROUP, nat_families, Snapshot(tailnet=RUNNING, **files, **facts))
+    return plan_firewall(GROUP, nat_families, Known(NODE, dns=Dns(), **files), in_force)
 
 
 def route(rules, version, destination, protocol, port):
@@ -61,8 +56,10 @@ _egress = st.dictionaries(_names, _egress_entries, max_size=5)
 @given(_ingress, _egress, st.sampled_from([{4}, {4, 6}]))
 def test_every_claim_has_its_rules_and_every_other_entry_a_reason(ingress, egress, nat_families):
     planned = plan(ingress, egress, nat_families)
-    in_claims = json.loads(planned.ingress_status).get("configs", {})
-    out_claims = json.loads(planned.egress_status)["services"] or {}
+    in_claims, out_claims = json.loads(msgspec.json.encode([planned.ingress, planned.egress]))
+    without_rules = {name for name, entry in out_claims.items() if not entry["tailnetTargetIPs"]}
+    assert all(f"egress {name}" in planned.problems for name in without_rules)
+    out_claims = {name: entry for name, entry in out_claims.items() if name not in without_rules}
     for name, entry in in_claims.items():
         assert entry == ingress[name]
         for mapping in entry.values():
@@ -97,18 +94,15 @@ def test_the_order_of_a_file_never_changes_the_plan(entries):
 
 def test_a_new_entry_cannot_take_the_port_of_one_in_force():
     working = {"z": egress_entry(10001, ip="100.64.0.5")}
-    planned = plan({}, {"a": egress_entry(10001, ip="100.64.0.6")} | working, firewall=plan({}, working))
+    planned = plan({}, {"a": egress_entry(10001, ip="100.64.0.6")} | working, in_force=plan({}, working).rules)
     assert {rule.name for rule in planned.rules.forwards} == {"z"}
 
 
-@given(st.integers(40, 2000))
-def test_as_many_claims_as_fit_are_made_and_all_rules_stay(room):
-    planned = plan(many_ingress(20), {}, status_room_bytes=room)
-    claimed = len(json.loads(planned.ingress_status).get("configs", {}))
-    assert len(planned.ingress_status) <= room
-    assert claimed == 20 or len(plan(many_ingress(claimed + 1), {}).ingress_status) > room
-    assert len(planned.rules.forwards) == 20
-    assert ("ingress" in planned.problems) == (claimed < 20)
+def test_a_service_whose_name_is_not_found_is_claimed_with_no_address_unless_its_port_is_taken():
+    lost = {name: egress_entry(port, fqdn="typo.ts.net") for name, port in (("alone", 10001), ("clash", 10002))}
+    planned = plan({}, lost | {"good": egress_entry(10002, ip="100.64.0.5")})
+    assert {name: claim.addresses for name, claim in planned.egress.items()} == {"alone": None, "good": ("100.64.0.5",)}
+    assert planned.problems.keys() == {"egress alone", "egress clash"}
 
 
 @given(addresses, st.frozensets(addresses, max_size=8))
@@ -122,50 +116,19 @@ def test_each_usable_backend_gets_an_equal_share(own, backends):
 
 
 def test_unknown_is_not_empty():
-    known = Snapshot(tailnet=RUNNING, ingress=parse_ingress(b""), egress=parse_egress(b""))
+    known = Known(NODE, dns=Dns(), ingress=parse_ingress(b""), egress=parse_egress(b""))
     assert plan_firewall(GROUP, {4}, known).rules.forwards == ()
-    for unknown in ({"ingress": None}, {"egress": None}, {"tailnet": None}, {"tailnet": replace(RUNNING, dns=None)}):
+    for unknown in ({"ingress": None}, {"egress": None}, {"dns": None}):
         assert plan_firewall(GROUP, {4}, replace(known, **unknown)) is None
 
 
 def test_a_single_target_that_is_not_visible_holds_and_one_of_a_missing_family_is_fatal():
-    snapshot = Snapshot(tailnet=replace(RUNNING, node=replace(NODE, addresses=("fd7a::1",))))
+    known = Known(replace(NODE, addresses=("fd7a::1",)), dns=Dns())
     assert isinstance(
-        plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, snapshot), Hold
+        plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, known), Hold
     )
     with pytest.raises(Fatal, match="no usable IPv4 address"):
-        plan_firewall(parse_settings(KERNEL | {"TS_DEST_IP": "10.0.0.1"}), {4, 6}, snapshot)
-
-
-_snapshots = st.builds(
-    Snapshot,
-    tailnet=st.none()
-    | st.builds(Tailnet, state=st.sampled_from(State), node=st.sampled_from([NODE, replace(NODE, fqdn="new.")])),
-    firewall=st.sampled_from([None, FirewallPlan(Ruleset("t"), NODE, b"in", b"out")]),
-    serve=st.sampled_from([None, ServePlan(None, "no-https")]),
-)
-
-
-@given(_snapshots)
-def test_the_secret_and_health_claim_only_what_a_receipt_proves(snapshot):
-    fields = plan_secret(GROUP, 131, snapshot)
-    is_up = bool(snapshot.firewall and snapshot.tailnet and snapshot.tailnet.state is State.Running)
-    assert fields["device_fqdn"] == (b"me.ts.net." if is_up else None)
-    assert (fields["device_ips"] is not None) == is_up == (not why_unhealthy(snapshot))
-    assert is_up == (not list(pending(GROUP, snapshot, secret_is_behind=False)))
-    assert fields["ingress-config.json"] == (snapshot.firewall and b"in")
-    assert fields["https_endpoint"] == (snapshot.serve and b"no-https")
-    assert fields.get("device_id", b"kept") is not None
-
-
-@pytest.mark.parametrize(("key", "is_removed"), [("new", True), ("failed", False), ("", False)])
-def test_the_reissue_marker_goes_only_when_there_is_a_new_key(key, is_removed):
-    assert ("reissue_authkey" in plan_reset(GROUP, 131, {"reissue_authkey": b"failed"}, key)) == is_removed
-
-
-@given(st.sets(st.sampled_from(["_machinekey", "_current-profile", "_profiles", "profile-ab"])))
-def test_state_is_whole_with_all_of_a_login_or_none(keys):
-    assert state_is_whole(dict.fromkeys([*keys, "device_id"], b"")) == (len(keys) in (0, 4))
+        plan_firewall(parse_settings(KERNEL | {"TS_DEST_IP": "10.0.0.1"}), {4, 6}, known)
 
 
 @given(few_addresses, few_addresses, st.booleans(), st.booleans())
@@ -183,31 +146,3 @@ def test_a_rule_for_all_traffic_spares_wireguards_own_flows():
     wireguard = Flow("10.42.0.9", 5, "10.42.0.8", 41641, "10.42.0.8", 41641, "10.42.0.9", answered=True)
     old_source = Flow("10.42.0.9", 5, "10.42.0.8", 53, "100.64.0.5", 53, "100.64.0.77", answered=True)
     assert list(stale_flows([wireguard, old_source], None, rules, NODE.addresses, lambda _: False)) == [old_source]
-
-
-@given(st.lists(st.sampled_from(["a.ts.net", "b.ts.net"]), unique=True), st.sampled_from([80, 443]))
-def test_https_is_served_under_the_first_cert_domain_or_declined(domains, port):
-    config = parse_serve(json.dumps(site("10.0.0.1", port=port)).encode())
-    planned = plan_serve(Snapshot(tailnet=replace(RUNNING, dns=Dns(tuple(domains))), serve_file=config))
-    endpoint = domains[0] if domains else "no-https"
-    assert planned.https_endpoint == endpoint
-    assert (planned.config and planned.config.document) == (
-        site("10.0.0.1", endpoint, port) if domains or port == 80 else None
-    )
-
-
-def test_only_services_on_443_or_with_tls_need_certificates():
-    services = {
-        "a": site("x", "me.ts.net", 443),
-        "b": site("x", "b.ts.net"),
-        "c": {"TCP": {"5": {"TerminateTLS": "c.ts.net"}}},
-    }
-    config = parse_serve(json.dumps(site("x", "top.ts.net", 443) | {"Services": services}).encode())
-    assert certificate_domains(Snapshot(tailnet=RUNNING, serve=ServePlan(config, None))) == {
-        "me.ts.net": True,
-        "c.ts.net": False,
-    }
-
-
-def test_certificate_back_off():
-    assert [certificate_delay_seconds(failures) for failures in range(6)] == [86400, 60, 600, 6000, 86400, 86400]

@@ -230,7 +230,7 @@ def test_a_crash_while_the_api_server_is_away_makes_no_second_device(lab, versio
     with pod.api_outage():
         container.daemon.kill()
         container.await_log("cannot be reached")
-        throughout(lambda: len(container.processes()) == 2, 3)
+        throughout(lambda: container.status()["daemon_pid"] is None, 3)
     container.await_ready()
     assert [each.id for each in lab.control.named("proxy")] == [device.id] == [pod.secret["device_id"]]
     assert_reaches(client, device.ipv4, backend)

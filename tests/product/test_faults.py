@@ -139,7 +139,7 @@ class FaultRun:
         self.broken_ingress()
         self.broken_serve()
         self.broken_config()
-        eventually(lambda: len(self.container.get("/readyz").text.splitlines()) == 3)
+        eventually(lambda: len(self.container.get("/readyz").text.splitlines()) == 3 + 1)  # And one on the probe.
         assert self._matches(ready=False)
 
     def _matches(self, *, ready=True):

@@ -76,12 +76,12 @@ def test_a_state_directory_typed_with_a_stray_space_keeps_its_identity(lab):
     assert len(lab.control.devices()) == 1
 
 
-def test_a_missing_key_file_is_refused_unless_the_login_is_once(lab):
+def test_a_missing_key_file_is_refused_unless_there_is_a_saved_login(lab):
     pod = lab.sidecar()
-    pod.start().stop()
     env = {"TS_AUTHKEY": None, "TS_AUTHKEY_FILE": "/run/secrets/key"}
     assert_refused(pod.run(env=env), "TS_AUTHKEY_FILE names the file /run/secrets/key")
-    pod.start(env=env | {"TS_AUTH_ONCE": "true"})
+    pod.start().stop()
+    pod.start(env=env)
 
 
 @pytest.mark.parametrize(

@@ -134,16 +134,17 @@ def test_a_daemon_that_hangs_is_killed_at_shutdown(lab):
     assert "did not stop in time" in container.last_line
 
 
-def test_a_localapi_that_hangs_is_waited_out(lab):
+def test_a_change_made_while_the_daemon_pauses_is_applied_after(lab):
     pod = lab.sidecar(TS_SERVE_CONFIG="/config/serve.json")
     files = pod.volume("/config")
     container = pod.start()
     container.daemon.suspend()
     files.put("serve.json", {"TCP": {"80": {"TCPForward": "127.0.0.1:1"}}})
-    container.await_log("no answer in 35 s", 60)
+    container.await_log("tailscaled does not answer")
     assert container.get("/healthz").status == 200
     container.daemon.resume()
     assert "80" in container.await_ready().serve_config["TCP"]
+    assert container.status()["daemon_restarts"] == 0
 
 
 def test_a_watch_that_overflowed_misses_no_change(lab, version):

@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
-from containerboot.run.snapshot import ServePlan, Snapshot
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import parse_serve
 from containerboot.serve.plan import certificate_domains, stepping_stone
-from containerboot.serve.x509 import expiry
+from containerboot.serve.x509 import validity
 from tests.support.configs import site
 from tests.support.strategies import damaged, documents
 
@@ -34,7 +33,7 @@ def test_a_serve_file_is_never_read_as_empty_by_mistake(raw):
 def test_only_the_cert_domain_placeholder_is_filled_and_it_stays_text():
     config = parse_serve(encoded({"Web": {"${TS_CERT_DOMAIN}:443": {"Handlers": {"/": {"Redirect": "${HOST}"}}}}}))
     assert config.for_domain('a"b').document == {"Web": {'a"b:443': {"Handlers": {"/": {"Redirect": "${HOST}"}}}}}
-    assert list(likely_mistakes(config)) == []
+    assert not any("cannot match" in mistake for mistake in likely_mistakes(config))
 
 
 @given(st.binary(max_size=40) | documents.map(encoded) | damaged(SERVE).map(encoded))
@@ -46,7 +45,8 @@ def test_any_serve_file_is_refused_or_usable_everywhere(raw):
         return
     if config:
         assert all(isinstance(mistake, str) for mistake in likely_mistakes(config.for_domain("a")))
-        assert not any(certificate_domains(Snapshot(serve=ServePlan(config, None))).values())
+        assert certificate_domains(config, among=set()) == {}
+        assert all(isinstance(domain, str) for domain in certificate_domains(config))
         assert stepping_stone(config, config) is None
         stone = stepping_stone(parse_serve(encoded(SERVE)), config)
         assert stone is None or stepping_stone(parse_serve(encoded(SERVE)), stone) is None
@@ -54,4 +54,4 @@ def test_any_serve_file_is_refused_or_usable_everywhere(raw):
 
 @given(st.binary(max_size=60))
 def test_bytes_that_are_no_certificate_have_no_expiry(der):
-    assert expiry(b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(der)) is None
+    assert validity(b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(der)) is None

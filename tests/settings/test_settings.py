@@ -261,7 +261,7 @@ def test_a_start_undoes_exactly_what_the_last_one_set_and_this_one_does_not(befo
     login = settings().login
     recorded = plan_prefs(login._replace(flags=before), {}).record
     plan = plan_prefs(login._replace(flags=now), recorded)
-    sent = {**plan.up, **plan.after_up}
+    sent = {**plan.up, **plan.after_up, **plan.exit_node}
     assert sent == {name: KNOWN_FLAGS[name].default for name in recorded} | now
     assert all(KNOWN_FLAGS[name].set for name in plan.set)
     assert plan.record.keys() <= now.keys()

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from containerboot.tailscale.generations import Generation, parse_news
+from containerboot.tailscale.generations import Generation
+from containerboot.tailscale.generations.news import parse_news
 from containerboot.tailscale.tailnet import Node, State, Tailnet, fold
 from tests.support.strategies import few_addresses
 

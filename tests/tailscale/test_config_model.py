@@ -4,14 +4,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from containerboot.tailscale.config_model import choose_config_file, parse_daemon_config
+from containerboot.base.errors import Refused
+from containerboot.tailscale.config_model import config_files, parse_daemon_config
+from containerboot.tailscale.generations import Generation
 
 
-@given(st.sets(st.integers(0, 200)), st.integers(0, 200))
+@given(st.sets(st.integers(0, 200)), st.integers(0, 141))
 def test_the_newest_config_that_the_daemon_understands_is_chosen(versions, capability):
     names = [f"cap-{version}.hujson" for version in versions] + ["..data", "serve-config", "cap-x.hujson"]
     best = max((version for version in versions if version <= capability), default=None)
-    assert choose_config_file(names, capability) == (None if best is None else f"cap-{best}.hujson")
+    offered = config_files(names)
+    chosen = offered.get(Generation(capability).choose_config(offered))
+    assert chosen == (None if best is None else f"cap-{best}.hujson")
+
+
+@pytest.mark.parametrize(("capability", "offered", "chosen"), [(142, 152, 152), (131, 142, None), (142, 153, None)])
+def test_a_newer_operators_config_is_used_only_where_the_format_is_the_same(capability, offered, chosen):
+    assert Generation(capability).choose_config({offered}) == chosen
+
+
+def test_an_unknown_field_is_refused_unless_the_daemon_is_newer_than_we_know():
+    raw = b'{"Version": "alpha0", "Hostnme": "a"}'
+    with pytest.raises(Refused, match=r"'Hostnme'.*Write Hostname"):
+        parse_daemon_config(raw, Generation(142))
+    assert parse_daemon_config(raw, Generation(999)).raw == raw
 
 
 @pytest.mark.parametrize(
@@ -20,4 +36,4 @@ def test_the_newest_config_that_the_daemon_understands_is_chosen(versions, capab
 )
 def test_only_a_config_that_tailscaled_cannot_read_needs_a_copy(before, after, can_read):
     text = f'{before}{{"Version": "alpha0", "ServerURL": "https://a", "Locked": false}}{after}'
-    assert parse_daemon_config(text.encode()).daemon_can_read == can_read
+    assert parse_daemon_config(text.encode(), Generation(131)).daemon_can_read == can_read

@@ -1,73 +1,12 @@
-"""All that differs between Tailscale's releases: what each can do, and each form of its event bus.
-
-A release is known by its capability version. One that is newer than any here is treated as the newest.
-"""
-
-from typing import NamedTuple
+"""Each form of the event bus, into the same neutral news."""
 
 import msgspec
 from msgspec import Struct, field
 
 from containerboot.base.addresses import Address, host_prefix
 from containerboot.base.errors import Transient
+from containerboot.tailscale.generations import RATE_LIMITED
 from containerboot.tailscale.tailnet import Dns, Health, News, Node, Peer, Prefs, Record, State, addresses_of
-
-RELEASES = {131: "v1.94", 133: "v1.96", 138: "v1.98", 141: "v1.100", 142: "v1.102", 148: "v1.104", 152: "v1.106"}
-OLDEST, NEWEST = min(RELEASES), max(RELEASES)
-KNOWN_RELEASES = f"{RELEASES[OLDEST]} to {RELEASES[NEWEST]}"
-
-_FLAGS_SINCE = {"auth-exchange-attempts": 152}
-_SAME_CONFIG_FORMAT = range(142, 152 + 1)
-# Bits of a watch's mask.
-_STATE, _PREFS, _NETMAP, _HEALTH, _PEER_CHANGES, _STATUS = 2, 4, 8, 128, 4096, 16384
-
-
-class Generation(NamedTuple):
-    capability: int
-    version: str = ""
-
-    def __str__(self) -> str:
-        return f"tailscaled {self.version or 'of unknown version'} (capability {self.capability})"
-
-    @property
-    def is_newer_than_known(self) -> bool:
-        return self.capability > NEWEST
-
-    def watch_mask(self, *, peers: bool) -> int:
-        """v1.104 refuses the network map's bit, and a daemon ignores in silence a bit that it is too old for."""
-        first_map = _STATUS if self.capability >= 141 else _NETMAP
-        return _STATE + _PREFS + _HEALTH + first_map + _PEER_CHANGES * peers
-
-    @property
-    def trusted_messages(self) -> int | None:
-        """After how many messages a watch must be renewed; None for never.
-
-        An older daemon silently drops messages while 128 are queued for us. After any drop we still read those 128,
-        so a watch that ends sooner than that is always followed by a fresh, whole first message.
-        """
-        return 100 if self.capability < 142 else None
-
-    @property
-    def has_certificate_status(self) -> bool:
-        return self.capability >= 152
-
-    @property
-    def reports_deletion(self) -> bool:
-        """An older daemon stays in Running when its device is deleted, and says nothing for eight minutes."""
-        return self.capability >= 152
-
-    @property
-    def newest_config(self) -> int:
-        """The highest N of a `cap-N.hujson` that it can read."""
-        return _SAME_CONFIG_FORMAT[-1] if self.capability in _SAME_CONFIG_FORMAT else self.capability
-
-    def takes_flag(self, name: str) -> bool:
-        return self.capability >= _FLAGS_SINCE.get(name, 0)
-
-
-def release_with(capability: int) -> str:
-    """The first release that has this capability, in words."""
-    return next((name for known, name in RELEASES.items() if known >= capability), f"newer than {RELEASES[NEWEST]}")
 
 
 class _SelfNode(Peer, frozen=True, gc=False):
@@ -122,7 +61,6 @@ class _Message(Struct, rename="pascal"):
 _DECODER = msgspec.json.Decoder(_Message)
 _STATES = {state.value: state for state in State}
 _SLOW_WATCH = "IPN bus consumer fell behind"
-RATE_LIMITED = "node registration rate limited"  # From v1.98, for a 429. From v1.104, also for a 503.
 
 
 def parse_news(line: bytes | bytearray | memoryview) -> News:
@@ -163,4 +101,6 @@ def _node(own: Peer, stable_id: str) -> Node:
 
 def _health(health: _Health) -> Health:
     texts = {code: warning.text or code for code, warning in (health.warnings or {}).items()}
-    return Health(texts.get("login-state", ""), texts.get("state-store-health", ""), "node-removed" in texts)
+    return Health(
+        texts.get("login-state", ""), texts.get("state-store-health", ""), "node-removed" in texts, "router" in texts
+    )

@@ -1,0 +1,69 @@
+"""tailscaled's own part of the kernel: its rules, its tunnel's address and its routes. Only a start puts them back."""
+
+import asyncio
+from typing import NoReturn
+
+from containerboot.base import log, sockets
+from containerboot.base.addresses import Address, of_family
+from containerboot.base.converge import until_tick
+from containerboot.base.errors import Transient
+from containerboot.base.facts import Fact
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.forward.listing import daemon_marks, marks_for_forwarding
+from containerboot.forward.tables import AUDIT_SECONDS, Tables
+from containerboot.tailscale.process import DaemonEnded
+from containerboot.tailscale.tailnet import Node, Tailnet
+
+SOURCE = Source(Topic.DAEMON, "rules")
+SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.
+_ALWAYS_ROUTED = Address("100.100.100.100")
+
+
+async def audit_daemon(
+    tables: Tables,
+    tailnet: Fact[Tailnet | None],
+    stored_id: Fact[str | None],
+    restarted_on_a_guess: Fact[bool],
+    troubles: Troubles,
+    *,
+    has_rules: bool,
+) -> NoReturn:
+    """Whatever was once there must stay. `restarted_on_a_guess` outlives tailscaled, so that we guess only once."""
+    seen: set[str] = set()
+    seen_under: object = None
+    looks = 0
+    while True:
+        missing: set[str] = set()
+        if (now := tailnet.value) and (node := now.running_node):
+            if seen_under != (under := (node.addresses, now.prefs.netfilter_mode, now.prefs.no_snat)):
+                seen, seen_under = set(), under
+            try:
+                present = daemon_marks(await tables.read()) | _tunnel_marks(node)
+            except Transient as error:
+                log.debug(f"tailscaled's rules cannot be read: {error}")
+                present = seen
+            seen |= present
+            forwards = (has_rules or now.prefs.advertise_routes) and not now.health.router_failed
+            missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
+        looks = looks + 1 if missing else 0
+        if not missing:
+            troubles.set(SOURCE, "")
+            restarted_on_a_guess.set(False)
+        elif looks > 1:
+            lost, is_guess = ", ".join(sorted(missing)), seen.isdisjoint(missing)
+            if is_guess and restarted_on_a_guess.value:
+                fix = "Starting it again did not bring them: its own lines in the log say why."
+            elif stored_id.value is None:
+                fix = "Starting it again would make a new device, since its login is not stored. Restart when you can."
+            else:
+                restarted_on_a_guess.set(is_guess)
+                raise DaemonEnded(f"has lost part of what it put in the kernel ({lost})", is_repair=True)
+            troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {fix}")
+        await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
+
+
+def _tunnel_marks(node: Node) -> set[str]:
+    marks = {f"address {address}" for address in node.addresses if sockets.is_local(address)}
+    if sockets.source_towards(_ALWAYS_ROUTED) == of_family(node.addresses, 4):
+        marks.add("routes")
+    return marks

@@ -1,0 +1,144 @@
+"""The rules as the kernel's tools print them, and what they show of ours, of tailscaled's and of others'."""
+
+import re
+from collections.abc import Iterator
+
+from containerboot.base.addresses import FAMILIES, family
+from containerboot.forward.ruleset import Ruleset
+from containerboot.forward.syntax import (
+    HOOKS,
+    IPTABLES,
+    NFT_DNAT_PRIORITY,
+    iptables_chain,
+    iptables_rules,
+    nft_rules,
+    nft_table,
+)
+from containerboot.tailscale.tailnet import Prefs
+
+# Each chain's rules, by table and name. A legacy table is "4 nat" or "6 nat", and one of nftables "ip nat".
+Chains = dict[tuple[str, str], list[str]]
+
+_LEGACY_DNAT_PRIORITY = -100
+_FAMILIES = {"4": 4, "ip": 4, "6": 6, "ip6": 6}
+_DAEMON_CHAINS = ("ts-input", "ts-forward", "ts-postrouting")
+
+
+def parse_save(each: int, saved: str) -> Chains:
+    chains: Chains = {}
+    table = ""
+    for line in saved.splitlines():
+        if line.startswith("-A "):
+            chain, _, rule = line[3:].partition(" ")
+            chains.setdefault((table, chain), []).append(rule)
+        elif line.startswith(":"):
+            chains[table, line[1:].partition(" ")[0]] = []
+        elif line.startswith("*"):
+            table = f"{each} {line[1:]}"
+    return chains
+
+
+def parse_nft(listed: str) -> Chains:
+    """A base chain's first line is its hook."""
+    chains: Chains = {}
+    table, rules = "", []
+    for line in listed.splitlines():
+        if line.startswith("\t\t"):
+            rules.append(line.strip())
+        elif line.startswith("table "):
+            table, rules = " ".join(line.split()[1:3]), []
+        elif line.startswith("\tchain "):
+            rules = chains[table, line.split()[1]] = []
+        else:
+            rules = []
+    return chains
+
+
+def our_chains(chains: Chains, backend: str, tunnel: str) -> Chains:
+    if backend == IPTABLES:
+        names = {iptables_chain(hook, tunnel) for hook in HOOKS}
+        return {key: rules for key, rules in chains.items() if key[1] in names}
+    return {key: rules for key, rules in chains.items() if key[0] == f"inet {nft_table(tunnel)}"}
+
+
+def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:
+    """Whether our chains come first and have the planned backends. Rules do not read back as they were written."""
+    if backend != IPTABLES:
+        found = {hook: chains.get((f"inet {nft_table(rules.tunnel)}", hook.lower()), [])[1:] for hook in HOOKS}
+        return _is_like(found, nft_rules(rules), [rule.to for rule in rules.forwards])
+    for each in FAMILIES:
+        wanted, found = iptables_rules(rules, each), {}
+        for hook, table in HOOKS.items():
+            chain = iptables_chain(hook, rules.tunnel)
+            found[hook] = chains.get((f"{each} {table}", chain), [])
+            if wanted[hook] and not _leads_first_to(chain, chains.get((f"{each} {table}", hook), [])):
+                return False
+        if not _is_like(found, wanted, [rule.to for rule in rules.forwards if family(rule.to) == each]):
+            return False
+    return True
+
+
+def _is_like(found: dict[str, list[str]], wanted: dict[str, list[str]], backends: list[str]) -> bool:
+    if any(len(found[hook]) != len(wanted[hook]) for hook in HOOKS):
+        return False
+    endings = (rule.rpartition(" ")[2] for rule in found["PREROUTING"])
+    return all(
+        ending == to or ending.startswith((f"{to}:", f"[{to}]")) for ending, to in zip(endings, backends, strict=True)
+    )
+
+
+def _leads_first_to(chain: str, rules: list[str]) -> bool:
+    """tailscaled and a second node of ours put their jumps first too, and take none of our traffic."""
+    jump = f"-j {chain}"
+    return rules.count(jump) == 1 and all(rule.startswith(("-j ts-", "-j CB-")) for rule in rules[: rules.index(jump)])
+
+
+def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
+    """The nftables tables that translate our traffic before we see it. We cannot go ahead of those."""
+    ours = _LEGACY_DNAT_PRIORITY if backend == IPTABLES else NFT_DNAT_PRIORITY
+    hooks = {
+        key
+        for key, listed in chains.items()
+        if listed
+        and (hook := re.match(r"type nat hook prerouting priority (-?\d+)", listed[0]))
+        and int(hook[1]) <= ours
+        and not key[0].startswith("inet containerboot")
+    }
+    if not (hooks and rules.forwards):
+        return set()
+    tables = {table for table, _ in hooks}
+    addresses = {rule.destination for rule in rules.forwards if rule.destination}
+    ports = {str(rule.port) for rule in rules.forwards if rule.port}
+
+    def takes_ours(rule: str, *, sees_all: bool) -> bool:
+        matches, *verdict = re.split(r"\b(?:dnat|redirect)\b", rule, maxsplit=1)
+        words = set(matches.replace(",", " ").split())
+        if not verdict or "daddr" in words:
+            return bool(verdict and words & addresses)
+        return sees_all and ("dport" not in words or bool(words & ports))
+
+    return {
+        key[0]
+        for key, listed in chains.items()
+        if key[0] in tables and any(takes_ours(rule, sees_all=key in hooks) for rule in listed)
+    }
+
+
+def daemon_marks(chains: Chains) -> set[str]:
+    """The parts of tailscaled's rules that are there. Their content is its own affair, and follows its prefs."""
+    marks = set()
+    for (table, chain), rules in chains.items():
+        if (each := _FAMILIES.get(table.partition(" ")[0])) is None:
+            continue
+        if chain in _DAEMON_CHAINS and rules:
+            marks.add(f"IPv{each} rules in {chain}")
+        elif chain in ("INPUT", "FORWARD", "POSTROUTING"):
+            marks |= {f"IPv{each} jump to {to}" for to in _DAEMON_CHAINS if any(rule.endswith(to) for rule in rules)}
+    return marks
+
+
+def marks_for_forwarding(prefs: Prefs) -> Iterator[str]:
+    """Those without which a backend's answers would not come back through this node."""
+    if prefs.netfilter_mode == 2 and not prefs.no_snat:
+        for chain in ("ts-forward", "ts-postrouting"):
+            yield from (f"IPv4 jump to {chain}", f"IPv4 rules in {chain}")

@@ -1,0 +1,53 @@
+"""The kernel's rules as the event loop sees them: reads and writes run in order, in one thread."""
+
+import time
+from contextlib import suppress
+from functools import partial
+
+from containerboot.base import log
+from containerboot.base.errors import Transient
+from containerboot.base.worker import Worker
+from containerboot.forward.choice import Firewall
+from containerboot.forward.listing import Chains
+from containerboot.forward.netfilter import Nftables
+from containerboot.forward.ruleset import Ruleset
+
+AUDIT_SECONDS = 12
+_FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
+
+
+class Tables:
+    def __init__(self, firewall: Firewall) -> None:
+        self.backend_name, self.nat_families = firewall.backend.name, firewall.nat_families
+        self._firewall = firewall
+        self._worker = Worker("netfilter")
+        self._last: tuple[float, Chains] | None = None
+
+    async def replace(self, rules: Ruleset, *, afresh: bool) -> None:
+        await self._worker.run(partial(self._replace, rules, afresh=afresh))
+
+    async def read(self) -> Chains:
+        return await self._worker.run(self._read)
+
+    async def remove_leftovers(self, tunnel: str, *, has_rules: bool) -> None:
+        """What an earlier run of ours left in this network, in another mode or in the other backend."""
+        firewall = self._firewall
+        for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
+            try:
+                if await self._worker.run(backend.remove, tunnel):
+                    log.info(f"Removed the {backend.name} rules of an earlier run")
+            except Transient as error:
+                log.debug(f"No {backend.name} rules to remove: {error}")
+
+    def _replace(self, rules: Ruleset, *, afresh: bool) -> None:
+        self._last = None
+        self._firewall.backend.replace(rules, afresh=afresh)
+
+    def _read(self) -> Chains:
+        if self._last is None or time.monotonic() - self._last[0] > _FRESH_SECONDS:
+            chains = self._firewall.backend.read()
+            if isinstance(self._firewall.other, Nftables):
+                with suppress(Transient):  # Its rules can come ahead of the legacy ones, but it need not work here.
+                    chains = chains | self._firewall.other.read()
+            self._last = time.monotonic(), chains
+        return self._last[1]

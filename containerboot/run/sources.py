@@ -1,0 +1,103 @@
+"""The parts and the inputs that a mode has, which last as long as the container. Those it lacks are never imported."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+from containerboot.base import log
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.http_client import Response
+from containerboot.base.mounted import Condition, Loaded, MountedFile, T
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic
+from containerboot.run.preflight import Prepared
+from containerboot.run.stores import Lasting, Parts
+
+if TYPE_CHECKING:
+    from containerboot.base.helper import Helper
+    from containerboot.base.watch import Watcher
+    from containerboot.kube.api import ApiServer
+
+NETLINK_SECONDS = 120  # A full conntrack table takes long to list.
+
+
+def make_parts(prepared: Prepared, kubernetes: "Helper | None") -> Parts:
+    settings, secret, tables, netlink = prepared.settings, None, None, None
+    if kubernetes:
+        from containerboot.kube.api import ApiServer
+        from containerboot.kube.secret import StateSecret
+
+        secret = StateSecret(ApiServer(settings, kubernetes), settings.state_secret)
+    if prepared.firewall:
+        from containerboot.forward.tables import Tables
+
+        tables = Tables(prepared.firewall)
+    if not settings.userspace:
+        from containerboot.base.helper import Helper
+        from containerboot.base.worker import HelperWorker
+
+        netlink = HelperWorker(Helper("containerboot.forward.netlink", "pyroute2", NETLINK_SECONDS))
+    return Parts(prepared, secret, tables, netlink)
+
+
+class Sources:
+    def __init__(self, parts: Parts, lasting: Lasting) -> None:
+        settings = parts.settings
+        self.jobs: list[Job] = []
+        self.egress_hook: Callable[[], Awaitable[Response]] | None = None
+        self._troubles = lasting.troubles
+        if parts.prepared.config_file:
+            self._follow(parts.prepared.config_file, lasting.config, Topic.CONFIG)
+        if settings.serve_config:
+            from containerboot.serve.load import inline_serve, serve_file
+
+            if settings.serve_config_is_inline:
+                lasting.serve.set(inline_serve(settings))
+            else:
+                self._follow(serve_file(settings), lasting.serve, Topic.SERVE)
+                self.jobs.append(_explain_blank(settings.serve_config, lasting.serve))
+        else:  # What a person stored with the CLI is in force, as it is while a file is broken.
+            lasting.serve.set(Loaded(Condition.BROKEN))
+        if settings.ingress_path:
+            from containerboot.forward.load import ingress_file
+
+            self._follow(ingress_file(settings), lasting.ingress, Topic.INGRESS)
+        if settings.egress_dir:
+            from containerboot.forward.hook import preshutdown
+            from containerboot.forward.load import egress_file, pings_file
+
+            egress = self._follow(egress_file(settings), lasting.egress, Topic.EGRESS)
+            pings = self._follow(pings_file(settings), Fact(Loaded[int]()), Topic.EGRESS, "pings file")
+            self.egress_hook = partial(preshutdown, egress, pings, settings.pod_ips)
+        if settings.dest_dns_name:
+            from containerboot.forward.backends import follow_backends
+
+            self.jobs.append(follow_backends(settings.dest_dns_name, lasting.backends, lasting.troubles))
+        if parts.secret:
+            from containerboot.kube.events import publish_events
+
+            self.jobs.append(_warm_up_on_change(parts.secret.server, lasting))
+            if settings.pod_name:
+                self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles))
+
+    def _follow(self, file: MountedFile[T], fact: Fact[Loaded[T]], topic: Topic, what: str = "file") -> "Watcher[T]":
+        from containerboot.base.watch import Watcher
+
+        watcher = Watcher(file, fact, self._troubles, Source(topic, what))
+        self.jobs.append(watcher.follow())
+        return watcher
+
+
+async def _explain_blank(path: str, fact: Fact[Loaded[T]]) -> NoReturn:
+    """It is no trouble: a ProxyGroup has no such file until its first Ingress."""
+    while True:
+        loaded = await fact.until(lambda loaded: loaded if loaded.condition is Condition.ABSENT else None)
+        log.info(f"TS_SERVE_CONFIG: {path} is applied once it is there. For now {loaded.why}.")
+        await fact.until(lambda loaded: loaded.condition is not Condition.ABSENT)
+
+
+async def _warm_up_on_change(server: "ApiServer", lasting: Lasting) -> NoReturn:
+    """The client loads while the kernel is written."""
+    while True:
+        await Changes(lasting.config, lasting.serve, lasting.ingress, lasting.egress, lasting.stopping).wait()
+        server.warm_up()

@@ -1,0 +1,36 @@
+"""The tailscaled process as the event loop sees it."""
+
+import asyncio
+import signal
+
+from containerboot.base.worker import Worker
+from containerboot.tailscale.process import Daemon
+
+KILL_SECONDS = 5
+
+
+class Supervised:
+    def __init__(self, process: Daemon) -> None:
+        self.process = process
+        self._exit = Worker("tailscaled").run(process.wait)
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.status is None
+
+    async def exit(self, timeout_seconds: float | None = None) -> int | None:
+        """Its status, or None if it still runs after the timeout."""
+        await asyncio.wait([self._exit], timeout=timeout_seconds)
+        return self.process.status
+
+    async def stop(self, patience_seconds: float) -> bool:
+        """False if it had to be killed."""
+        self.process.send(signal.SIGTERM)
+        if await self.exit(patience_seconds) is not None:
+            return True
+        await self.kill()
+        return False
+
+    async def kill(self) -> None:
+        self.process.send(signal.SIGKILL)
+        await self.exit(KILL_SECONDS)

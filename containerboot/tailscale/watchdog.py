@@ -1,0 +1,96 @@
+"""What the bus never tells: whether tailscaled still answers, hears the control server, and sees its exit node."""
+
+import asyncio
+import time
+from typing import NoReturn
+
+from containerboot.base import log
+from containerboot.base.converge import until_tick
+from containerboot.base.errors import Problem
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.tailscale.bus import Bus
+from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
+from containerboot.tailscale.process import DaemonEnded
+
+POLL_SECONDS, RECHECK_SECONDS = 12, 2
+ANSWER_SECONDS = 5
+MISSES = 3  # A reconnection, or a container that was paused, takes a moment and is no trouble.
+# While the API server hangs, each write to the state Secret blocks tailscaled for 30 s, and a login makes three.
+LONGEST_WRITE_SECONDS = 95
+DEADLOCK_SECONDS = 300
+DAEMON, CONTROL, EXIT_NODE = Source(Topic.DAEMON), Source(Topic.CONTROL), Source(Topic.ROUTE, "exit node gone")
+
+
+class Pulse:
+    """One status request at a time, shared by all who ask, so that probes cannot pile up on a stuck daemon."""
+
+    def __init__(self, api: LocalApi) -> None:
+        self._api = api
+        self._call: asyncio.Task[Status | str] | None = None
+        self._asked_at = 0.0
+
+    @property
+    def waited_seconds(self) -> float:
+        return time.monotonic() - self._asked_at
+
+    async def take(self, timeout_seconds: float) -> Status | str | None:
+        """The status, or why the request failed. None while there is no answer yet."""
+        if self._call is None or self._call.done():
+            self._call, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
+        call = self._call
+        await asyncio.wait([call], timeout=timeout_seconds)
+        return call.result() if call.done() else None
+
+    async def why_dead(self, *, has_secret: bool) -> str:
+        """For /livez, within the kubelet's 5 s. Empty while tailscaled answers, or only waits for the API server."""
+        status = await self.take(3)
+        if status is not None:
+            return status if isinstance(status, str) else ""
+        if has_secret and self.waited_seconds < LONGEST_WRITE_SECONDS and await self._api.is_responsive(1):
+            return ""
+        return f"it has not answered for {self.waited_seconds:.0f} s"
+
+    async def _ask(self) -> Status | str:
+        try:
+            return await self._api.status(timeout_seconds=2 * DEADLOCK_SECONDS)
+        except Problem as error:
+            return str(error)
+
+
+async def watch_daemon(api: LocalApi, pulse: Pulse, bus: Bus, troubles: Troubles) -> NoReturn:
+    failures = offline = 0
+    while True:
+        await asyncio.sleep(RECHECK_SECONDS if 0 < max(failures, offline) < MISSES else until_tick(POLL_SECONDS))
+        status = await _await_answer(api, pulse, troubles)
+        failures = failures + 1 if isinstance(status, str) else 0
+        troubles.set(DAEMON, f"{status}. If this lasts, restart the container." if failures >= MISSES else "")
+        if isinstance(status, str):
+            continue
+        prefs = bus.prefs.value if bus.node.value else None
+        offline = offline + 1 if prefs and not (status.own and status.own.online) else 0
+        troubles.set(CONTROL, _why_offline(bus) if offline >= MISSES else "")
+        is_gone = prefs and prefs.has_exit_node and status.exit_node is None
+        fix = "Check that it is still in the tailnet, is approved, and is allowed by the ACLs."
+        troubles.set(EXIT_NODE, f"The exit node is not visible, so its traffic is dropped. {fix}" if is_gone else "")
+
+
+async def _await_answer(api: LocalApi, pulse: Pulse, troubles: Troubles) -> Status | str:
+    silences = 0
+    while (status := await pulse.take(ANSWER_SECONDS)) is None:
+        silences = 0 if await api.is_responsive(ANSWER_SECONDS) else silences + 1
+        if silences or pulse.waited_seconds > CALL_SECONDS:
+            troubles.set(DAEMON, "tailscaled does not answer. If this lasts, it is started again.")
+        is_stuck = silences >= MISSES or pulse.waited_seconds > DEADLOCK_SECONDS
+        # A log that nobody reads blocks it too, and would block the next one at its start.
+        if is_stuck and await asyncio.to_thread(log.flush, 1):
+            raise DaemonEnded("stopped answering")
+    return status
+
+
+def _why_offline(bus: Bus) -> str:
+    if (generation := bus.generation.value) and generation.reports_deletion:
+        return "The control server is not talking to this node: it cannot be reached. Check the way to it."
+    return (
+        "The control server is not talking to this node: it cannot be reached, or the device was deleted from the"
+        " tailnet. Look for the device in the admin console; if it is gone, restart with a new auth key."
+    )
