@@ -1,0 +1,75 @@
+"""A relay in front of the real API server, for the answers that it cannot be made to give."""
+
+import json
+import socket
+import ssl
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from typing import NamedTuple
+
+from tests.lab import traffic
+from tests.lab.world import BRIDGE4
+
+
+class Call(NamedTuple):
+    at: float
+    method: str
+    body: str
+    is_ours: bool  # Otherwise it is tailscaled's.
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def relay(self):
+        relay = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        call = Call(time.monotonic(), self.command, body.decode(), "python" in self.headers["User-Agent"])
+        relay.calls.append(call)
+        if fault := relay.fault(call):
+            status, headers = fault
+            message = f"the relay turns away {self.headers['Authorization']}"
+            answer = json.dumps({"kind": "Status", "status": "Failure", "code": status, "message": message}).encode()
+        else:
+            sent = {name: value for name, value in self.headers.items() if name != "Accept-Encoding"}
+            status, _, answer = traffic.exchange(relay.connect(), self.command, self.path, body, sent)
+            headers = {}
+        self.send_response_only(status)
+        for name, value in {**headers, "Content-Type": "application/json", "Content-Length": len(answer)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_POST = do_PUT = do_PATCH = relay
+
+
+class ApiRelay:
+    def __init__(self, lab, pod):
+        """Set `fault` to a function from a Call to None, or to a status and headers."""
+        self.calls, self.fault, self.connect = [], lambda call: None, lab.namespace.cluster._connect
+        certificate, key, port = pod.directory / "relay.crt", pod.directory / "relay.key", 30_000 + lab.world.number()
+        lab.world.sh(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=relay -days 2"
+            f" -addext subjectAltName=IP:{BRIDGE4} -keyout {key} -out {certificate}"
+        )
+        pod.account_volume.put("ca.crt", certificate.read_text())
+        pod.env |= {"TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV": "true", "KUBERNETES_SERVICE_PORT_HTTPS": port}
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(certificate, key)
+        self._listener = lab.world.open_socket(BRIDGE4)
+        self._listener.bind((BRIDGE4, port))
+        self._listener.listen()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
+
+    def _serve(self, connection, client):
+        with suppress(OSError), self._tls.wrap_socket(connection, server_side=True) as secured:
+            _Handler(secured, client, self)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
