@@ -1,0 +1,65 @@
+"""A saved login depends on no peer, and a person's logout is respected."""
+
+import pytest
+
+from tests.support.waiting import eventually, throughout
+
+EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
+
+
+def exit_node(lab):
+    gate = lab.node("gate", "--advertise-exit-node")
+    lab.control.approve_routes(gate.device, EXIT_ROUTES)
+    return gate
+
+
+def has_exit_node(container):
+    prefs = container.prefs
+    return bool(prefs["ExitNodeID"] or prefs["ExitNodeIP"])
+
+
+def test_an_exit_node_that_is_away_is_kept_and_named(lab, version):
+    gate = exit_node(lab)
+    pod = lab.sidecar(version=version, extra_args=f"--exit-node={gate.device.ipv4}")
+    pod.start().await_ready().stop()
+    lab.control.approve_routes(gate.device, [])
+
+    container = pod.start()
+    for life in (2, 3):
+        assert has_exit_node(container)
+        eventually(lambda: f"--exit-node={gate.device.ipv4} in TS_EXTRA_ARGS" in container.get("/readyz").text)
+        container.daemon.kill()
+        container.await_log("Startup complete", times=life)
+    lab.control.approve_routes(gate.device, EXIT_ROUTES)
+    container.await_ready()
+
+
+def test_an_exit_nodes_name_is_set_after_the_first_login_and_before_health(lab, version):
+    gate = lab.node("gate", "--advertise-exit-node")
+    container = lab.sidecar(version=version, extra_args="--exit-node=gate").run().await_log("cannot be used yet")
+    assert container.get("/healthz").status == 503
+    lab.control.approve_routes(gate.device, EXIT_ROUTES)
+    assert container.await_started().prefs["ExitNodeID"] == gate.device.id
+
+
+@pytest.mark.parametrize("then", ["a stop", "a crash"])
+def test_a_deliberate_logout_makes_no_new_device(lab, version, then):
+    container = lab.sidecar(version=version).start()
+    container.tailscale("logout")
+    eventually(lambda: "by `tailscale logout`" in container.get("/healthz").text)
+    if then == "a crash":
+        container.daemon.kill()
+        container.await_log("taken down by hand")
+    throughout(lambda: container.log.count("Logging in") == 1, 1)
+    assert container.stop() == 0
+    assert len(lab.control.devices()) == 1
+
+
+def test_an_expired_key_under_a_config_file_gets_that_modes_advice_and_no_drain(lab, version):
+    pod = lab.ingress_replica(version=version)
+    pod.configure(AdvertiseServices=["svc:db"])
+    container = pod.start()
+    lab.control.edit(pod.device, Expired=True)
+    assert container.wait() == 1
+    assert "Put a new AuthKey in /etc/tsconfig" in container.last_line
+    assert not any("TS_AUTHKEY" in line or "Serving for" in line for line in container.own_lines)
