@@ -2,13 +2,20 @@
 
 import re
 import subprocess
+from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
 from tests.lab.pod import ALL_VERBS
 from tests.lab.tailnet import DOMAIN
 from tests.support.configs import site
+from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
 WIKI, SHOP, LATE = (f"{name}.{DOMAIN}" for name in ("wiki", "shop", "late"))
@@ -61,3 +68,54 @@ def test_replica_0_obtains_each_certificate_on_its_own_schedule(lab, version):
 
     pod.proxies.put("serve-config.json", services(WIKI))
     eventually(lambda: container.get("/readyz").status == 200)
+
+
+POLLING_OFTEN = hurried(serve__schedule__POLL_SECONDS=2)
+
+
+def test_an_emptied_secret_gets_a_new_certificate_and_readers_say_when_there_is_none(lab, version):
+    ca, stored = lab.own(CertificateAuthority(lab)), Secret(lab.namespace, WIKI)
+    lab.control.call("dns", {"CertDomains": [WIKI]})
+    stored.create({"tls.crt": "", "tls.key": ""})
+    reader = replica(lab, ca, "ingress-1", version, WIKI)
+    reader.configure(AdvertiseServices=["svc:wiki"])
+    reading = reader.start().await_log("is not in its Secret yet")
+    assert reading.get("/readyz?probe").text == f"certs: 1 missing, such as the one for {WIKI}\n"
+
+    container = replica(lab, ca, "ingress-0", version, WIKI).start(*POLLING_OFTEN).await_log("is current")
+    assert reading.await_ready().get("/readyz?probe").status == 200
+    first = stored["tls.crt"]
+    stored.patch({"tls.crt": "", "tls.key": ""})
+    eventually(lambda: stored["tls.crt"] not in ("", first))
+    container.await_ready()
+
+    ca.refused.add(WIKI)
+    stored.patch({"tls.crt": "", "tls.key": ""})
+    eventually(lambda: "cannot be obtained" in container.get("/readyz").text)
+
+
+def with_12_hours_left(domain):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string(f"CN={domain}")
+    start, end = (datetime.now(UTC) + timedelta(days=days) for days in (-89.5, 0.5))
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), 1, start.replace(tzinfo=None), end.replace(tzinfo=None)
+    )
+    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(domain)]), False).sign(key, SHA256())
+    return {
+        "tls.crt": certificate.public_bytes(Encoding.PEM).decode(),
+        "tls.key": key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()).decode(),
+    }
+
+
+def test_a_certificate_near_its_end_that_the_ca_will_not_renew_is_a_trouble(lab, version):
+    ca, old = lab.own(CertificateAuthority(lab)), with_12_hours_left(WIKI)
+    with open(ca.env["SSL_CERT_FILE"], "a") as trusted:
+        trusted.write(old["tls.crt"])
+    lab.control.call("dns", {"CertDomains": [WIKI]})
+    Secret(lab.namespace, WIKI).create(old)
+    ca.refused.add(WIKI)
+    pod = replica(lab, ca, "ingress-0", version, WIKI)
+
+    container = pod.start().await_log("cannot be renewed")
+    assert re.search("cannot be renewed: .*the test CA says no.*again in 60 s", container.get("/readyz").text)
+    assert "is current" not in container.log
