@@ -25,6 +25,8 @@ DEFAULT_PREFS = {
     "AdvertiseRoutes": None,
     "AdvertiseServices": None,
     "NoSNAT": False,
+    "NetfilterMode": 2,
+    "NotepadURLs": False,
     "AutoUpdate": {"Check": True, "Apply": None},
 }
 PROFILE = "profile-a1b2"

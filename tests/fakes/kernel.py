@@ -52,6 +52,11 @@ class Kernel:
     def remove_link(self, name):
         shutil.rmtree(self.path(f"/sys/class/net/{name}"), ignore_errors=True)
 
+    def set_routing_rules(self, *, present):
+        """tailscaled's. No kernel has this file: it is for seams/pyroute2.py."""
+        path = self.path("/run/routing-rules")
+        path.touch() if present else path.unlink(missing_ok=True)
+
     @property
     def has_tun(self):
         return os.path.lexists(self.path("/dev/net/tun"))

@@ -81,6 +81,7 @@ class Tailscaled:
         tunnel = flags.get("tun", "tailscale0")
         if has_tunnel := tunnel != "userspace-networking":
             sandbox.kernel.add_link(tunnel)
+            sandbox.kernel.set_routing_rules(present=True)
             sandbox.firewall.add_tailscaled_rules(call.env.get("TS_DEBUG_FIREWALL_MODE"), tunnel)
 
         def answer(request):
@@ -103,6 +104,7 @@ class Tailscaled:
             self.prefs_at_sigterm = daemon.prefs
             while self.ignores_sigterm or self._frozen is daemon:
                 call.await_sigterm()
+            sandbox.kernel.set_routing_rules(present=False)
         finally:
             ended.set()
             listener.close()

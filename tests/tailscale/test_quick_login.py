@@ -78,7 +78,7 @@ def test_an_exit_node_by_name_is_set_once_the_node_runs(sandbox):
 
 @pytest.mark.parametrize("fault", ["outage", "deletion"])
 def test_a_silent_control_server_makes_the_node_unready_but_not_unhealthy(sandbox, fault):
-    entrypoint = sandbox.sidecar().shorten("control").start().await_ready()
+    entrypoint = sandbox.sidecar().shorten("watchdog").start().await_ready()
     sandbox.tailnet.is_reachable, sandbox.tailnet.device.deleted = fault != "outage", fault == "deletion"
     entrypoint.await_trouble("control server")
     assert entrypoint.get("/healthz").status == 200

@@ -53,6 +53,9 @@ class IPRoute:
     def get_routes(self, family, table):
         return [{"dst_len": 0, "oif": 1}] if os.path.exists("/sys/class/net/eth0") else []
 
+    def get_rules(self, family):
+        return [{"table": 52}] if os.path.exists("/run/routing-rules") else []
+
     def get_links(self, index):
         with open("/sys/class/net/eth0/mtu") as mtu:
             return [{"ifname": "eth0", "mtu": int(mtu.read())}]

@@ -13,16 +13,24 @@ import sys
 
 # A test names those that it would have to wait for. Each target is looked up before the entrypoint starts.
 TIMERS = {
-    "firewall audit": {"containerboot.forward.apply:AUDIT_SECONDS": 0.2},
+    "firewall audit": {
+        "containerboot.forward.tables:AUDIT_SECONDS": 0.2,
+        "containerboot.forward.tables:_FRESH_SECONDS": 0.05,
+        "containerboot.forward.audit:SECOND_LOOK_SECONDS": 0.1,
+    },
+    "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
+    "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},
+    "rest": {"containerboot.base.worker:REST_SECONDS": 0.2},
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
-    "secret audit": {"containerboot.kube.apply:SecretApplier.audit_seconds": 0.2},
+    "secret audit": {"containerboot.kube.apply:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.events:LASTING_SECONDS": 0.1, "containerboot.kube.events:PASS_SECONDS": 0.1},
     "reissue": {"containerboot.kube.reissue:REISSUE_SECONDS": 0.5},
-    "person": {"containerboot.run.life:PERSON_POLL_SECONDS": 0.05},
-    "control": {
-        "containerboot.tailscale.control:POLL_SECONDS": 0.1,
-        "containerboot.tailscale.control:RECHECK_SECONDS": 0.05,
+    "person": {"containerboot.run.deadline:POLL_SECONDS": 0.1},
+    "watchdog": {
+        "containerboot.tailscale.watchdog:POLL_SECONDS": 0.1,
+        "containerboot.tailscale.watchdog:RECHECK_SECONDS": 0.05,
     },
+    "silence": {"containerboot.tailscale.watchdog:ANSWER_SECONDS": 0.2},
     "dns": {"containerboot.forward.backends:REFRESH_SECONDS": 0.1},
     "hook": {"containerboot.forward.hook:ROUND_SECONDS": 0.05, "containerboot.forward.hook:SETTLE_SECONDS": 0.05},
     "shutdown": {"containerboot.run.shutdown:DOCKER_LIMITS": (2, 2.5)},
@@ -32,6 +40,7 @@ TIMERS = {
 MOVED = (
     "/dev/net",
     "/dev/termination-log",
+    "/proc/net/ipv6_route",
     "/proc/net/nf_conntrack",
     "/proc/self/mounts",
     "/proc/self/status",
@@ -133,11 +142,14 @@ def _guard(event, args):
             if isinstance(path, str | bytes) and _is_moved(os.fsdecode(path)):
                 _escape(f"{event} of {path}")
     elif event == "socket.__new__" and args[1] in (_socket.AF_NETLINK, _socket.AF_PACKET):
-        _escape("a netlink or packet socket")
-    elif event == "socket.connect":
+        raise OSError(errno.EAFNOSUPPORT, "the stand-in kernel has no such sockets")
+    elif event in ("socket.bind", "socket.connect"):
         address = args[1] if isinstance(args[1], str) else args[1][0]
-        if not address.startswith(("127.", os.path.dirname(ROOT))):
-            _escape(f"a connection to {args[1]}")
+        if address.startswith(("127.", "::1", os.path.dirname(ROOT))):
+            return
+        if args[0].type == _socket.SOCK_DGRAM:  # A question about addresses or routes.
+            raise OSError(errno.ENETUNREACH, "the stand-in kernel has only loopback")
+        _escape(f"{event} to {args[1]}")
     elif event == "subprocess.Popen":
         _check_program(args[0], args[1], args[3])
     elif event in ("os.posix_spawn", "os.exec"):
