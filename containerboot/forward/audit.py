@@ -43,7 +43,7 @@ async def audit_daemon(
                 log.debug(f"tailscaled's rules cannot be read: {error}")
                 present = seen
             seen |= present
-            forwards = (has_rules or now.prefs.advertise_routes) and not now.health.router_failed
+            forwards = has_rules or now.prefs.advertise_routes
             missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
         looks = looks + 1 if missing else 0
         if not missing:

@@ -76,7 +76,6 @@ class Health(Struct, frozen=True):
     login_failure: str = ""  # Any failed attempt, an outage included.
     store_failure: str = ""
     is_deleted: bool = False
-    router_failed: bool = False  # It could not set up its routes or its rules.
 
 
 class News(Struct):

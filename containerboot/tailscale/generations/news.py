@@ -101,6 +101,4 @@ def _node(own: Peer, stable_id: str) -> Node:
 
 def _health(health: _Health) -> Health:
     texts = {code: warning.text or code for code, warning in (health.warnings or {}).items()}
-    return Health(
-        texts.get("login-state", ""), texts.get("state-store-health", ""), "node-removed" in texts, "router" in texts
-    )
+    return Health(texts.get("login-state", ""), texts.get("state-store-health", ""), "node-removed" in texts)
