@@ -75,11 +75,21 @@ def can_write_in(directory: str) -> bool:
     return os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
 
 
+def _memory_descriptor() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("containerboot")
+    import ctypes  # A Python that was built for an old C library, as conda's is, lacks the call.
+
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"containerboot", 1)) < 0:  # 1 is MFD_CLOEXEC.
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
 class MemoryFile:
     """Bytes that a child reads by path, and that never touch a disk or a command line."""
 
     def __init__(self, content: bytes) -> None:
-        self.descriptor = os.memfd_create("containerboot")
+        self.descriptor = _memory_descriptor()
         self.inherited_path = f"/proc/self/fd/{self.descriptor}"
         # For a child that must not inherit it, since its own children would too.
         self.path = f"{os.path.realpath('/proc/self')}/fd/{self.descriptor}"
