@@ -41,7 +41,7 @@ class Verdict(Struct):
 def run(*, as_json: bool) -> int:
     verdict = Verdict()
     try:
-        _examine(inputs.load_settings(os.environ), verdict)
+        _examine(inputs.load_settings(os.environ, for_login=True), verdict)
     except Fatal as error:
         verdict.problems += error.args
     verdict.ok = not verdict.problems

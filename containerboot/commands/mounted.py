@@ -18,7 +18,7 @@ class Mounted:
     def __init__(self, settings: Settings) -> None:
         self.problems: list[str] = []
         self.warnings: list[str] = []
-        is_needless = settings.login.once or inputs.may_have_saved_login(settings)
+        is_needless = settings.login.once or (not settings.kube_secret and inputs.may_have_saved_login(settings))
         (self.warnings if is_needless else self.problems).extend(inputs.credential_problems(settings))
         self.config_path, self.config = "", None
         if settings.config_dir:
