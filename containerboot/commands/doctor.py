@@ -166,7 +166,7 @@ async def _rbac(settings: Settings) -> list[Finding]:
 
 
 def _state(settings: Settings) -> str:
-    if problems := list(preflight.path_problems(settings)):
+    if problems := [*preflight.socket_problems(settings), *preflight.state_problems(settings)]:
         raise Refused(" ".join(problems))
     if settings.state_is_in_memory:
         raise Refused(inputs.memory_state_warning(settings))

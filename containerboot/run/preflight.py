@@ -83,9 +83,9 @@ def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
 def prepare(settings: Settings) -> Prepared:
     if missing := list(missing_programs()):
         raise Fatal(*missing)
-    problems = list(path_problems(settings))
-    for problem in inputs.credential_problems(settings):
-        # People delete the key's file after the first login.
+    problems = list(socket_problems(settings))
+    for problem in (*state_problems(settings), *inputs.credential_problems(settings)):
+        # A saved login needs neither. People delete the key's file after the first one.
         (log.warning if inputs.may_have_saved_login(settings) else problems.append)(problem)
 
     if settings.serve_config_is_inline:
@@ -133,13 +133,19 @@ def missing_programs() -> Iterator[str]:
         yield f"{' and '.join(missing)} cannot be found on PATH. Install Tailscale, or use our image."
 
 
-def path_problems(settings: Settings) -> Iterator[str]:
+def socket_problems(settings: Settings) -> Iterator[str]:
     user = f"user {os.geteuid()} cannot write"
     directory = os.path.dirname(settings.socket) or "."
     if not files.can_write_in(directory):
         yield f"TS_SOCKET={settings.socket} cannot be made: {user} in {directory}. Mount a tmpfs there, or change it."
+
+
+def state_problems(settings: Settings) -> Iterator[str]:
     if settings.state_dir and not settings.kube_secret and not files.can_write_in(settings.state_dir):
-        yield f"TS_STATE_DIR={settings.state_dir} cannot hold state: {user} there. Mount a volume that this user owns."
+        yield (
+            f"TS_STATE_DIR={settings.state_dir} cannot hold state: user {os.geteuid()} cannot write there."
+            " Mount a volume that this user owns."
+        )
 
 
 def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":

@@ -63,3 +63,11 @@ def test_an_expired_key_under_a_config_file_gets_that_modes_advice_and_no_drain(
     assert container.wait() == 1
     assert "Put a new AuthKey in /etc/tsconfig" in container.last_line
     assert not any("TS_AUTHKEY" in line or "Serving for" in line for line in container.own_lines)
+
+
+def test_a_saved_login_runs_from_a_read_only_directory(lab, version):
+    pod = lab.sidecar(version=version)
+    pod.start().stop()
+    container = pod.start(prepare="mount -o remount,bind,ro /var/lib/tailscale").await_ready()
+    assert "warning: TS_STATE_DIR=/var/lib/tailscale cannot hold state" in container.log
+    assert len(lab.control.devices()) == 1
