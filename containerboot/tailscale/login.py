@@ -109,7 +109,6 @@ class Authenticator:
         while True:
             log.warning(f"{await await_logout(self._api, self._bus)}. Logging in again.")
             await self._up(self._plan({}), first=False)
-            await self._bus.node.known()
 
     def _plan(self, recorded: Mapping[str, str]) -> PrefsPlan:
         login, generation = self._settings.login, self._bus.generation.value
@@ -159,9 +158,20 @@ class Authenticator:
             except UnmentionedPrefs as error:
                 by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
                 await self._run_up(by_hand | flags, secrets)
+            await self._await_verdict()
         except Refused as error:
             raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None
         await self._set(plan.after_up)
+
+    async def _await_verdict(self) -> None:
+        """On a cached map, `up` succeeds before the control server has answered."""
+        before = (await self._bus.tailnet.known()).refusals
+
+        def has_verdict(now: Tailnet | None) -> Tailnet | None:
+            return now if now and (now.running_node or (now.login_is_refused and now.refusals != before)) else None
+
+        if (tailnet := await self._bus.tailnet.until(has_verdict)).login_is_refused:
+            raise Refused(tailnet.refusal.rstrip("."))
 
     def _login_fix(self, sources: str) -> str:
         tailnet = self._bus.tailnet.value

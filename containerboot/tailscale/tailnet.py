@@ -102,6 +102,7 @@ class Tailnet(Struct, frozen=True):
     prefs: Prefs = Prefs()
     health: Health = Health()
     refusal: str = ""  # What the control server said to a login. An outage leaves this empty.
+    refusals: int = 0  # It tells a new refusal from an old one in the same words.
     rate_limit: str = ""  # The control server has put the login off, and tailscaled tries again by itself.
 
     @property
@@ -135,7 +136,7 @@ def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
         peers=_peers_after(tailnet.peers, news) if keep_peers else tailnet.peers,
     )
     if news.refusal or news.rate_limit:
-        return replace(after, refusal=news.refusal, rate_limit=news.rate_limit)
+        return replace(after, refusal=news.refusal, rate_limit=news.rate_limit, refusals=after.refusals + 1)
     # The warning and the control server's words come in separate messages, in either order.
     has_recovered = tailnet.health.login_failure or (news.state is State.Running and tailnet.state is not news.state)
     if has_recovered and not after.health.login_failure:
