@@ -19,6 +19,7 @@ from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.cli import Busy, LoginPutOff, UnmentionedPrefs, run_cli
 from containerboot.tailscale.exit_node import set_exit_node
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.refused_flags import keep_trying, set_each
 from containerboot.tailscale.tailnet import State, Tailnet
 
 _ONE_TIME_FLAGS = ("reset", "force-reauth")
@@ -92,7 +93,7 @@ class Authenticator:
             log.info(f"Since the last start, {change}")
         if insists or not status.have_node_key or _needs_up(tailnet):
             await self._up(plan, first=is_first)
-        elif not await self._resume(plan, tailnet):
+        elif not await self._resume(plan, tailnet, tasks):
             await self._up(plan, first=False)
         await self._bus.node.known()
         if plan.exit_node:
@@ -118,10 +119,10 @@ class Authenticator:
             log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
         return plan_prefs(login._replace(flags=flags), recorded)
 
-    async def _resume(self, plan: PrefsPlan, tailnet: Tailnet) -> bool:
+    async def _resume(self, plan: PrefsPlan, tailnet: Tailnet, tasks: asyncio.TaskGroup) -> bool:
         """Carry on with the saved login. False if it turns out not to work."""
         log.info("Using the saved login")
-        await self._set({name: value for name, value in plan.set.items() if not plan.is_for_exit_node(name)})
+        await self._set({name: value for name, value in plan.set.items() if not plan.is_for_exit_node(name)}, tasks)
         if plan.tags is not None and set(plan.tags) != set(tailnet.prefs.advertise_tags or ()):
             await self._set_tags(plan.tags)
         await self._bus.tailnet.until(lambda now: now and (now.running_node or _needs_up(now)))
@@ -202,12 +203,16 @@ class Authenticator:
                     return False
             await changes.wait(_URL_POLL_SECONDS)
 
-    async def _set(self, flags: Mapping[str, str]) -> None:
+    async def _set(self, flags: Mapping[str, str], retries: asyncio.TaskGroup | None = None) -> None:
+        """A refusal is fatal, unless there is a place for retries."""
         try:
             if flags.keys() - {"accept-risk"}:
                 await self._run("set", flags, {})
         except Refused as error:
-            raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS, TS_ROUTES and TS_HOSTNAME.") from None
+            if retries is None:
+                raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS.") from None
+            refused = await set_each(flags, self._try_set, self._troubles)
+            retries.create_task(keep_trying(refused, self._try_set, self._troubles))
 
     async def _try_set(self, flags: Mapping[str, str]) -> None:
         await run_cli(cli_argv(self._settings, "set", flags), {}, log.debug)

@@ -71,3 +71,11 @@ def test_a_saved_login_runs_from_a_read_only_directory(lab, version):
     container = pod.start(prepare="mount -o remount,bind,ro /var/lib/tailscale").await_ready()
     assert "warning: TS_STATE_DIR=/var/lib/tailscale cannot hold state" in container.log
     assert len(lab.control.devices()) == 1
+
+
+def test_a_flag_that_set_refuses_is_a_trouble_and_the_others_apply(lab, version):
+    pod = lab.sidecar(version=version, TS_AUTH_ONCE="true")
+    pod.start().stop()
+    container = pod.start(env={"TS_EXTRA_ARGS": f"{pod.login_server} --ssh --shields-up", "TS_DISABLE_SSH_SERVER": 1})
+    assert "--ssh is not in force" in container.get("/readyz").text
+    assert (container.prefs["ShieldsUp"], container.prefs["RunSSH"]) == (True, False)
