@@ -5,8 +5,9 @@ import pytest
 from containerboot import __version__
 from tests.lab import parts
 from tests.lab.strict import INITIAL_NETMAP, PEER_CHANGES, RATE_LIMIT, REFUSAL, StrictDaemon
-from tests.lab.tailnet import DOMAIN
+from tests.lab.tailnet import AUTH_KEY, DOMAIN
 from tests.lab.traffic import Backend, assert_reaches, tcp_name
+from tests.lab.world import BRIDGE6
 from tests.support.configs import egress_entry, ingress_entry, site
 from tests.support.waiting import eventually
 
@@ -99,6 +100,28 @@ def test_a_daemon_newer_than_any_known_runs_with_a_warning(lab):
     assert "capability 999" in warning
 
 
+def test_a_sidecar_whose_device_is_deleted_says_so_and_logs_in_again(lab):
+    pod = lab.sidecar(version=parts.NEW)
+    daemon = lab.own(StrictDaemon(pod))
+    container, device = pod.start(), pod.device
+
+    daemon.delete_device()
+    container.await_log("its device was deleted").await_log("Logging in again")
+    eventually(lambda: lab.control.edit(device, Expired=False) or container.get("/healthz").status == 200, interval=0.5)
+
+
+def test_a_pod_whose_device_is_deleted_says_so_and_asks_for_a_new_key(lab):
+    pod = lab.proxy(version=parts.NEW)
+    daemon = lab.own(StrictDaemon(pod))
+    container = pod.start()
+    pod.configure(AuthKey=None)
+    container.await_ready()
+
+    daemon.delete_device()
+    container.await_log("its device was deleted")
+    eventually(lambda: "reissue_authkey" in pod.secret.read())
+
+
 def test_a_pod_that_may_only_touch_its_own_secret_boots_and_reports_itself(lab):
     pod, namespace = lab.proxy(version=parts.NEW, TS_DEST_IP="10.43.0.30"), lab.namespace
     namespace.create("serviceaccounts", "narrow")
@@ -113,3 +136,49 @@ def test_a_pod_that_may_only_touch_its_own_secret_boots_and_reports_itself(lab):
     assert stored["pod_uid"] == pod.env["POD_UID"]
     assert "_machinekey" in stored
     assert warnings(container) == []
+
+
+def peer_relay_of_operator_v1_106(lab, version):
+    pod = lab.pod("relay-0", version).join_cluster().use_config_file(AuthKey=AUTH_KEY)
+    pod.config.set({"cap-152.hujson": pod.config_fields})
+    return pod
+
+
+def test_v1_102_reads_the_only_config_file_of_a_newer_operators_peer_relay(lab):
+    pod = peer_relay_of_operator_v1_106(lab, parts.NEW)
+    container = pod.start()
+    assert "--config=/etc/tsconfig/relay-0/cap-152.hujson" in container.daemon.cmdline()
+    assert pod.secret["device_id"] == pod.device.id
+
+
+def test_v1_94_is_refused_a_config_file_that_is_too_new_for_it(lab):
+    container = peer_relay_of_operator_v1_106(lab, parts.OLD).run()
+    assert container.wait() == 1
+    assert "cap-152.hujson" in container.last_line
+    assert lab.control.devices() == []
+
+
+def test_a_login_flag_of_v1_106_does_not_stop_an_older_cli(lab):
+    pod = lab.sidecar(version=parts.NEW, extra_args="--auth-exchange-attempts=3 --shields-up")
+    container = pod.start()
+    assert container.status()["node"]["id"] == pod.device.id
+    assert container.prefs["ShieldsUp"] is True
+
+
+@pytest.mark.parametrize(("cluster_traffic", "expected"), [("true", "true"), (None, None)])
+def test_serve_listens_on_every_interface_only_for_cluster_traffic(lab, cluster_traffic, expected):
+    pod = lab.proxy(version=parts.NEW, TS_SERVE_CONFIG="/etc/tailscaled/proxy/serve-config")
+    pod.volume("/etc/tailscaled/proxy").put("serve-config", site("10.43.0.30"))
+    container = pod.start(env={"EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS": cluster_traffic})
+    assert container.daemon.environ().get("TS_SERVE_ALLOW_ALL_INTERFACES") == expected
+
+
+def test_state_is_kept_in_the_secret_when_the_api_server_has_only_an_ipv6_address(lab, version):
+    pod = lab.proxy(version=version, KUBERNETES_SERVICE_HOST=BRIDGE6)
+    pod.hosts.write_text("127.0.0.1 localhost\n")
+    assert pod.start().stop() == 0
+    assert "_machinekey" in pod.secret.read()
+
+    pod.configure(AuthKey=None)
+    pod.start()
+    assert [device.id for device in lab.control.devices()] == [pod.secret["device_id"]]
