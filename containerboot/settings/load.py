@@ -20,10 +20,10 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
         return not for_login and may_have_saved_login(_with_real_state(settings, environ))
 
     settings = parse_settings(environ, _cli_flags, may_have_login)
-    if _only_meant_kernel_mode(settings, environ):
+    if lack := _lack_for_loose_kernel_mode(settings, environ):
         settings = parse_settings({**environ, "TS_USERSPACE": "true"}, _cli_flags, may_have_login)
         warning = (
-            "TS_USERSPACE is left at true, as by Tailscale's entrypoint, since this process lacks NET_ADMIN."
+            f"TS_USERSPACE is left at true, as by Tailscale's entrypoint, since this process lacks {lack}."
             " For kernel mode, add that and write TS_USERSPACE=false."
         )
         settings = settings._replace(warnings=(*settings.warnings, warning))
@@ -36,11 +36,17 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
     return settings
 
 
-def _only_meant_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> bool:
+def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
     """A container with TS_USERSPACE=no has so far run in userspace, and may never have been given more."""
     if settings.userspace or settings.has_rules or environ["TS_USERSPACE"] in GO_BOOLEANS:
-        return False
-    return not host.has_capability(host.NET_ADMIN)
+        return ""
+    if not host.has_capability(host.NET_ADMIN):
+        return "NET_ADMIN"
+    try:
+        host.check_tun()
+    except Refused:
+        return f"a usable {host.TUN}"
+    return ""
 
 
 def _with_real_state(settings: Settings, environ: Mapping[str, str]) -> Settings:

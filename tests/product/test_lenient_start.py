@@ -4,6 +4,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 from tests.lab import parts
 from tests.lab.container import AS_USER_1000
 from tests.lab.tailnet import AUTH_KEY
@@ -32,9 +34,10 @@ def test_a_host_name_that_up_refuses_stops_a_first_start_but_not_a_saved_login(l
     assert "Write --shields-up" in container.log
 
 
-def test_a_container_that_ran_in_userspace_with_a_loose_switch_still_runs(lab):
+@pytest.mark.parametrize("wrap", [AS_USER_1000, ["setpriv", "--bounding-set=-mknod"]], ids=["no NET_ADMIN", "no tun"])
+def test_a_container_that_ran_in_userspace_with_a_loose_switch_still_runs(lab, wrap):
     pod = lab.sidecar(TS_USERSPACE="no", TS_STATE_DIR="/tmp/state")
-    container = pod.start(wrap=AS_USER_1000)
+    container = pod.start(wrap=wrap)
     assert "--tun=userspace-networking" in container.daemon.cmdline()
     assert "TS_USERSPACE is left at true" in container.log
 
