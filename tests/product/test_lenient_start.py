@@ -69,3 +69,18 @@ def test_the_cli_fetches_a_key_that_an_aws_reference_names(lab):
     container = pod.start()
     assert (asked, container.get("/healthz").status) == (["/lab/key"], 200)
     assert AUTH_KEY not in container.log
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"TS_AUTHKEY": None, "TS_AUTHKEY_FILE": "/run/secrets/key"}, {"TS_AUTHKEY": "file:/run/secrets/key"}],
+    ids=str,
+)
+def test_a_saved_login_runs_when_the_keys_file_is_empty_or_gone(lab, env):
+    pod = lab.sidecar(version=parts.NEW, **env)
+    secrets = pod.volume("/run/secrets")
+    for files in ({"key": AUTH_KEY}, {"key": ""}, {}):
+        secrets.set(files)
+        container = pod.start().await_ready()
+        assert container.stop() == 0
+    assert len(lab.control.devices()) == 1
