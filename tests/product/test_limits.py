@@ -130,3 +130,29 @@ def test_a_file_of_700_000_bad_entries_gets_one_line_and_the_last_good_one_stays
     assert container.get("/healthz").status == 200
     assert pod.mentions("10.43.0.9")
     assert peak_mib(container.supervisor) - before < 100
+
+
+def test_descriptors_that_run_out_as_the_daemon_crashes_are_named(lab):
+    container = lab.sidecar().start()
+    container.supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, 3))
+    container.daemon.kill()
+    assert container.wait() == 1
+    assert "no file descriptor is left. Raise the limit on open files" in container.last_line
+    assert "Traceback" not in container.log
+
+
+def test_clients_of_a_slow_debug_route_that_hang_up_free_their_places(lab):
+    pod = lab.sidecar(**DEBUG)
+    container = pod.start()
+
+    def relayed():
+        return len(pod.sh("ss -Htn state established dport 9001").splitlines())
+
+    with ExitStack() as stack:
+        for _ in range(limits.SLOW_REQUESTS):
+            client = stack.enter_context(pod.connect("127.0.0.1", 9002))
+            client.sendall(b"GET /debug/pprof/heap?seconds=280 HTTP/1.1\r\nHost: x\r\n\r\n")
+        eventually(lambda: relayed() == limits.SLOW_REQUESTS)
+        assert container.get("/debug/pprof/heap").status == 503
+    eventually(lambda: relayed() == 0)
+    assert container.get("/debug/pprof/heap").status == 200
