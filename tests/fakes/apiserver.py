@@ -55,14 +55,14 @@ def _failure(status, message, headers=None):
 
 
 class ApiServer:
-    """Steer it by setting `token`, `allowed` and `outage`."""
+    """Steer it by setting `token`, `allowed` and `outage`. It hangs while a test holds `lock`."""
 
     def __init__(self, directory, secret_name, faults):
         self.secret_name, self.secret, self.events = secret_name, Secret(), {}
         self.token = "first-token"
         self.allowed = {"secrets": {"get", "update", "patch", "create"}, "events": {"create"}}
         self.outage = None  # An HTTP status to answer with, or "reset".
-        self.turned_away = 0
+        self.turned_away, self.lock = 0, threading.Lock()
         certificate, key = self_signed("kubernetes.default.svc", datetime.now(UTC) + timedelta(days=1))
         self.ca = certificate.decode()
         (directory / "apiserver.pem").write_bytes(certificate + key)
@@ -80,7 +80,9 @@ class ApiServer:
             speak_http(self._answer)(secured)
 
     def _answer(self, request):
-        if outage := self.outage:
+        with self.lock:
+            outage = self.outage
+        if outage:
             self.turned_away += 1
             if outage == "reset":
                 raise ConnectionResetError

@@ -66,6 +66,7 @@ class Daemon:
         self.last_error, self.watches = "", []
         self.serve_history = []  # Each config that was in force, in order.
         self.certificates = set()
+        self.failing_writes = 0  # How many of the next writes of its login are lost.
         self.failures_seen = 0  # Attempts to log in that failed while someone watched the bus.
         self._login, self._next_attempt = None, 0.0
         config = parse_config(read_config()) if read_config else None
@@ -93,7 +94,9 @@ class Daemon:
             self._store.write(fields)
 
     def _save_profile(self):
-        if self.stable_id:
+        if self.stable_id and self.failing_writes:
+            self.failing_writes -= 1
+        elif self.stable_id:
             profiles = {"a1b2": {"ID": "a1b2", "Key": PROFILE, "NodeID": self.stable_id}}
             profile = json.dumps(self.prefs | {"Config": {"NodeID": self.stable_id}})
             with suppress(OSError):  # The real one does not try again either.

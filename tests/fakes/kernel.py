@@ -24,19 +24,19 @@ class Kernel:
     def path(self, inside):
         return self.root / inside.lstrip("/")
 
-    def write(self, inside, text):
+    def write(self, inside, text, mode=0o644):
         path = self.path(inside)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(f"{path.name}~").write_text(text)
-        path.with_name(f"{path.name}~").replace(path)
+        staged = path.with_name(f"{path.name}~")
+        staged.write_text(text)
+        staged.chmod(mode)
+        staged.replace(path)
 
     def sysctl(self, name):
         return self.path(f"/proc/sys/{name.replace('.', '/')}").read_text().strip()
 
     def set_sysctl(self, name, value, *, read_only=False):
-        inside = f"/proc/sys/{name.replace('.', '/')}"
-        self.write(inside, f"{value}\n")
-        self.path(inside).chmod(0o444 if read_only else 0o644)
+        self.write(f"/proc/sys/{name.replace('.', '/')}", f"{value}\n", 0o444 if read_only else 0o644)
 
     def grant(self, *capabilities):
         self.write(

@@ -23,6 +23,7 @@ class Tailscaled:
         self.requests = []  # Each LocalAPI call, as "METHOD path".
         self.before_start = lambda: None  # It may raise Failed.
         self.ignores_sigterm = False
+        self.failing_writes = 0  # For the next start.
         self.prefs_at_sigterm = None
         self._frozen = None
         self._one_at_a_time = threading.Lock()
@@ -65,6 +66,7 @@ class Tailscaled:
                 daemon = Daemon(self.version, self._sandbox.tailnet, self._store(flags), read_config)
             except (OSError, ValueError) as error:
                 raise Failed(f"error reading config file: {error}") from None
+            daemon.failing_writes, self.failing_writes = self.failing_writes, 0
             daemon.step()
             self.daemon, self.call, self.starts = daemon, call, self.starts + 1
             self._live(daemon, call, flags)

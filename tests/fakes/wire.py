@@ -51,6 +51,8 @@ def status(daemon, *, peers=True):
         answer |= {"Self": describe(netmap.own, online=daemon.is_online), "CertDomains": netmap.dns["CertDomains"]}
         if peers:
             answer["Peer"] = {f"nodekey:{peer.number:064x}": describe(peer) for peer in netmap.peers} or None
+        if any(peer.id == daemon.prefs["ExitNodeID"] for peer in netmap.peers):
+            answer["ExitNodeStatus"] = {"ID": daemon.prefs["ExitNodeID"]}
         if daemon.version != OLD:
             answer["ExtraRecords"] = netmap.dns["ExtraRecords"]
     return answer

@@ -97,3 +97,20 @@ def test_a_dns_name_is_spread_over_its_addresses_and_the_last_answer_outlives_an
     proxy.kernel.set_hosts({})
     entrypoint.await_trouble("db.example does not resolve")
     assert proxy.firewall.backends(own) == ["10.43.0.31"]
+
+
+def test_a_flush_of_everyones_rules_restarts_the_daemon_and_brings_all_back(proxy, firewall):
+    entrypoint = proxy.shorten("firewall audit", "repair").start(TS_DEST_IP=BACKEND, TS_DEBUG_FIREWALL_MODE=firewall)
+    proxy.firewall.flush()
+    entrypoint.await_log("has lost part of what it put in the kernel").await_log("Startup complete", times=2)
+    assert "ts-forward" in proxy.firewall.text(firewall)
+    assert proxy.firewall.backends(proxy.tailnet.device.ipv4) == [BACKEND]
+
+
+def test_forwarding_that_was_turned_off_is_turned_on_again_or_named(proxy):
+    entrypoint = proxy.shorten("firewall audit").start(TS_DEST_IP=BACKEND, TS_DEBUG_FIREWALL_MODE="nftables")
+    proxy.kernel.set_sysctl(FORWARDING[4], 0)
+    entrypoint.await_log("Turned IPv4 forwarding on")
+    assert proxy.kernel.sysctl(FORWARDING[4]) == "1"
+    proxy.kernel.set_sysctl(FORWARDING[4], 0, read_only=True)
+    entrypoint.await_trouble("IPv4 forwarding is off")

@@ -84,3 +84,15 @@ def test_a_lasting_trouble_becomes_one_event_on_the_pod(sandbox):
     entrypoint.stop()
     (event,) = (each for each in sandbox.api.events.values() if "TS_SERVE_CONFIG" in each["message"])
     assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "first-uid")
+
+
+def test_the_client_process_ends_at_rest_and_one_that_is_killed_loses_no_write(sandbox):
+    entrypoint = sandbox.proxy().shorten("rest").start()
+    soon(lambda: entrypoint.helpers() == [])
+
+    with sandbox.api.lock:  # So that the write is under way when its process dies.
+        sandbox.tailnet.device.addresses = ["100.64.9.9"]
+        (client,) = soon(entrypoint.helpers)
+        client.kill()
+    soon(lambda: sandbox.secret.json("device_ips") == ["100.64.9.9"])
+    entrypoint.await_ready()

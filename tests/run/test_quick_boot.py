@@ -67,3 +67,10 @@ def test_a_boot_that_runs_out_of_time_says_what_it_waited_for(sandbox):
     assert entrypoint.wait() == 1
     assert "did not finish within TS_BOOT_TIMEOUT" in entrypoint.last_line
     assert not sandbox.tailscaled.is_running
+
+
+def test_a_second_entrypoint_leaves_the_first_alone(sandbox):
+    first, second = sandbox.sidecar().start(), sandbox.run()
+    assert second.wait() == 1
+    assert "already running" in second.last_line
+    assert (first.get("/healthz").status, len(sandbox.programs.ran("tailscaled"))) == (200, 1)

@@ -51,3 +51,19 @@ def test_what_changed_while_the_bus_was_closed_is_not_missed(sandbox, release):
     soon(lambda: sandbox.firewall.backends("100.64.9.9") == ["10.43.0.30"])
     assert sandbox.firewall.backends("100.64.0.1") == []
     assert sandbox.tailscaled.starts == 1
+
+
+def test_a_daemon_that_loses_its_tunnel_and_exits_with_zero_is_started_again(sandbox):
+    entrypoint = sandbox.sidecar(TS_USERSPACE="false").shorten("repair").start()
+    sandbox.tailscaled.exit(0)  # Unlike a stop that was asked for, this leaves its routing rules.
+    entrypoint.await_log("exited without being asked to").await_log("Startup complete", times=2)
+    assert (sandbox.tailscaled.starts, len(sandbox.tailnet.devices)) == (2, 1)
+
+
+def test_a_frozen_daemon_is_killed_and_started_again(sandbox):
+    entrypoint = sandbox.sidecar().shorten("watchdog", "silence").start()
+    entrypoint.await_answer("/livez", 200)
+    sandbox.tailscaled.freeze()
+    entrypoint.await_log("tailscaled stopped answering").await_log("Startup complete", times=2)
+    entrypoint.await_answer("/livez", 200)
+    assert len(sandbox.tailnet.devices) == 1

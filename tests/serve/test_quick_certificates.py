@@ -33,3 +33,15 @@ def test_another_replica_serves_and_orders_none(sandbox):
     assert entrypoint.stop() == 0
     assert (sandbox.tailscaled.serve_config, sandbox.tailnet.certificate_orders) == (SERVE, [])
     assert sandbox.tailscaled.call.env["TS_CERT_SHARE_MODE"] == "ro"
+
+
+def test_another_replica_is_not_ready_until_an_advertised_services_certificate_is_there(sandbox):
+    tailnet = sandbox.tailnet
+    tailnet.service_domains = [WIKI]
+    tailnet.certificate_refusal = Answer(500, "no state with given ID\n")
+    sandbox.ingress_replica(name="ingress-1").configure(AdvertiseServices=["svc:wiki"])
+    sandbox.proxies.put("serve-config.json", SERVE)
+    entrypoint = sandbox.shorten("certificate check").start()
+    entrypoint.await_trouble("is not in its Secret yet")
+    tailnet.certificate_refusal = None
+    entrypoint.await_ready()

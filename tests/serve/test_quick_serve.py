@@ -57,8 +57,8 @@ def test_https_waits_until_the_tailnet_issues_certificates(sandbox):
     entrypoint.await_trouble("Enable HTTPS")
     assert sandbox.tailscaled.serve_config == {}
     sandbox.tailnet.has_https = True
+    soon(lambda: sandbox.tailscaled.serve_config == site(BACKEND, "sidecar.lab.ts.net", 443))
     entrypoint.await_ready()
-    assert sandbox.tailscaled.serve_config == site(BACKEND, "sidecar.lab.ts.net", 443)
 
 
 def test_a_stored_config_is_left_alone_and_its_services_are_advertised_again(sandbox, files):

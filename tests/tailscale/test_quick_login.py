@@ -3,7 +3,9 @@
 import pytest
 
 from tests.fakes import wire
+from tests.fakes.daemon import PROFILE
 from tests.fakes.entrypoint import soon
+from tests.fakes.state import InDirectory
 from tests.fakes.tailnet import LOGIN_URL
 from tests.lab.container import STARTED
 from tests.lab.tailnet import AUTH_KEY
@@ -68,12 +70,15 @@ def test_an_expired_node_logs_in_again_and_keeps_what_was_set_by_hand(sandbox):
     assert sandbox.tailscaled.prefs["RunSSH"] is True
 
 
-def test_an_exit_node_by_name_is_set_once_the_node_runs(sandbox):
+def test_an_exit_node_by_name_is_set_once_the_node_runs_and_is_missed_when_it_goes(sandbox):
     gateway = sandbox.tailnet.add_peer("gateway", ["0.0.0.0/0", "::/0"])
     sandbox.sidecar().start().stop()
-    sandbox.start(TS_EXTRA_ARGS="--exit-node=gateway --exit-node-allow-lan-access").await_ready()
+    entrypoint = sandbox.shorten("watchdog").start(TS_EXTRA_ARGS="--exit-node=gateway --exit-node-allow-lan-access")
+    entrypoint.await_ready()
     prefs = sandbox.tailscaled.prefs
     assert (prefs["ExitNodeID"], prefs["ExitNodeAllowLANAccess"]) == (gateway.id, True)
+    sandbox.tailnet.peers = []
+    entrypoint.await_trouble("The exit node is not visible")
 
 
 @pytest.mark.parametrize("fault", ["outage", "deletion"])
@@ -84,3 +89,17 @@ def test_a_silent_control_server_makes_the_node_unready_but_not_unhealthy(sandbo
     assert entrypoint.get("/healthz").status == 200
     sandbox.tailnet.is_reachable, sandbox.tailnet.device.deleted = True, False
     entrypoint.await_ready()
+
+
+def test_a_login_that_was_not_stored_is_stored_again_and_one_that_was_deleted_is_only_named(sandbox):
+    sandbox.sidecar().tailscaled.failing_writes = 1
+    entrypoint = sandbox.shorten("state audit").start().await_log("has not stored its login").await_ready()
+    state = InDirectory(sandbox.state)
+    soon(lambda: sandbox.tailnet.device.id in state.read()[PROFILE])
+    assert entrypoint.stop() == 0
+
+    entrypoint = sandbox.start(TS_AUTHKEY=None)
+    soon(lambda: entrypoint.metric('apply_total{applier="identity"}') >= 1)
+    (sandbox.state / "tailscaled.state").unlink()
+    entrypoint.await_trouble("The login is gone")
+    assert (state.read(), len(sandbox.tailnet.devices)) == ({}, 1)
