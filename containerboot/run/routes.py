@@ -132,7 +132,7 @@ async def _metrics(parts: Parts, lasting: Lasting) -> Response:
     report, tallies = make_report(parts, lasting), dict(lasting.tallies)
 
     def own_metrics() -> bytes:
-        from containerboot.run.metrics import own_metrics  # Its libraries are heavy, and most never ask.
+        from containerboot.run.metrics import own_metrics  # psutil is heavy, and most never ask.
 
         return own_metrics(report, tallies)
 
