@@ -2,11 +2,10 @@
 
 import gc
 import importlib.util
+import json
 import sys
 from functools import cache
 from typing import Any
-
-import msgspec
 
 from containerboot.base.addresses import join_host_port
 from containerboot.base.errors import Transient
@@ -46,10 +45,10 @@ def request(
         _client.cache_clear()
         raise Transient(f"the API server at {server} cannot be reached: {_root_cause(error, token)}") from None
     try:
-        answer = msgspec.json.decode(content, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        answer = json.loads(content)
+    except ValueError:
         answer = None
-    return response.status, response.getheader("Retry-After") or "", answer
+    return response.status, response.getheader("Retry-After") or "", answer if isinstance(answer, dict) else None
 
 
 def _token() -> str:
