@@ -88,6 +88,8 @@ async def _live_lives(parts: Parts, lasting: Lasting) -> None:
             raise CleanExit
         if not ended.is_repair:
             crashes = [*(at for at in crashes if at > time.monotonic() - CRASH_WINDOW_SECONDS), time.monotonic()]
+            if daemon := lasting.live_daemon:
+                await daemon.kill()
         if len(crashes) >= CRASH_LIMIT:
             fix = "Raise the container's memory limit" if ended.was_killed else "Correct what its own lines above name"
             raise Fatal(
@@ -97,9 +99,9 @@ async def _live_lives(parts: Parts, lasting: Lasting) -> None:
         if lasting.life.is_logged_in and (prefs := lasting.life.bus.prefs.value):
             lasting.is_off_by_hand = prefs.is_off_by_hand
         lasting.life, lasting.daemon_restarts = Life(parts.api), lasting.daemon_restarts + 1
-        if daemon := lasting.live_daemon:
-            await (daemon.stop(REPAIR_STOP_SECONDS) if ended.is_repair else daemon.kill())
         if ended.is_repair:
+            if daemon := lasting.live_daemon:
+                await daemon.stop(REPAIR_STOP_SECONDS)
             await asyncio.sleep(began + SHORTEST_REPAIR_SECONDS - time.monotonic())
         else:
             await asyncio.sleep(0.25 * (2 ** (len(crashes) - 1) - 1))
