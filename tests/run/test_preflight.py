@@ -17,13 +17,11 @@ def assert_refused(container, pattern):
 
 
 def test_every_bad_setting_is_reported_in_one_run(lab):
-    pod = lab.proxy(
-        sysctler=False, TS_DEST_IP="10.43.0.30", TS_BOOT_TIMEOUT="90", TS_ENABLE_METRICS="maybe", POD_IPS=""
-    )
+    pod = lab.proxy(sysctler=False, TS_DEST_IP="10.43.0.300", TS_LOCAL_ADDR_PORT="nowhere", TS_TAILNET_TARGET_IP="db")
     container = pod.run()
     assert_refused(container, "")
     named = [re.search(r"error: (\w+)=", line)[1] for line in container.own_lines]
-    assert sorted(named) == ["POD_IPS", "TS_BOOT_TIMEOUT", "TS_ENABLE_METRICS"]
+    assert sorted(named) == ["TS_DEST_IP", "TS_LOCAL_ADDR_PORT", "TS_TAILNET_TARGET_IP"]
     assert len(container.termination_log.read_text().splitlines()) == 3
     assert (pod.secret.read(), pod.sh("sysctl -n net.ipv4.ip_forward")) == ({}, "0\n")
 
