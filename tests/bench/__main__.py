@@ -4,7 +4,9 @@ import json
 import os
 import platform
 import sys
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,16 +28,17 @@ COMPARED = {
     "peers-pod": partial(scenarios.peers, in_kubernetes=True),
     "sidecar": scenarios.sidecar,
     "pod": scenarios.operator_pod,
-    "idle": scenarios.idle,
+    "in-use": scenarios.in_use,
 }
-STACKS = {"main": (parts.OLD, "iptables"), "newer": (parts.NEW, "iptables"), "nftables": (parts.OLD, "nftables")}
-SECTIONS = (*STACKS, "scale", "image")
+STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
+IDLE_START_SECONDS = 10
+SECTIONS = (*STACKS, "scale", "idle", "image")
 
 
 def compare(run, stack, names, rounds):
     samples = {"ours": defaultdict(list), "go": defaultdict(list)}
     for name in names:
-        for number in range(1 if name == "idle" else rounds):
+        for number in range(rounds):
             for who in ("ours", "go") if number % 2 else ("go", "ours"):
                 click.echo(f"  {' '.join(stack)}: {name}, {who}, round {number + 1}", err=True)
                 for measure, values in run(COMPARED[name], Setup(who == "ours", *stack)).items():
@@ -75,17 +78,27 @@ def main(rounds, sections, names, output):
     """Measure ours beside Tailscale's entrypoint. Exit 1 if a ceiling is not met."""
     parts.prepare()
     results = {"machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"}
-    with closing(World()) as world, closing(Cluster(world)) as cluster:
+    with closing(World()) as world, closing(Cluster(world)) as cluster, ThreadPoolExecutor() as pool:
 
         def run(scenario, setup):
             with closing(Lab(world, lambda: cluster)) as lab:
                 return scenario(lab, setup)
 
+        # Idle replicas use next to nothing, so they wait out their ten minutes beside the other scenarios.
+        idle = [
+            pool.submit(run, scenarios.idle, Setup(ours, *STACKS["main"]))
+            for ours in (True, False)
+            if "idle" in sections
+        ]
+        time.sleep(IDLE_START_SECONDS if idle else 0)
         for section, stack in STACKS.items():
             if section in sections:
                 results[section] = compare(run, stack, names, rounds if section == "main" else max(1, rounds // 3))
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
+            results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))
+        if idle:
+            results.setdefault("main", {})["idle"] = report.comparison(*(each.result()["idle"] for each in idle))
     if "image" in sections:
         from tests.lab import image
 

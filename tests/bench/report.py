@@ -11,17 +11,21 @@ MEASURES = {
     "change": ("One backend changed among 1,000", "s", 0.5),
     "peers_cpu": ("CPU for 10 target changes, 2,000 peers", "s", 0.3),
     "peers_memory": ("Memory with 2,000 peers", "MiB", 1.2),
-    "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.3),
-    "pod_restart": ("Restart to healthy, operator Pod", "s", 1.5),
-    "sidecar_memory": ("Memory, userspace sidecar", "MiB", 1.5),
-    "pod_memory": ("Memory, operator Pod", "MiB", 2.5),
+    "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.15),
+    "pod_restart": ("Restart to healthy, operator Pod", "s", 1.2),
+    "sidecar_memory": ("Memory at rest, userspace sidecar", "MiB", 1.2),
+    "pod_memory": ("Memory at rest, operator Pod", "MiB", 1.3),
+    "used_memory": ("The same, after a UDP flow's move and a scrape", "MiB", 1.4),
+    "peak_memory": ("Peak memory, during that move", "MiB", None),
+    "rested_kernel": ("First change after a rest, to the kernel", "s", None),
+    "rested_secret": ("First change after a rest, to the Secret", "s", None),
     "peers_cpu_pod": ("CPU for 10 target changes, 2,000 peers, operator Pod", "s", None),
     "peers_memory_pod": ("Memory with 2,000 peers, operator Pod", "MiB", None),
     "sidecar_stop": ("Time to stop, userspace sidecar", "s", None),
     "pod_stop": ("Time to stop, operator Pod", "s", None),
     "idle": ("Idle ingress replica, 20 services", "% of a core", None),
 }
-IDLE_PERCENT, HEALTHZ_SECONDS = 0.2, 0.25
+IDLE_PERCENT, HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.2, 0.25, 1
 
 
 def comparison(ours, go):
@@ -54,6 +58,9 @@ def tables(results, stacks):
             for kind, rows in results["scale"].items()
             for row in rows
         ]
+    if churn := results.get("churn"):
+        rate, slowest = churn["swaps_a_second"], churn["slowest_healthz_seconds"] * 1000
+        lines += ["", f"4,000 services swapped {rate:.0f} times a second: the slowest /healthz took {slowest:.0f} ms"]
     if "image_mb" in results:
         lines += ["", f"Image: {results['image_mb']:.0f} MB unpacked"]
     return "\n".join(lines) + "\n"
@@ -66,6 +73,8 @@ def misses(results):
             yield f"{label}: {row['ratio']:.3g} is over {ceiling}"
         if key == "idle" and row["ours"]["median"] >= IDLE_PERCENT:
             yield f"{label}: {row['ours']['median']:.3g} % is over {IDLE_PERCENT} %"
+    if "churn" in results and results["churn"]["slowest_healthz_seconds"] > CHURN_HEALTHZ_SECONDS:
+        yield f"/healthz took over {CHURN_HEALTHZ_SECONDS} s while a file was swapped"
     for kind, rows in results.get("scale", {}).items():
         for small, large in pairwise(rows):
             for figure in ("seconds", "memory_mib"):

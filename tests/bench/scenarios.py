@@ -3,19 +3,22 @@
 import json
 import queue
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tests.bench.usage import cpu_seconds, memory_mib
+from tests.bench.usage import await_rest, cpu_seconds, memory_mib
 from tests.lab.container import OURS
 from tests.lab.tailnet import DOMAIN, map_only_peer
-from tests.lab.traffic import Repeating
+from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
+from tests.support.churn import Churn
 from tests.support.configs import ingress_entry, many_egress, many_ingress, site
 from tests.support.waiting import eventually
 
 SETTLE_SECONDS = 1  # Start-up's tail is not part of what follows it.
 CONVERGE_SECONDS = 300
-IDLE_SECONDS = 60
+IDLE_SECONDS = 600
+SERVICE = "100.100.9.9"
 
 
 class Setup(NamedTuple):
@@ -75,6 +78,8 @@ def ingress(lab, setup, count=1000, *, probe=False):
             services["svc:service-00000"] = ingress_entry(("100.100.0.1", f"10.43.200.{number}"))
             changes.append(timed(services, lambda status: status.get("configs") == services))
     assert not probes.errors
+    if probe:
+        await_rest(container)
     return {"ingress": [install], "change": changes, "memory": [memory_mib(container)], "healthz": probes.results}
 
 
@@ -108,35 +113,81 @@ def peers(lab, setup, count=2000, *, probe=False, in_kubernetes=False):
         time.sleep(SETTLE_SECONDS)
     assert not probes.errors
     cpu, suffix = cpu_seconds(container) - before, "_pod" * in_kubernetes
+    await_rest(container)
     return {f"peers_cpu{suffix}": [cpu], f"peers_memory{suffix}": [memory_mib(container)], "healthz": probes.results}
 
 
 def _restarts(setup, pod, name, times):
-    samples = {f"{name}_restart": [], f"{name}_memory": [], f"{name}_stop": []}
+    samples = defaultdict(list)
     assert setup.start(pod).await_started().stop() == 0
     if name == "pod":
         pod.configure(AuthKey=None)  # As the operator does once the device exists.
-    for _ in range(times):
+    for number in range(times):
         container = setup.start(pod, hold=True)
         started = time.perf_counter()
         container.release()
         eventually(lambda container=container: container.get("/healthz").status == 200, interval=0.005)
         samples[f"{name}_restart"].append(time.perf_counter() - started)
         time.sleep(SETTLE_SECONDS)
-        samples[f"{name}_memory"].append(memory_mib(container))
-        started = time.perf_counter()
-        container.signal()
-        assert container.process.wait() == 0
-        samples[f"{name}_stop"].append(time.perf_counter() - started)
-    return samples
+        if number < times - 1:
+            assert container.stop() == 0
+    await_rest(container)
+    samples[f"{name}_memory"].append(memory_mib(container))
+    started = time.perf_counter()
+    container.signal()
+    assert container.process.wait() == 0
+    return samples | {f"{name}_stop": [time.perf_counter() - started]}
 
 
-def sidecar(lab, setup, times=3):
+def sidecar(lab, setup, times=4):
     return _restarts(setup, lab.sidecar(version=setup.version), "sidecar", times)
 
 
-def operator_pod(lab, setup, times=3):
+def operator_pod(lab, setup, times=4):
     return _restarts(setup, lab.proxy(version=setup.version, TS_DEST_IP="10.43.0.30"), "pod", times)
+
+
+def in_use(lab, setup):
+    """A replica at rest whose backend changes under a running UDP flow, and whose metrics are then scraped."""
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod = lab.ingress_replica(version=setup.version, TS_ENABLE_METRICS="true")
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
+    container = setup.start(pod).await_started()
+    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
+    assert_reaches(client, SERVICE, first)
+    await_rest(container)
+    time.sleep(SETTLE_SECONDS)
+    changed = {"svc:db": ingress_entry((SERVICE, second.ipv4))}
+    with (
+        udp_flow(client, SERVICE) as flow,
+        _status_timer(pod, "ingress-config.json", "ingress-config.json") as timed,
+        Repeating(lambda: (tcp_name(client, SERVICE), time.perf_counter()), 0.002) as requests,
+    ):
+        eventually(lambda: ask(flow) == "first")
+        started = time.perf_counter()
+        to_secret = timed(changed, lambda status: status.get("configs") == changed)
+        to_kernel = eventually(lambda: next((at for name, at in requests.results if name == "second"), 0)) - started
+        if setup.ours:  # Tailscale's leaves the flow on the old backend.
+            eventually(lambda: ask(flow) == "second")
+    assert container.get("/metrics").status == 200
+    peak = memory_mib(container)  # Every helper is still there.
+    await_rest(container)
+    return {
+        "used_memory": [memory_mib(container)],
+        "peak_memory": [peak],
+        "rested_kernel": [to_kernel],
+        "rested_secret": [to_secret],
+    }
+
+
+def churn(lab, setup):
+    """The slowest /healthz, and the swaps a second."""
+    pod = lab.ingress_replica(version=setup.version)
+    file, container = Churn(pod), setup.start(pod).await_started()
+    with file.swapping() as swaps, Repeating(_health_probe(container)) as probes:
+        time.sleep(10)
+    assert not probes.errors
+    return {"slowest_healthz_seconds": max(probes.results), "swaps_a_second": len(swaps.results) / 10}
 
 
 def idle(lab, setup):
@@ -147,7 +198,8 @@ def idle(lab, setup):
         {"ingress-config.json": many_ingress(20, dual_stack=True), "serve-config.json": {"Services": sites}}
     )
     container = setup.start(pod).await_started()
-    time.sleep(5 * SETTLE_SECONDS)
+    time.sleep(SETTLE_SECONDS)
+    await_rest(container)
     before = cpu_seconds(container)
     time.sleep(IDLE_SECONDS)
     return {"idle": [100 * (cpu_seconds(container) - before) / IDLE_SECONDS]}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.waiting import eventually
+
 _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
 
@@ -15,6 +17,17 @@ def _counted(container):
     daemon = container.daemon
     excluded = {daemon, *daemon.children(recursive=True)}
     return [process for process in container.processes() if process not in excluded]
+
+
+def await_rest(container):
+    """Until our helper processes have ended."""
+
+    def has_helper():
+        with suppress(psutil.NoSuchProcess):
+            return any("-m" in process.cmdline() for process in _counted(container))
+        return True
+
+    eventually(lambda: not has_helper(), 60, 0.25)
 
 
 def cpu_seconds(container):

@@ -1,11 +1,9 @@
 """What stays in force when a serve file is missing, refused, stalled or emptied."""
 
-import json
-import threading
-
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import tcp_name
 from tests.serve.test_serve import FIRST, HOST, PATH, SECOND, WIKI, await_config, serving
+from tests.support.churn import Churn
 from tests.support.configs import ingress_entry, many_ingress, site
 from tests.support.waiting import eventually, throughout
 
@@ -125,29 +123,8 @@ def test_a_log_that_nobody_reads_holds_up_neither_probes_nor_the_stop(lab):
 
 def test_probes_are_answered_while_a_large_file_is_swapped_300_times_a_second(lab):
     pod = lab.ingress_replica()
-    directory = pod.plain_volume("/etc/proxies")
-    for count in (4000, 4001):
-        (directory / str(count)).write_text(json.dumps(many_ingress(count)))
-
-    def swap_in(count):
-        (directory / "next").symlink_to(str(count))
-        (directory / "next").rename(directory / "ingress-config.json")
-
-    swap_in(4000)
-    container, done = pod.start(), threading.Event()
-
-    def keep_swapping():
-        for number in range(300 * 30):
-            swap_in(4000 + number % 2)
-            if done.wait(1 / 300):
-                return
-
-    swapper = threading.Thread(target=keep_swapping)
-    swapper.start()
-    try:
+    churn, container = Churn(pod), pod.start()
+    with churn.swapping():
         throughout(lambda: container.get("/healthz").status == 200, 5)
-    finally:
-        done.set()
-        swapper.join()
-    swap_in(4001)
+    churn.swap_in(4001)
     eventually(lambda: len(pod.secret.json("ingress-config.json")["configs"]) == 4001)
