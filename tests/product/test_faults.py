@@ -1,15 +1,17 @@
 """A seeded run of mixed faults under traffic. Afterwards all must match the last good config, on the same device."""
 
+import fcntl
 import json
 import os
 import random
+import signal
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
-from tests.bench.usage import memory_mib
+from tests.bench.usage import await_rest, memory_mib
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
 from tests.support.configs import ingress_entry, site
@@ -17,6 +19,7 @@ from tests.support.waiting import eventually
 
 SERVICE = "100.100.9.9"
 BROKEN = ('{"svc:db": {"IPv4Map', "[]", "\0\0\0", '{"a":' * 500)
+LONGEST_LIE_SECONDS = 30
 SEED = int(os.environ.get("CONTAINERBOOT_LAB_SEED", "1"))
 
 
@@ -26,6 +29,8 @@ class FaultRun:
         self.lab, self.client = lab, lab.node()
         self.backends = [lab.backend(f"backend-{number}") for number in range(3)]
         self.pod = lab.ingress_replica("ingress-1", version, TS_DEBUG_FIREWALL_MODE=firewall, CONTAINERBOOT_DRAIN="0")
+        self.lock = self.pod.mounts["/run/xtables.lock"] = self.pod.directory / "xtables.lock"
+        self.lock.touch()
         self.good_ingress()
         self.good_serve()
         self.good_config()
@@ -35,9 +40,15 @@ class FaultRun:
         assert_reaches(self.client, SERVICE, self.backend)  # A UDP socket keeps the route that it first found.
         self.kills = 0
         self.in_place = [
-            self.api_outage, self.control_outage, self.flush_rules, self.good_ingress, self.good_serve,
-            self.good_config, self.broken_ingress, self.broken_serve, self.broken_config,
+            self.api_outage, self.control_outage, self.good_ingress, self.good_serve, self.good_config,
+            self.broken_ingress, self.broken_serve, self.broken_config, self.kill_helpers, self.hold_xtables_lock,
         ]  # fmt: skip
+        # Nothing tells the entrypoint of these.
+        self.silent = [
+            self.flush_rules, self.flush_everything, self.restore_old_rules, self.put_a_rule_ahead,
+            self.turn_forwarding_off, self.delete_tunnel, self.freeze_daemon,
+        ]  # fmt: skip
+        self.lying_since, self.honest_answers = None, 0
 
     def good_ingress(self):
         self.backend = self.random.choice(self.backends)
@@ -80,6 +91,41 @@ class FaultRun:
         ]
         self.pod.sh(f"{self.random.choice(legacy)} || true; nft flush table inet containerboot || true")
 
+    def flush_everything(self):
+        self.pod.sh("iptables -t nat -F; nft flush ruleset")
+
+    def restore_old_rules(self):
+        """As many rules as before, and another backend."""
+        another = next(each for each in self.backends if each is not self.backend)
+        edit = f"sed 's/{self.backend.ipv4}$/{another.ipv4}/'"
+        self.pod.sh(f"iptables-legacy-save -t nat | {edit} | iptables-legacy-restore", check=False)
+        table = "table inet containerboot"
+        self.pod.sh(f't=$(nft list {table} | {edit}); [ -z "$t" ] || echo "delete {table}; $t" | nft -f -', check=False)
+
+    def put_a_rule_ahead(self):
+        if self.pod.env["TS_DEBUG_FIREWALL_MODE"] == "iptables":
+            self.pod.sh(f"iptables -t nat -I PREROUTING -d {SERVICE} -j DNAT --to 10.99.0.1")
+        else:
+            rule = f"ip daddr {SERVICE} dnat ip to 10.99.0.1"
+            self.pod.sh(f"nft insert rule inet containerboot prerouting {rule}", check=False)
+
+    def turn_forwarding_off(self):
+        self.pod.sh("sysctl -w net.ipv4.ip_forward=0")
+
+    def delete_tunnel(self):
+        self.pod.sh("ip link delete tailscale0", check=False)
+
+    def freeze_daemon(self):
+        self.kill_daemon(signal.SIGSTOP)
+
+    def kill_helpers(self):
+        self._signal(lambda process: "-m" in process.cmdline(), signal.SIGKILL)
+
+    def hold_xtables_lock(self):
+        with open(self.lock) as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            self._meanwhile()
+
     def api_outage(self):
         with self.pod.api_outage():
             self._meanwhile()
@@ -93,13 +139,16 @@ class FaultRun:
         self.random.choice(choices + [self.kill_daemon] * self.may_restart)()
         time.sleep(self.random.uniform(0.5, 2))
 
-    def kill_daemon(self):
-        if self.kills < 4:  # A fifth would be fatal, by design.
+    def kill_daemon(self, number=signal.SIGKILL):
+        if self.kills < 3:  # Five failures are fatal, and an outage just as tailscaled starts is one too.
             self.kills += 1
-            for process in self.container.processes():
-                with suppress(psutil.NoSuchProcess):
-                    if process.name() == "tailscaled":
-                        process.kill()
+            self._signal(lambda process: process.name() == "tailscaled", number)
+
+    def _signal(self, is_meant, number):
+        for process in self.container.processes():
+            with suppress(psutil.NoSuchProcess):
+                if is_meant(process):
+                    process.send_signal(number)
 
     def restart_container(self):
         self.container.kill() if self.random.random() < 0.5 else self.container.stop()
@@ -108,17 +157,52 @@ class FaultRun:
         # A first daemon that dies before it has answered is fatal too.
         self.container, self.kills = self.pod.run().await_log("Node state"), 0
 
-    def inject(self, count, *, may_restart):
+    def inject(self, count, settle, *, may_restart):
         self.may_restart = may_restart
-        faults = self.in_place + [self.kill_daemon, self.restart_container] * may_restart
+        faults = self.in_place + self.silent + [self.kill_daemon, self.restart_container] * may_restart
         order = []
         while len(order) < count:
             order += self.random.sample(faults, len(faults))
         for fault in order[:count]:
             print(fault.__name__, end=" ", flush=True)
+            # Half of these meet a ready node and are left alone, so that a false "ready" has time to show.
+            is_alone = fault in self.silent and self.random.random() < 0.5
+            if is_alone:
+                settle()
             fault()
-            time.sleep(self.random.uniform(0, 1.5))
+            if fault in self.silent:
+                self.lying_since = None
+            settle() if is_alone else time.sleep(self.random.uniform(0, 1.5))
             assert self.container.is_running
+
+    def check_honesty(self):
+        """How long /readyz has been 200 while what it promises has been false."""
+        since, now = self.lying_since, time.monotonic()
+        try:
+            is_ready = self.container.get("/readyz").status == 200
+        except OSError:
+            is_ready = False
+        if is_ready and not self._keeps_its_promise():
+            self.lying_since = self.lying_since or now
+            return now - since if since and since == self.lying_since else 0
+        self.lying_since, self.honest_answers = None, self.honest_answers + is_ready
+        return 0
+
+    def _keeps_its_promise(self):
+        with suppress(OSError, KeyError):
+            stored = self.pod.secret.read()
+            claims = json.loads(stored["ingress-config.json"])["configs"].values()
+            return (
+                tcp_name(self.client, SERVICE) == self.backend.name
+                and json.loads(stored[stored["_current-profile"]])["Config"]["NodeID"] == self.device.id
+                and stored["_current-profile"] in stored["_profiles"]
+                and stored["_machinekey"]
+                and self._forwarded() == sorted(each["ClusterIP"] for claim in claims for each in claim.values())
+            )
+        return False
+
+    def _forwarded(self):
+        return sorted(rule.split()[-1] for rule in self.pod.rules() if " dnat " in rule.lower())
 
     def assert_settles(self, flow):
         """Each broken file goes back to the last good one, and nothing else is touched."""
@@ -130,7 +214,7 @@ class FaultRun:
             if is_broken:
                 restore()
         self.ingress_is_broken = self.serve_is_broken = self.config_is_broken = False
-        eventually(self._matches, 90, 0.5)
+        eventually(lambda: self._keeps_its_promise() and self._matches(), 120, 0.5)
         assert_reaches(self.client, SERVICE, self.backend)
         eventually(lambda: ask(flow) == self.backend.name)
         assert [device.id for device in self.lab.control.named("ingress-1")] == [self.device.id]
@@ -151,35 +235,43 @@ class FaultRun:
         assert json.loads(stored[stored["_current-profile"]])["AdvertiseServices"] == self.advertised
         assert self.container.serve_config == self.serve
         wanted = [mapping["ClusterIP"] for entry in self.ingress.values() for mapping in entry.values()]
-        assert sorted(rule.split()[-1] for rule in rules if " dnat " in rule.lower()) == sorted(wanted)
+        assert self._forwarded() == sorted(wanted)
         # Two clamps a family, and in the legacy tables two jumps as well.
         assert len(rules) == len(wanted) + (8 if self.pod.env["TS_DEBUG_FIREWALL_MODE"] == "iptables" else 4)
         return True
 
 
-def under_traffic(run, steps):
+@contextmanager
+def under_traffic(run):
+    """Gives the function that waits for all to settle. At the end, broken files must cost no request."""
     with (
         udp_flow(run.client, SERVICE) as watched,
         udp_flow(run.client, SERVICE) as busy,
         Repeating(lambda: tcp_name(run.client, SERVICE), 0.05) as tcp,
         Repeating(lambda: ask(busy), 0.05) as udp,
+        Repeating(run.check_honesty, 0.5) as lies,
     ):
-        steps(lambda: run.assert_settles(watched))
-    assert tcp.results
-    assert udp.results
+        yield lambda: run.assert_settles(watched)
+        run.assert_settles(watched)
+        eventually(lambda: tcp.results[-5:] == udp.results[-5:] == [run.backend.name] * 5)
+        marks = [(load, len(load.results), len(load.errors)) for load in (tcp, udp)]
+        run.assert_broken_files_change_nothing()
+        eventually(lambda: all(len(load.results) >= results + 20 for load, results, _ in marks))
+    for load, results, errors in marks:
+        assert (set(load.results[results:]), load.errors[errors:]) == ({run.backend.name}, [])
+        assert set(load.results) <= {backend.name for backend in run.backends}
+    print(f"\nThe longest false ready lasted {max(lies.results):.1f} s; {run.honest_answers} answers were true.")
+    assert (lies.errors, run.honest_answers > 0) == ([], True)
+    assert max(lies.results) < LONGEST_LIE_SECONDS
     assert not any("Traceback" in container.log for container in run.pod.containers)
 
 
+@pytest.mark.timeout(600)
 def test_all_converges_after_a_short_run_of_faults(lab, stack):
     run = FaultRun(lab, *stack)
-
-    def steps(settle):
+    with under_traffic(run) as settle:
         settle()
-        run.inject(22, may_restart=True)
-        settle()
-        run.assert_broken_files_change_nothing()
-
-    under_traffic(run, steps)
+        run.inject(22, settle, may_restart=True)
 
 
 @pytest.mark.soak
@@ -187,21 +279,16 @@ def test_all_converges_after_a_short_run_of_faults(lab, stack):
 def test_200_faults_leave_no_growth(lab, stack):
     """The second half keeps one supervisor alive, since a restart would hide a leak."""
     run, figures = FaultRun(lab, *stack), []
-
-    def steps(settle):
-        run.inject(99, may_restart=True)
+    with under_traffic(run) as settle:
+        run.inject(99, settle, may_restart=True)
         run.restart_container()
         for count in (20, 40, 40):
+            run.inject(count, settle, may_restart=False)
             settle()
-            run.kill_daemon()
-            run.inject(count, may_restart=False)
-            settle()
+            await_rest(run.container)
             descriptors = min(run.container.supervisor.num_fds() for _ in range(200))
             figures.append((memory_mib(run.container), descriptors, len(run.pod.rules())))
-        run.assert_broken_files_change_nothing()
-
-    under_traffic(run, steps)
-    print(f"\n(MiB, descriptors, rules) after 120, 160 and 200 faults: {figures}")
+    print(f"(MiB, descriptors, rules) after 120, 160 and 200 faults: {figures}")
     (first_memory, *first_counts), (last_memory, *last_counts) = figures[0], figures[-1]
     assert last_memory < first_memory + 2
     assert all(last <= first for first, last in zip(first_counts, last_counts, strict=True))
