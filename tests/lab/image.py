@@ -1,15 +1,20 @@
 """Building and running the real Dockerfile with podman, with no image registry."""
 
+import json
 import os
+import re
 import ssl
 import subprocess
 from functools import cache
 
 from tests.lab import parts
 
-IMAGE, BASE, GO_BASE = "localhost/containerboot:lab", "localhost/lab-debian", "localhost/lab-go"
+SUITE = "trixie"
+IMAGE, BASE, GO_BASE = "localhost/containerboot:lab", f"localhost/lab-debian:{SUITE}", f"localhost/lab-go:{SUITE}"
 LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
+# As in Debian's slim image.
 _SLIM = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
+_SLIM.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")
 
 
 def podman(*arguments):
@@ -31,7 +36,7 @@ def _exists(name):
 def _make_bases():
     if not _exists(BASE):
         archive = parts.CACHE / "debian.tar"
-        parts.step("Making a Debian base", ["mmdebstrap", "--variant=minbase", *_SLIM, "bookworm", archive])
+        parts.step("Making a Debian base", ["mmdebstrap", "--variant=minbase", *_SLIM, SUITE, archive])
         parts.step(
             "Importing it", podman("import", f"--change=ENV=PATH=/usr/local/bin:{parts.SYSTEM_PATH}", archive, BASE)
         )
@@ -60,15 +65,18 @@ def build():
     }
     volumes = [f"--volume={os.path.realpath(source)}:{target}" for target, source in lent.items()]
     bases = [f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", "--pull=never"]
-    options = ["--layers", "--network=host", *LIMITS, *volumes, *bases, f"--tag={IMAGE}"]
+    # Podman's own format has no HEALTHCHECK.
+    options = ["--format=docker", "--layers", "--network=host", *LIMITS, *volumes, *bases, f"--tag={IMAGE}"]
     parts.step("Building the image (minutes, once)", podman("build", *options, parts.CHECKOUT))
     return IMAGE
 
 
+def inspect(name):
+    return json.loads(subprocess.run(podman("image", "inspect", name), capture_output=True, check=True).stdout)[0]
+
+
 def size_bytes(name):
-    return int(
-        subprocess.run(podman("image", "inspect", "--format={{.Size}}", name), capture_output=True, check=True).stdout
-    )
+    return inspect(name)["Size"]
 
 
 class ImageContainer:
@@ -88,12 +96,19 @@ class ImageContainer:
 
     @property
     def log(self):
-        return self.log_path.read_text(errors="replace")
+        """Without podman's complaint that it has no systemd to time the HEALTHCHECK."""
+        return re.sub(r"(?m)^time=.* healthchecks: .*\n", "", self.log_path.read_text(errors="replace"))
 
     def exec(self, *command):
         return subprocess.run(
             [*self._enter, *podman("exec", self.name, *command)], capture_output=True, text=True, timeout=60
         )
+
+    def is_healthy(self):
+        """Run the image's HEALTHCHECK now."""
+        done = subprocess.run([*self._enter, *podman("healthcheck", "run", self.name)], capture_output=True, timeout=60)
+        assert done.returncode in (0, 1), done.stderr
+        return done.returncode == 0
 
     def stop(self):
         subprocess.run(podman("stop", self.name), capture_output=True, check=True)

@@ -4,14 +4,19 @@ import json
 
 import pytest
 
+from containerboot import __version__
+from containerboot.commands import NAMES
 from tests.lab import image, parts
 from tests.lab.container import STARTED
 from tests.lab.image import ImageContainer
 from tests.lab.pod import SYSCTLER
-from tests.lab.traffic import assert_reaches
+from tests.lab.traffic import ask, assert_reaches, udp_flow
+from tests.support.configs import ingress_entry
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(3600)]
+
+SERVICE = "100.100.9.9"
 
 
 def finish(lab, host, *command, options=()):
@@ -19,10 +24,14 @@ def finish(lab, host, *command, options=()):
     return container.process.wait(60), container.log
 
 
-def start(lab, pod, *command, options=()):
+def run(lab, pod, options=()):
     env = {name: value for name, value in pod.env.items() if name != "PATH"}
     volumes = [f"--volume={source}:{target}" for target, source in pod.mounts.items()]
-    container = lab.own(ImageContainer(pod, *command, env=env, options=[*volumes, *options]))
+    return lab.own(ImageContainer(pod, env=env, options=[*volumes, *options]))
+
+
+def start(lab, pod, options=()):
+    container = run(lab, pod, options)
 
     def has_started():
         assert STARTED in container.log, container.log[-2000:]
@@ -32,22 +41,76 @@ def start(lab, pod, *command, options=()):
     return container
 
 
-def test_the_image_has_the_layout_that_users_rely_on(lab):
-    print(f"\nThe image is {image.size_bytes(image.build()) / 1e6:.0f} MB unpacked")
-    script = """
-        set -e
-        for tool in sh sysctl wget ip nft; do command -v $tool; done
-        ls /usr/local/bin/containerboot /usr/local/bin/tailscale /usr/local/bin/tailscaled /tailscale/run.sh
-        ls /opt/containerboot/lib/*/site-packages/containerboot/__pycache__/life.*.pyc
-        ls /etc/ssl/certs/ca-certificates.crt
-        for compiler in cc gcc go; do if command -v $compiler; then exit 1; fi; done
-        iptables --version; ip6tables --version; grep SigBlk /proc/self/status
-    """
-    code, output = finish(lab, lab.host(), "sh", "-c", script)
+def shell(lab, script):
+    code, output = finish(lab, lab.host(), "sh", "-ec", script, options=["--cap-add=NET_RAW"])  # As Docker gives it.
     assert code == 0, output
+    return output
+
+
+def test_it_is_at_most_140_mb_unpacked():
+    size = image.size_bytes(image.build())
+    print(f"\nThe image is {size / 1e6:.1f} MB unpacked")
+    assert size <= 140e6
+
+
+def test_its_labels_name_both_versions():
+    labels = image.inspect(image.build())["Labels"]
+    assert labels["org.opencontainers.image.title"] == "containerboot"
+    assert labels["org.opencontainers.image.version"] == __version__
+    assert labels["containerboot.tailscale.version"] == f"v{parts.NEW}"
+
+
+def test_it_has_the_layout_that_users_rely_on(lab):
+    output = shell(
+        lab,
+        """
+        for tool in sh sysctl wget ip ss ping nslookup nft containerboot containerbootctl; do command -v $tool; done
+        ls -L /usr/local/bin/containerboot /usr/local/bin/tailscale /usr/local/bin/tailscaled /tailscale/run.sh
+        ls /opt/containerboot/lib/*/site-packages/containerboot/__pycache__/init.*.pyc
+        grep -q "BEGIN CERTIFICATE" /etc/ssl/certs/ca-certificates.crt
+        grep -q "BSD 3-Clause" /opt/tailscale/LICENSE; test -s /opt/tailscale/NOTICES.md
+        test -s /usr/share/doc/busybox/copyright; test -x "$(getent passwd root | cut -d: -f7)"
+        test "$(stat -c %a /tmp)" = 1777
+        for compiler in cc gcc go; do if command -v $compiler; then exit 1; fi; done
+        ping -c 1 127.0.0.1; ip -json link show lo
+        iptables --version; ip6tables --version; grep SigBlk /proc/self/status
+        """,
+    )
     assert output.count("(legacy)") == 2
     assert "SigBlk:\t0000000000000000" in output
     assert finish(lab, lab.host(), "tailscaled", "--version")[1].startswith(f"{parts.NEW}\n")
+    assert finish(lab, lab.host(), "tailscale", "version")[1].startswith(f"{parts.NEW}\n")
+
+
+def test_a_scanner_finds_debian_13_and_the_owner_of_every_program_and_library(lab):
+    assert 'VERSION_ID="13"' in shell(lab, "cat /etc/os-release")
+    packages = shell(lab, "sed -n 's/^Package: //p' /var/lib/dpkg/status").split()
+    assert {"libc6", "libssl3t64", "busybox", "iptables", "python3"} <= set(packages)
+    owned = shell(lab, "cat /var/lib/dpkg/info/*.list").splitlines()
+    files = shell(lab, "find /usr/bin /usr/sbin /usr/lib -type f ! -name '*.pyc'").splitlines()
+    assert set(files) - set(owned) == set()
+    assert "kubernetes-" in shell(lab, "ls -d /opt/containerboot/lib/*/site-packages/*.dist-info")
+
+
+def test_every_module_of_the_package_can_be_imported(lab):
+    sources = sorted((parts.CHECKOUT / "containerboot").rglob("[!_]*.py"))
+    modules = [".".join(path.relative_to(parts.CHECKOUT).with_suffix("").parts) for path in sources]
+    assert shell(lab, f"/opt/containerboot/bin/python -c 'import {', '.join(modules)}'") == ""
+
+
+def test_the_health_check_fails_until_the_node_has_joined(lab):
+    pod = lab.sidecar()
+    with lab.control.outage():
+        container = run(lab, pod)
+        eventually(lambda: "connection refused" in container.log, 60)
+        assert not container.is_healthy()
+    eventually(container.is_healthy, 60, 1)
+
+
+def test_the_health_check_passes_in_a_container_that_was_given_another_command(lab):
+    container = lab.own(ImageContainer(lab.host(), "sh", "-c", "echo running; exec sleep 120"))
+    eventually(lambda: "running" in container.log, 60)
+    assert container.is_healthy()
 
 
 def test_it_runs_the_operators_sysctler(lab):
@@ -63,7 +126,7 @@ def test_it_joins_the_tailnet_and_answers_by_exec(lab, options):
     container = start(lab, pod, options=options)
     eventually(lambda: "127.0.0.1:1" in container.exec("tailscale", "serve", "status").stdout)
     assert pod.device.ipv4 in container.exec("tailscale", "status").stdout
-    assert container.exec("containerboot", "health").returncode == 0
+    assert container.exec("containerbootctl", "health").returncode == 0
     assert container.exec("wget", "-qO-", "http://127.0.0.1:9002/healthz").stdout == "ok"
     assert container.stop() == 0
 
@@ -83,7 +146,7 @@ def test_it_runs_as_user_1000_on_a_read_only_root(lab):
     assert len(lab.control.devices()) == 1
 
 
-def test_it_is_an_operator_proxy_and_counts_packets(lab, firewall):
+def test_it_is_an_operator_proxy_that_counts_packets_and_runs_every_command(lab, firewall):
     backend, client = lab.backend(), lab.node()
     pod = lab.proxy(
         version=parts.NEW, TS_DEST_IP=backend.ipv4, TS_DEBUG_FIREWALL_MODE=firewall, TS_ENABLE_METRICS="true"
@@ -91,7 +154,25 @@ def test_it_is_an_operator_proxy_and_counts_packets(lab, firewall):
     container = start(lab, pod, options=["--privileged"])
     assert_reaches(client, pod.device.ipv4, backend)
     assert pod.secret["device_fqdn"] == pod.device.fqdn
-    assert json.loads(container.exec("containerboot", "status", "--json").stdout)["forwards"][0]["packets"] >= 2
-    doctor = container.exec("containerboot", "doctor")
-    assert doctor.returncode == 0, doctor.stdout + doctor.stderr
+    assert "_machinekey" in pod.secret.read()
+    assert json.loads(container.exec("containerbootctl", "status", "--json").stdout)["forwards"][0]["packets"] >= 2
+    for command in NAMES:
+        done = container.exec("containerbootctl", command)
+        assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
     assert "containerboot_ready 1" in container.exec("wget", "-qO-", "http://127.0.0.1:9002/metrics").stdout
+
+
+def test_it_moves_a_running_udp_flow_to_a_new_backend(lab, firewall):
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod = lab.ingress_replica(version=parts.NEW, TS_DEBUG_FIREWALL_MODE=firewall)
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
+    start(lab, pod, options=["--privileged"])
+    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
+    assert_reaches(client, SERVICE, first)
+
+    with udp_flow(client, SERVICE) as flow:
+        eventually(lambda: ask(flow) == "first")
+        services = {"svc:db": ingress_entry((SERVICE, second.ipv4))}
+        pod.proxies.put("ingress-config.json", services)
+        eventually(lambda: ask(flow) == "second")
+    eventually(lambda: pod.secret.json("ingress-config.json")["configs"] == services)
