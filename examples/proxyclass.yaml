@@ -8,6 +8,6 @@ spec:
   statefulSet:
     pod:
       tailscaleContainer:
-        image: containerboot:v1.102.5
+        image: registry.example.com/containerboot:0.1.0
       tailscaleInitContainer:
-        image: containerboot:v1.102.5
+        image: registry.example.com/containerboot:0.1.0

@@ -34,7 +34,7 @@ spec:
   serviceAccountName: app
   containers:
     - name: tailscale
-      image: containerboot:v1.102.5
+      image: registry.example.com/containerboot:0.1.0
       env:
         - {name: TS_KUBE_SECRET, value: app-tailscale}
         - {name: TS_AUTH_ONCE, value: "true"}
