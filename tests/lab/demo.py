@@ -5,7 +5,7 @@ from contextlib import closing
 
 from tests.lab import parts
 from tests.lab.cluster import Cluster
-from tests.lab.container import OURS
+from tests.lab.container import CONTROL
 from tests.lab.lab import Lab
 from tests.lab.traffic import PORT, tcp_name
 from tests.lab.world import World
@@ -59,8 +59,8 @@ def demo(lab):
     page = eventually(lambda: tcp_name(client, pod.device.ipv4))
     assert page == backend.name
     print(page)
-    heading("containerboot status")
-    print(container.exec(OURS, "status").stdout, end="")
+    heading("containerbootctl status")
+    print(container.exec(CONTROL, "status").stdout, end="")
     heading("Stopping the Pod")
     assert container.stop() == 0
 
