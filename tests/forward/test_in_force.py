@@ -47,7 +47,7 @@ def test_after_a_crash_a_service_keeps_its_address_and_a_removed_ones_flows_end(
         container.await_log("cannot be reached")
         pod.proxies.put("ingress-config.json", both)
         assert f"src={removed.ipv4} " in pod.sh("conntrack -L -p udp")
-    container.await_log("Startup complete", times=2)
-    eventually(lambda: f"src={removed.ipv4} " not in pod.sh("conntrack -L -p udp"), 10)
+    container.await_log("Startup complete", times=2).await_log("UDP flows to the current rules")
+    assert f"src={removed.ipv4} " not in pod.sh("conntrack -L -p udp")
     assert_reaches(client, KEPT, working)
     assert pod.secret.json("ingress-config.json")["configs"].keys() == {"svc:z"}
