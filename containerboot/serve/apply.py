@@ -61,7 +61,6 @@ class ServeApplier(Applier[ServePlan]):
         return await asyncio.to_thread(plan, node) if loaded.value else plan(node)  # A config may be large.
 
     async def apply(self, wanted: ServePlan, done: ServePlan | None) -> None:
-        self._troubles.set(HTTPS, wanted.declined)
         try:
             await self._put_in_force(wanted)
         except Refused as error:
@@ -94,6 +93,7 @@ class ServeApplier(Applier[ServePlan]):
                 log.info("Serve config applied")
         dropped = last.dropped.union(last.config.services).difference(config.services) if last else frozenset()
         was_applied = bool(plan.config or plan.declined or (last and last.was_applied))
+        self._troubles.set(HTTPS, plan.declined)
         self._receipt.set(Served(config, endpoint, dropped, was_applied))
 
     async def _stored(self) -> ServeConfig:
