@@ -28,8 +28,9 @@ lint: $(VENV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# podman's own format drops the HEALTHCHECK. Docker ignores the variable.
 image:
-	$(ENGINE) build --tag containerboot:$(VERSION) \
+	BUILDAH_FORMAT=docker $(ENGINE) build --tag containerboot:$(VERSION) \
 		$(if $(TAILSCALE_VERSION),--build-arg TAILSCALE_VERSION=$(TAILSCALE_VERSION)) $(ARGS) .
 
 image-test: lab
@@ -68,9 +69,6 @@ $(VENV): $(UNIT_VENV)
 	@$(EXPORT) --group dev --extra counters > $(LIST) && $(INSTALL) --no-build-isolation
 	@touch $@
 
-# Rewrites uv.lock from pyproject.toml; ARGS=--upgrade takes new releases. To install from it in an image, copy
-# pyproject.toml and uv.lock, install uv as LOCKED_UV does, and give these lists to `pip --require-hashes -r`:
-#   uv export --frozen --no-emit-project --only-group build                     what builds python-iptables
-#   uv export --frozen --no-emit-project --no-default-groups --extra counters   what runs
+# Rewrites uv.lock from pyproject.toml; ARGS=--upgrade takes new releases.
 lock:
 	$(if $(wildcard $(BIN)/uv),$(BIN)/uv,uv) lock $(ARGS)
