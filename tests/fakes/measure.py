@@ -13,7 +13,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from coverage import CoverageData
+from coverage import Coverage, CoverageData
 
 from tests.fakes.seams.marked_code import MARKS, VARIABLE
 
@@ -58,7 +58,7 @@ class MarkedCopy:
 
 def main():
     with tempfile.TemporaryDirectory(prefix="marked-") as directory:
-        copy, data = MarkedCopy(Path(directory)), CoverageData()
+        copy, data = MarkedCopy(Path(directory)), CoverageData(Coverage().get_option("run:data_file"))
         os.environ[VARIABLE] = directory
         status = subprocess.call([sys.executable, "-m", "pytest", *sys.argv[1:]])
         data.erase()
