@@ -2,18 +2,17 @@
 
 import base64
 import json
-import socket
 import ssl
-import threading
 from collections import Counter
-from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.lab import parts, traffic
+from tests.lab.tls_server import TlsServer
 from tests.lab.world import BRIDGE4, end
 from tests.support.waiting import eventually
 
@@ -68,12 +67,7 @@ class CertificateAuthority:
         self._process = world.spawn([parts.pebble(), "-config", config], lab.directory / "pebble.log", lenient)
         self.root = eventually(lambda: self.ask("GET", "/roots/0", port=self._admin_port).text)
 
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(self._certificate, key)
-        self._listener = world.open_socket(BRIDGE4)
-        self._listener.bind((BRIDGE4, relay_port))
-        self._listener.listen()
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._relay = TlsServer(world, relay_port, self._certificate, key, partial(_Relay, server=self))
         trusted = lab.directory / "trusted.crt"
         trusted.write_text(self._certificate.read_text() + self.root)
         self.env = {"TS_DEBUG_ACME_DIRECTORY_URL": f"https://{BRIDGE4}:{relay_port}/dir", "SSL_CERT_FILE": str(trusted)}
@@ -107,16 +101,6 @@ class CertificateAuthority:
         connection = context.wrap_socket(network.connect(address, 443, timeout=10), server_hostname=domain)
         return traffic.exchange(connection, "GET", "/", headers={"Host": domain}).text
 
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
-
-    def _serve(self, connection, client):
-        with suppress(OSError), self._tls.wrap_socket(connection, server_side=True) as secured:
-            _Relay(secured, client, self)
-
     def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._relay.close()
         end(self._process)

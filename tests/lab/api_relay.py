@@ -1,15 +1,13 @@
 """A relay in front of the real API server, for the answers that it cannot be made to give."""
 
 import json
-import socket
-import ssl
-import threading
 import time
-from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 
 from tests.lab import traffic
+from tests.lab.tls_server import TlsServer
 from tests.lab.world import BRIDGE4
 
 
@@ -54,22 +52,4 @@ class ApiRelay:
         )
         pod.account_volume.put("ca.crt", certificate.read_text())
         pod.env |= {"TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV": "true", "KUBERNETES_SERVICE_PORT_HTTPS": port}
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(certificate, key)
-        self._listener = lab.world.open_socket(BRIDGE4)
-        self._listener.bind((BRIDGE4, port))
-        self._listener.listen()
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
-
-    def _serve(self, connection, client):
-        with suppress(OSError), self._tls.wrap_socket(connection, server_side=True) as secured:
-            _Handler(secured, client, self)
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self.close = TlsServer(lab.world, port, certificate, key, partial(_Handler, server=self)).close
