@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from functools import partial
 from typing import NoReturn
 
 from containerboot import __version__
@@ -59,21 +60,24 @@ async def _boot(parts: Parts, lasting: Lasting, tasks: asyncio.TaskGroup) -> Non
     await _await_socket(settings.socket)
     tasks.create_task(follow_bus(parts.api, life.bus, life.troubles, keep_peers=settings.follows_peers))
     tasks.create_task(_guard_state_store(parts, life, lasting.daemon))
-    tasks.create_task(wiring.until_stopping(lasting, watch_daemon(parts.api, life.pulse, life.bus, life.troubles)))
+    tasks.create_task(
+        wiring.until_stopping(lasting, partial(watch_daemon, parts.api, life.pulse, life.bus, life.troubles))
+    )
     await _greet(parts, lasting)
+    node_loops = list(wiring.node_loops(parts, lasting))  # Their imports fall in the wait for the control server.
 
     stay_logged_in = await signing_in.log_in(parts, lasting, reset, deadline, tasks)
     if reset.done():  # Otherwise the node had a login before this start, and its rules need not wait.
         await signing_in.write_device_id(parts, lasting, reset.result())
     deadline.cancel()
     life.is_logged_in = lasting.has_booted = True
-    tasks.create_task(wiring.until_stopping(lasting, stay_logged_in()))
-    for job in wiring.node_loops(parts, lasting):
-        tasks.create_task(job)
+    tasks.create_task(wiring.until_stopping(lasting, stay_logged_in))
+    for loop in node_loops:
+        tasks.create_task(loop())
 
     stored = await reset  # No claim is made beside a stale one.
-    for job in wiring.state_loops(parts, lasting, stored):
-        tasks.create_task(job)
+    for loop in wiring.state_loops(parts, lasting, stored):
+        tasks.create_task(loop())
     await _announce(parts, life)
 
 

@@ -1,7 +1,7 @@
 """The steps of boot that give the node its identity: the Secret's reset, the login, and `device_id`."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
@@ -10,8 +10,8 @@ import msgspec
 from containerboot.base import log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Transient
-from containerboot.base.tasks import Job
 from containerboot.run.stores import Lasting, Parts
+from containerboot.run.wiring import Loop
 from containerboot.tailscale.login import Authenticator, await_config_login, await_logout, would_use_key_in
 from containerboot.tailscale.record import read_record, record_path, write_record
 from containerboot.tailscale.state import FLAGS_RECORD
@@ -54,7 +54,7 @@ async def log_in(
     reset: asyncio.Task[Stored],
     deadline: asyncio.Task[NoReturn],
     tasks: asyncio.TaskGroup,
-) -> Callable[[], Job]:
+) -> Loop:
     """Return once the node runs, with the loop that deals with a later logout."""
     settings, life = parts.settings, lasting.life
     if lasting.is_off_by_hand:

@@ -1,7 +1,7 @@
 """The loops of one life, each given what it uses. Those that a mode lacks are never imported."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 STATE_FILE_AUDIT_SECONDS = 60
 
 
-async def until_stopping(lasting: Lasting, job: Job) -> None:
+Loop = Callable[[], Job]
+
+
+async def until_stopping(lasting: Lasting, loop: Loop) -> None:
     """For a loop that would undo the drain, or start tailscaled again."""
-    await first_to_end(job, lasting.stopping.until(bool))
+    await first_to_end(loop(), lasting.stopping.until(bool))
 
 
-def _keep(lasting: Lasting, applier: Applier[Any]) -> Job:
-    return converge(applier, lasting.life.troubles, lasting.tallies[applier.topic])
+def _keep(lasting: Lasting, applier: Applier[Any]) -> Loop:
+    return partial(converge, applier, lasting.life.troubles, lasting.tallies[applier.topic])
 
 
-def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     """None of these waits for the API server."""
     yield from _forward_loops(parts, lasting)
     yield from _serve_loops(parts, lasting)
@@ -45,10 +48,10 @@ def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
             lasting.accepted_config,
             parts.secret.keys if parts.secret and _keeps_state_as_told(parts) else None,
         )
-        yield until_stopping(lasting, _keep(lasting, applier))
+        yield partial(until_stopping, lasting, _keep(lasting, applier))
 
 
-def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     settings, life, tables = parts.settings, lasting.life, parts.tables
     if not settings.userspace:
         from containerboot.forward.forwarding import ForwardingApplier
@@ -82,10 +85,10 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
                 tables, life.bus.tailnet, life.stored_id, guess, life.troubles, has_rules=settings.has_rules
             )
 
-        yield until_stopping(lasting, tidy_then_audit())
+        yield partial(until_stopping, lasting, tidy_then_audit)
 
 
-def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
+def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     settings, life = parts.settings, lasting.life
     if settings.serve_config or settings.auto_advertise:
         from containerboot.serve.apply import ServeApplier
@@ -104,16 +107,19 @@ def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
     if settings.auto_advertise:
         from containerboot.serve.advertise import AdvertiseApplier
 
-        yield until_stopping(lasting, _keep(lasting, AdvertiseApplier(parts.api, life.served, life.loaded_config)))
+        yield partial(
+            until_stopping, lasting, _keep(lasting, AdvertiseApplier(parts.api, life.served, life.loaded_config))
+        )
     if settings.cert_share == "rw" and settings.serve_config:
         from containerboot.serve.certificates import CertificateKeeper
 
         keeper = CertificateKeeper(parts.api, lasting.certificates, lasting.troubles, lasting.tallies["certificates"])
-        yield keeper.keep_all(life.served, life.bus.tailnet)
+        yield partial(keeper.keep_all, life.served, life.bus.tailnet)
     if settings.serve_config:
         from containerboot.serve.presence import check_certificates
 
-        yield check_certificates(
+        yield partial(
+            check_certificates,
             parts.api,
             life.bus,
             life.troubles,
@@ -124,7 +130,7 @@ def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Job]:
         )
 
 
-def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> Iterator[Job]:
+def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> Iterator[Loop]:
     """Those that read or write where state is kept. `stored` is the Secret as its reset found it."""
     settings, life = parts.settings, lasting.life
     if not settings.state_is_in_memory:
