@@ -45,7 +45,7 @@ RUN cd /opt/containerboot/lib/python3*/site-packages/kubernetes \
     && rm -r aio \
     && find client/api client/models -type f ! -name __init__.py -delete \
     && find .. -name '*.so' -exec strip --strip-unneeded {} + \
-    && /opt/containerboot/bin/python -B -c 'import kubernetes.client.api_client, kubernetes.config.incluster_config' \
+    && /opt/containerboot/bin/python -B -c 'import kubernetes.client.rest' \
     && python3 -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/containerboot/lib \
     && chmod -R a+rX /opt/containerboot
 

@@ -7,12 +7,14 @@ import sys
 from functools import cache
 from typing import Any
 
+from containerboot import __version__
 from containerboot.base.addresses import join_host_port
 from containerboot.base.errors import Transient
 from containerboot.base.helper import answer_calls
 from containerboot.base.host import SERVICE_ACCOUNT
 
 CONNECT_SECONDS, READ_SECONDS = 3, 10
+_AGENT = f"containerboot/{__version__}"
 
 gc.disable()
 # The package's own __init__ loads kubeconfig, OAuth, YAML and WebSocket support, which doubles the time to load it.
@@ -22,8 +24,8 @@ sys.modules["kubernetes"] = importlib.util.module_from_spec(_spec)
 
 import urllib3  # noqa: E402
 from kubernetes.client import Configuration  # noqa: E402
-from kubernetes.client.api_client import ApiClient  # noqa: E402
 from kubernetes.client.exceptions import ApiException  # noqa: E402
+from kubernetes.client.rest import RESTClientObject  # noqa: E402
 
 gc.freeze()
 gc.enable()
@@ -34,12 +36,11 @@ def request(
 ) -> tuple[int, str, dict[str, Any] | None]:
     """The status, Retry-After, and the answer if it is JSON. Transient if there is no answer."""
     server, token = join_host_port(host, port), _token()
-    sent = {"Content-Type": "application/json", "Accept": "application/json", **headers}
+    sent = {"Content-Type": "application/json", "Accept": "application/json", "User-Agent": _AGENT, **headers}
+    sent["Authorization"] = f"Bearer {token}"
     try:
-        client = _client(server)
-        client.configuration.api_key["BearerToken"] = f"Bearer {token}"
-        call = client.param_serialize(method, path, header_params=sent, body=body, auth_settings=["BearerToken"])
-        response = client.call_api(*call, _request_timeout=(CONNECT_SECONDS, READ_SECONDS))
+        url, timeouts = f"https://{server}{path}", (CONNECT_SECONDS, READ_SECONDS)
+        response = _client(server).request(method, url, sent, body, _request_timeout=timeouts)
         content = response.read().replace(token.encode(), b"<hidden>")
     except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
         _client.cache_clear()
@@ -65,10 +66,11 @@ def _token() -> str:
 
 
 @cache
-def _client(server: str) -> ApiClient:
+def _client(server: str) -> RESTClientObject:
+    """ApiClient would only add typed models, and pydantic for them, which takes as long to load as all the rest."""
     configuration = Configuration(host=f"https://{server}", ssl_ca_cert=f"{SERVICE_ACCOUNT}/ca.crt", retries=False)
     configuration.proxy = None
-    return ApiClient(configuration)
+    return RESTClientObject(configuration)
 
 
 def _root_cause(error: BaseException, token: str) -> str:

@@ -22,7 +22,9 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         relay = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        call = Call(time.monotonic(), self.command, body.decode(), "python" in self.headers["User-Agent"])
+        call = Call(
+            time.monotonic(), self.command, body.decode(), self.headers["User-Agent"].startswith("containerboot/")
+        )
         relay.calls.append(call)
         if fault := relay.fault(call):
             status, headers = fault
