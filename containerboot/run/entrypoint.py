@@ -7,13 +7,16 @@ from containerboot import __version__, init
 from containerboot.base import host, log, sockets
 from containerboot.base.errors import Problem, shortage
 from containerboot.base.imports import as_if_missing
+from containerboot.kube.start import client_helper
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
 from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, report_socket, socket_path
 from containerboot.settings.modes import describe_mode, describe_state
+from containerboot.tailscale.process import await_first_answer
 
 FLUSH_SECONDS = 0.5
+HEAD_START_SECONDS = 0.3
 
 
 def run() -> int:
@@ -48,23 +51,24 @@ def _refuse_second_start() -> int:
 
 def _boot() -> int:
     settings = load_settings(os.environ)
-    kubernetes = None
-    if settings.state_secret:
-        from containerboot.kube.start import client_helper
-
-        kubernetes = client_helper()
-        kubernetes.start()  # It loads on another core, while all the rest goes on.
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
     for warning in settings.warnings:
         log.warning(warning)
     prepared = preflight.prepare(settings)
     if init.stop_is_pending():
         return 0
-    daemon = prepared.launch_early()
+    daemon, kubernetes = prepared.launch_early(), client_helper() if settings.state_secret else None
+    if daemon:
+        # Imports would slow tailscaled's own start. They fit in its wait for the control server instead.
+        await_first_answer(settings.socket, HEAD_START_SECONDS)
+    elif kubernetes:
+        kubernetes.start()  # tailscaled waits for it, so it loads on another core from now on.
     # asyncio loads OpenSSL if it can, which is 4 MiB that we have no use for.
     with as_if_missing("ssl"):
         from containerboot.run.supervisor import supervise
 
+    if kubernetes:
+        kubernetes.start()
     supervise(prepared, daemon, kubernetes)
     return 0
 

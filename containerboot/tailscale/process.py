@@ -3,9 +3,12 @@
 import os
 import re
 import signal
+import socket
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 
-from containerboot.base import programs
+from containerboot.base import programs, sockets
 from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
 
@@ -86,3 +89,15 @@ def capability_version() -> int:
     if not found:
         raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
     return int(found[1])
+
+
+def await_first_answer(socket_path: str, patience_seconds: float) -> None:
+    """Block until tailscaled has loaded its state. From then on it mostly waits for the network."""
+    deadline = time.monotonic() + patience_seconds
+    while not sockets.accepts_connections(socket_path) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(max(deadline - time.monotonic(), 0))
+        connection.connect(socket_path)
+        connection.sendall(b"GET /localapi/v0/status?peers=false HTTP/1.0\r\nHost: local-tailscaled.sock\r\n\r\n")
+        connection.recv(1)

@@ -14,7 +14,7 @@ from tests.lab.world import World
 RESTARTS = 9
 # Each moment, and the text that shows it. Some overlap, so each is timed from the start.
 MOMENTS = {
-    "Settings read, and the Kubernetes client started": "containerboot 0.",
+    "Settings read": "containerboot 0.",
     "Config file, version and firewall checked": "Firewall backend",
     "tailscaled started": "Started tailscaled",
     "Supervisor loaded": "Supervisor loaded",
