@@ -69,7 +69,7 @@ def scale(run, rounds):
 
 @click.command()
 @click.option(
-    "--rounds", default=5, show_default=True, help="For the main table. The others get a third, at least one."
+    "--rounds", default=3, show_default=True, help="For the main table. The others get a third, at least one."
 )
 @click.option("--section", "sections", multiple=True, type=click.Choice(SECTIONS), default=SECTIONS)
 @click.option("--scenario", "names", multiple=True, type=click.Choice(COMPARED), default=tuple(COMPARED))

@@ -139,11 +139,11 @@ def _restarts(setup, pod, name, times):
     return samples | {f"{name}_stop": [time.perf_counter() - started]}
 
 
-def sidecar(lab, setup, times=4):
+def sidecar(lab, setup, times=8):
     return _restarts(setup, lab.sidecar(version=setup.version), "sidecar", times)
 
 
-def operator_pod(lab, setup, times=4):
+def operator_pod(lab, setup, times=8):
     return _restarts(setup, lab.proxy(version=setup.version, TS_DEST_IP="10.43.0.30"), "pod", times)
 
 
