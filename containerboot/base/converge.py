@@ -83,6 +83,7 @@ class Applier(Generic[P]):
     patience_seconds: float | None = None
     longest_retry_seconds: float = 30
     audit_seconds: float | None = None
+    first_audit_seconds: float = float("inf")  # After a write.
 
     async def plan(self) -> P | None:
         """None keeps the last plan."""
@@ -114,7 +115,7 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
         if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
             await changes.wait(None if due is None else due - time.monotonic())
             continue
-        tried, since_refusal, since_attempt = wanted, None, Changes(*applier.refusal_inputs)
+        tried, since_refusal, since_attempt, runs = wanted, None, Changes(*applier.refusal_inputs), tally.runs
         try:
             if is_due and done is not None and not await applier.is_intact(done):
                 tally.repairs += 1
@@ -135,7 +136,8 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
             if applier.audit_seconds is None:
                 due = None
             else:  # A stream of changes must not put the audit off for ever.
-                tick = time.monotonic() + until_tick(applier.audit_seconds)
+                soon = applier.first_audit_seconds if tally.runs != runs else applier.audit_seconds
+                tick = time.monotonic() + min(soon, until_tick(applier.audit_seconds))
                 due = tick if is_due or due is None or done is None else min(due, tick)
             done = wanted
 

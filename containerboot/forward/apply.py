@@ -1,6 +1,7 @@
 """Rules into the kernel. A mode without rules earns its receipt without touching it."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from containerboot.base import log
 from containerboot.base.addresses import Address
@@ -8,13 +9,15 @@ from containerboot.base.converge import Applier
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
 from containerboot.forward.plan import FirewallPlan, Hold, Known, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.forward.services import EgressService, IngressService, Services
-from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Tailnet
+
+if TYPE_CHECKING:  # A userspace node has no use for them.
+    from containerboot.forward.listing import Chains
+    from containerboot.forward.tables import Tables
 
 MOST_FORWARDS_LOGGED = 4
 HOLD, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
@@ -25,11 +28,12 @@ class FirewallApplier(Applier[FirewallPlan]):
     failure = "Firewall rules cannot be written (`containerbootctl doctor` shows what is missing)"
     patience_seconds = 60  # A restart is what people notice.
     longest_retry_seconds = 5
+    first_audit_seconds = 2  # It reads the rules back. Done at once, that would hold up the claim and the next write.
 
     def __init__(
         self,
         settings: Settings,
-        tables: Tables | None,
+        tables: "Tables | None",
         troubles: Troubles,
         *,
         tailnet: Fact[Tailnet | None],
@@ -41,7 +45,7 @@ class FirewallApplier(Applier[FirewallPlan]):
     ) -> None:
         """`commit` is what the kernel holds, which outlives tailscaled. `receipt` is what this life has proved."""
         self.inputs = tailnet, ingress, egress, backends
-        self.audit_seconds = AUDIT_SECONDS if tables else None
+        self.audit_seconds = tables.audit_seconds if tables else None
         self._settings, self._tables, self._troubles = settings, tables, troubles
         self._tailnet, self._ingress, self._egress, self._backends = tailnet, ingress, egress, backends
         self._commit, self._receipt = commit, receipt
@@ -68,24 +72,27 @@ class FirewallApplier(Applier[FirewallPlan]):
         tables = self._tables if done is None or wanted.rules != done.rules else None
         if tables:
             await tables.replace(wanted.rules, afresh=done is None)
+            self._as_printed = None
             log.info(f"Forwarding {_summary(wanted.rules)}")
             number = self._commit.value.number + 1 if self._commit.value else 1
             self._commit.set(Commit(number, wanted.rules, wanted.node.addresses))
         self._troubles.report(SERVICES, wanted.problems)
         self._receipt.set(wanted)  # The plan that went in: the config may have moved on meanwhile.
-        if tables:
-            self._as_printed = await self._read_back(tables, wanted.rules)
 
     async def is_intact(self, done: FirewallPlan) -> bool:
         assert self._tables
         found = await self._read_back(self._tables, done.rules)
+        if self._as_printed is None:
+            self._as_printed = found
         if found is None or found != self._as_printed:
             log.warning("Something else changed our firewall rules. Putting them back.")
             return False
         return True
 
-    async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
+    async def _read_back(self, tables: "Tables", rules: Ruleset) -> "Chains | None":
         """Our chains as the kernel prints them; None if they are plainly not these rules."""
+        from containerboot.forward.listing import is_in_place, our_chains, tables_ahead
+
         chains, backend = await tables.read(), tables.backend_name
         fix = "so that traffic never reaches its backend. Remove that rule."
         ahead = {

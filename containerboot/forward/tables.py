@@ -19,6 +19,7 @@ _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall togethe
 class Tables:
     def __init__(self, firewall: Firewall) -> None:
         self.backend_name, self.nat_families = firewall.backend.name, firewall.nat_families
+        self.audit_seconds = AUDIT_SECONDS
         self._firewall = firewall
         self._worker = Worker("netfilter")
         self._last: tuple[float, Chains] | None = None
