@@ -8,12 +8,14 @@ from typing import Generic, NoReturn
 
 from asyncinotify import Inotify, Mask, Watch
 
+from containerboot.base.converge import until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.troubles import Source, Troubles
 from containerboot.base.worker import Worker
 
 POLL_SECONDS = 5
+HINTED_POLL_SECONDS = 12  # With inotify. It falls together with the audits.
 STALL_SECONDS = 10
 _MOST_QUEUED_EVENTS = 16384  # The kernel's default.
 # Not MODIFY: a file that is being written in place is read once it is closed.
@@ -45,7 +47,7 @@ class Watcher(Generic[T]):
                 # A file that never stops changing gets half of a core at most.
                 await asyncio.sleep(min(time.monotonic() - started, 1))
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_SECONDS):
+                    async with asyncio.timeout(until_tick(HINTED_POLL_SECONDS) if inotify else POLL_SECONDS):
                         await (inotify.get() if inotify else asyncio.Event().wait())
 
     async def newest(self, timeout_seconds: float) -> Loaded[T]:
