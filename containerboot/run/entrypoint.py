@@ -17,6 +17,8 @@ from containerboot.tailscale.process import await_first_answer
 
 FLUSH_SECONDS = 0.5
 HEAD_START_SECONDS = 0.3
+# asyncio and msgspec load these if they can, which is 5 MiB that we have no use for.
+UNUSED_EXTRAS = ("ssl", "typing_extensions", "_uuid")
 
 
 def run() -> int:
@@ -54,7 +56,8 @@ def _boot() -> int:
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
     for warning in settings.warnings:
         log.warning(warning)
-    prepared = preflight.prepare(settings)
+    with as_if_missing(*UNUSED_EXTRAS):
+        prepared = preflight.prepare(settings)
     if init.stop_is_pending():
         return 0
     daemon, kubernetes = prepared.launch_early(), client_helper() if settings.state_secret else None
@@ -63,8 +66,7 @@ def _boot() -> int:
         await_first_answer(settings.socket, HEAD_START_SECONDS)
     elif kubernetes:
         kubernetes.start()  # tailscaled waits for it, so it loads on another core from now on.
-    # asyncio loads OpenSSL if it can, which is 4 MiB that we have no use for.
-    with as_if_missing("ssl"):
+    with as_if_missing(*UNUSED_EXTRAS):
         from containerboot.run.supervisor import supervise
 
     if kubernetes:

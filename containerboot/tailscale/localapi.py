@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator
 from typing import TypeVar
-from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct, field
@@ -134,7 +133,7 @@ class LocalApi:
         One that is missing, or lasts less than that long, is ordered first. With 0, one that is due is renewed in the
         background, where a failure goes unseen.
         """
-        path = f"cert/{quote(domain, safe='')}?type=cert&min_validity={min_validity_seconds}s"
+        path = f"cert/{_quoted(domain)}?type=cert&min_validity={min_validity_seconds}s"
         response = await self._fetch("GET", path, timeout_seconds=CERTIFICATE_SECONDS)
         if response.status == 200:
             return response.body
@@ -145,7 +144,7 @@ class LocalApi:
 
     async def certificate_is_missing(self, domain: str) -> bool:
         """Only a newer tailscaled can be asked. It never orders one."""
-        response = await self._fetch("GET", f"cert-status/{quote(domain, safe='')}")
+        response = await self._fetch("GET", f"cert-status/{_quoted(domain)}")
         return response.status == 200 and _decode(response.body, dict[str, object]).get("Missing") is True
 
     async def disconnect_control(self) -> None:
@@ -172,6 +171,12 @@ class LocalApi:
             return response.body
         kind = Transient if response.status >= 500 else Refused
         raise kind(f"tailscaled answered {response.status} to {method} {path}: {_reason(response)}")
+
+
+def _quoted(domain: str) -> str:
+    from urllib.parse import quote  # Few modes ask for a certificate.
+
+    return quote(domain, safe="")
 
 
 def _decode(body: bytes, kind: type[T]) -> T:
