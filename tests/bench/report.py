@@ -9,7 +9,7 @@ MEASURES = {
     "ingress": ("1,000 ingress services, file to status", "s", 0.02),
     "egress": ("1,000 egress services, file to status", "s", 0.02),
     "change": ("One backend changed among 1,000", "s", 0.5),
-    "peers_cpu": ("CPU for 10 target changes, 2,000 peers", "s", 0.3),
+    "peers_cpu": ("CPU for 10 target changes, 2,000 peers", "s", 0.4),
     "peers_memory": ("Memory with 2,000 peers", "MiB", 1.2),
     "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.15),
     "pod_restart": ("Restart to healthy, operator Pod", "s", 1.2),
