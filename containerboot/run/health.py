@@ -9,6 +9,7 @@ from containerboot.run.wiring import current_claims
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import State
 
+EXIT_GRACE_SECONDS = 0.5
 _STATES = {
     State.NoState: "the node has not reached the control server yet",
     State.InUseOtherUser: "tailscaled is in use by another user",
@@ -24,6 +25,8 @@ async def why_dead(parts: Parts, lasting: Lasting) -> str:
     if life.bus.tailnet.value is None:
         return ""
     reason = await life.pulse.why_dead(has_secret=parts.secret is not None)
+    if reason and lasting.daemon:
+        await lasting.daemon.exit(EXIT_GRACE_SECONDS)  # One that crashes drops the request before it is seen to end.
     return reason if lasting.life is life and lasting.live_daemon else ""
 
 
