@@ -91,9 +91,9 @@ class Authenticator:
         insists = is_first and not login.once and any(login.flags.get(flag) == "true" for flag in _ONE_TIME_FLAGS)
         for change in plan.changes:
             log.info(f"Since the last start, {change}")
-        if insists or not status.have_node_key or _needs_up(tailnet):
+        if not status.have_node_key or _needs_up(tailnet) or (insists and login.flags.get("force-reauth") == "true"):
             await self._up(plan, first=is_first)
-        elif not await self._resume(plan, tailnet, tasks):
+        elif not ((insists and await self._reset_prefs(plan)) or await self._resume(plan, tailnet, tasks)):
             await self._up(plan, first=False)
         await self._bus.node.known()
         if plan.exit_node:
@@ -118,6 +118,15 @@ class Authenticator:
         for name in login.flags.keys() - flags.keys():
             log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
         return plan_prefs(login._replace(flags=flags), recorded)
+
+    async def _reset_prefs(self, plan: PrefsPlan) -> bool:
+        """For --reset, which only `up` takes. Its failure must not stop a saved login that works."""
+        try:
+            await self._up(plan, first=True)
+        except Fatal as error:
+            log.warning(f"--reset in TS_EXTRA_ARGS had no effect. {error}")
+            return False
+        return True
 
     async def _resume(self, plan: PrefsPlan, tailnet: Tailnet, tasks: asyncio.TaskGroup) -> bool:
         """Carry on with the saved login. False if it turns out not to work."""

@@ -79,3 +79,11 @@ def test_a_flag_that_set_refuses_is_a_trouble_and_the_others_apply(lab, version)
     container = pod.start(env={"TS_EXTRA_ARGS": f"{pod.login_server} --ssh --shields-up", "TS_DISABLE_SSH_SERVER": 1})
     assert "--ssh is not in force" in container.get("/readyz").text
     assert (container.prefs["ShieldsUp"], container.prefs["RunSSH"]) == (True, False)
+
+
+def test_a_reset_that_up_refuses_does_not_stop_a_saved_login(lab):
+    pod = lab.sidecar()
+    pod.start().stop()
+    container = pod.start(env={"TS_EXTRA_ARGS": f"{pod.login_server} --reset --ssh", "TS_DISABLE_SSH_SERVER": 1})
+    assert "--reset in TS_EXTRA_ARGS had no effect" in container.log
+    assert len(lab.control.devices()) == 1
