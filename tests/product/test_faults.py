@@ -253,7 +253,9 @@ def under_traffic(run):
     ):
         yield lambda: run.assert_settles(watched)
         run.assert_settles(watched)
-        eventually(lambda: tcp.results[-5:] == udp.results[-5:] == [run.backend.name] * 5)
+        # Fresh answers show that no request from before the recovery is still on its way to a timeout.
+        counts = [(load, len(load.results)) for load in (tcp, udp)]
+        eventually(lambda: all(load.results[count:][-5:] == [run.backend.name] * 5 for load, count in counts))
         marks = [(load, len(load.results), len(load.errors)) for load in (tcp, udp)]
         run.assert_broken_files_change_nothing()
         eventually(lambda: all(len(load.results) >= results + 20 for load, results, _ in marks))
