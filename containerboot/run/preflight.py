@@ -12,6 +12,7 @@ from containerboot.base import files, host, log, sockets
 from containerboot.base.addresses import family, maybe_address
 from containerboot.base.errors import Fatal, Refused
 from containerboot.forward.sysctls import target_needs
+from containerboot.kube.start import environ_for
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv
@@ -50,8 +51,6 @@ class Prepared(NamedTuple):
         has_no_key = self.config and not self.config.auth_key
         if not (has_no_key and maybe_address(server.host) and sockets.is_reachable(server, CONNECT_SECONDS)):
             return None
-        from containerboot.kube.start import environ_for
-
         return self.launch(self.config, environ_for(server))
 
     def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False) -> Daemon:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from containerboot.base import log
 from containerboot.base.facts import Changes, Fact
+from containerboot.base.helper import Helper
 from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Job
@@ -14,14 +15,13 @@ from containerboot.run.preflight import Prepared
 from containerboot.run.stores import Lasting, Parts
 
 if TYPE_CHECKING:
-    from containerboot.base.helper import Helper
     from containerboot.base.watch import Watcher
     from containerboot.kube.api import ApiServer
 
 NETLINK_SECONDS = 120  # A full conntrack table takes long to list.
 
 
-def make_parts(prepared: Prepared, kubernetes: "Helper | None") -> Parts:
+def make_parts(prepared: Prepared, kubernetes: Helper | None) -> Parts:
     settings, secret, tables, netlink = prepared.settings, None, None, None
     if kubernetes:
         from containerboot.kube.api import ApiServer
@@ -33,7 +33,6 @@ def make_parts(prepared: Prepared, kubernetes: "Helper | None") -> Parts:
 
         tables = Tables(prepared.firewall)
     if not settings.userspace:
-        from containerboot.base.helper import Helper
         from containerboot.base.worker import HelperWorker
 
         netlink = HelperWorker(Helper("containerboot.forward.netlink", "pyroute2", NETLINK_SECONDS))

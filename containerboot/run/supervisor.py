@@ -7,11 +7,11 @@ import asyncio
 import gc
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from containerboot import init
 from containerboot.base import log
 from containerboot.base.errors import Fatal
+from containerboot.base.helper import Helper
 from containerboot.base.tasks import task_group
 from containerboot.run.life import live
 from containerboot.run.preflight import Prepared
@@ -22,21 +22,18 @@ from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
 from containerboot.tailscale.supervised import Supervised
 
-if TYPE_CHECKING:
-    from containerboot.base.helper import Helper
-
 CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
 REPAIR_STOP_SECONDS = 5
 SHORTEST_REPAIR_SECONDS = 2
 
 
-def supervise(prepared: Prepared, daemon: Daemon | None, kubernetes: "Helper | None") -> None:
+def supervise(prepared: Prepared, daemon: Daemon | None, kubernetes: Helper | None) -> None:
     """Return on a stop that is no failure."""
     # Not asyncio.run: at its end it waits for threads, which may be stuck in a lookup.
     asyncio.new_event_loop().run_until_complete(_run(prepared, daemon, kubernetes))
 
 
-async def _run(prepared: Prepared, daemon: Daemon | None, kubernetes: "Helper | None") -> None:
+async def _run(prepared: Prepared, daemon: Daemon | None, kubernetes: Helper | None) -> None:
     parts = make_parts(prepared, kubernetes)
     lasting = Lasting(prepared.config, Life(parts.api))
     lasting.daemon = Supervised(daemon) if daemon else None
