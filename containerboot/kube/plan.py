@@ -41,8 +41,9 @@ class Usage(Struct, frozen=True):
     def room_bytes(self, wanted_serve_bytes: int | None) -> int:
         """Sites come before the status, unless they could not fit even without it."""
         left = _USABLE_BYTES - self.other_bytes
-        fits = wanted_serve_bytes is not None and wanted_serve_bytes <= left
-        return max(0, left - (wanted_serve_bytes or 0 if fits else self.serve_bytes))
+        if wanted_serve_bytes is not None and wanted_serve_bytes <= left:
+            return left - wanted_serve_bytes
+        return max(0, left - self.serve_bytes)
 
 
 class SecretPlan(Struct, frozen=True):

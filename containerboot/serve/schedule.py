@@ -38,7 +38,8 @@ class Schedule(Struct, frozen=True):
             renew_at = max(validity[1] - (validity[1] - validity[0]) / 4, now + POLL_SECONDS)
         elif expires != self.certificate.expires:
             renew_at = validity[1] - max((validity[1] - validity[0]) / 4, DAY_SECONDS)
-        next_attempt = max(now, min(now + POLL_SECONDS, now + POLL_SECONDS if renew_at is None else renew_at))
+        next_poll = now + POLL_SECONDS
+        next_attempt = next_poll if renew_at is None else max(now, min(next_poll, renew_at))
         certificate = Certificate(self.certificate.domain, next_attempt, 0, expires)
         return Schedule(certificate, renew_at, self.suggested_at if demanded else now)
 
