@@ -10,6 +10,7 @@ import psutil
 
 from tests.lab import traffic
 from tests.lab.container import CONTROL, OURS, STARTED
+from tests.support.logged import Logged
 from tests.support.waiting import eventually
 
 PATIENCE_SECONDS = 30
@@ -19,7 +20,7 @@ def soon(condition):
     return eventually(condition, PATIENCE_SECONDS, 0.02)
 
 
-class Entrypoint:
+class Entrypoint(Logged):
     def __init__(self, env, log_path):
         self.env, self.log_path = env, log_path
         with open(log_path, "wb") as log:
@@ -27,27 +28,8 @@ class Entrypoint:
                 [OURS], env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=log_path.parent
             )
 
-    @property
-    def log(self):
-        return self.log_path.read_text(errors="replace")
-
-    @property
-    def last_line(self):
-        return self.log.splitlines()[-1]
-
-    @property
-    def is_running(self):
-        return self.process.poll() is None
-
     def await_log(self, text, *, times=1):
-        def has_text():
-            running = self.is_running
-            found = self.log.count(text) >= times
-            if not (found or running):
-                raise RuntimeError(f"the entrypoint ended without logging {text!r}")
-            return found
-
-        soon(has_text)
+        soon(lambda: self.has_logged(text, times))
         return self
 
     def await_started(self):

@@ -14,6 +14,7 @@ import psutil
 
 from tests.lab import parts, traffic
 from tests.lab.world import end
+from tests.support.logged import Logged
 from tests.support.waiting import eventually
 
 OURS = str(Path(sys.executable).parent / "containerboot")
@@ -52,7 +53,7 @@ def _set_up(pod, mounts, termination_log):
     return lines
 
 
-class Container:
+class Container(Logged):
     def __init__(self, pod, command, env, *, mounts=None, prepare="", wrap=(), hold=False):
         """`prepare` is shell to run first, and `wrap` a command such as setpriv. `hold` waits for `release`."""
         self.pod, self.env, self._wrap = pod, env, list(wrap)
@@ -87,30 +88,11 @@ class Container:
             gate.write(b"\n")
 
     @property
-    def log(self):
-        return self.log_path.read_text(errors="replace")
-
-    @property
     def own_lines(self):
         return [line for line in self.log.splitlines() if line.startswith("boot: ")]
 
-    @property
-    def last_line(self):
-        return self.log.splitlines()[-1]
-
-    @property
-    def is_running(self):
-        return self.process.poll() is None
-
     def await_log(self, text, timeout=45, *, times=1):
-        def has_text():
-            running = self.is_running
-            found = self.log.count(text) >= times
-            if not (found or running):
-                raise RuntimeError(f"the container ended without logging {text!r}:\n{self.log[-3000:]}")
-            return found
-
-        eventually(has_text, timeout)
+        eventually(lambda: self.has_logged(text, times), timeout)
         return self
 
     def await_started(self, timeout=45):
