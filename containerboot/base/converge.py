@@ -83,6 +83,7 @@ class Applier(Generic[P]):
     patience_seconds: float | None = None
     longest_retry_seconds: float = 30
     audit_seconds: float | None = None
+    audit_inputs: Sequence[Fact[Any]] = ()  # A change of one brings the audit forward.
     first_audit_seconds: float = float("inf")  # After a write.
 
     async def plan(self) -> P | None:
@@ -107,15 +108,19 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
     tried: P | None = None
     due: float | None = None  # When to retry `tried`, or to audit `done`.
     since_refusal: Changes | None = None
+    since_audit = Changes(*applier.audit_inputs)
     while True:
-        changes = Changes(*applier.inputs, *applier.refusal_inputs)
+        changes = Changes(*applier.inputs, *applier.refusal_inputs, *applier.audit_inputs)
         if (planned := await applier.plan()) is not None:
             wanted = planned
-        is_due = bool(since_refusal) or (due is not None and time.monotonic() >= due)
+        is_asked_for = since_refusal or (since_audit and done is not None)
+        is_due = bool(is_asked_for) or (due is not None and time.monotonic() >= due)
         if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
             await changes.wait(None if due is None else due - time.monotonic())
             continue
         tried, since_refusal, since_attempt, runs = wanted, None, Changes(*applier.refusal_inputs), tally.runs
+        if is_due or done is None:
+            since_audit = Changes(*applier.audit_inputs)
         try:
             if is_due and done is not None and not await applier.is_intact(done):
                 tally.repairs += 1

@@ -32,9 +32,11 @@ class SecretApplier(Applier[SecretPlan]):
         claims: Callable[[], Claims],
         claims_read: Sequence[Fact[Any]],
         receipt: Fact[Claims | None],
+        inquiry: Fact[float],
     ) -> None:
         self._usage = Fact(measure(stored))
         self.inputs, self.audit_seconds = (*claims_read, self._usage), AUDIT_SECONDS
+        self.audit_inputs = (inquiry,)
         self._settings, self._capability, self._secret, self._troubles = settings, capability, secret, troubles
         self._claims, self._receipt = claims, receipt
 
@@ -56,7 +58,8 @@ class SecretApplier(Applier[SecretPlan]):
 
     async def is_intact(self, done: SecretPlan) -> bool:
         """Someone may have put back an old copy."""
-        stored = await self._secret.keys()
+        if (stored := await self._secret.keys_for_audit()) is None:
+            return True
         self._usage.set(measure(stored))
         return all(stored.get(key) == value for key, value in done.fields.items())
 

@@ -1,5 +1,6 @@
 """The state Secret: what we may do with it, reading it, and changing our keys."""
 
+import asyncio
 import binascii
 
 from containerboot.base.errors import Fatal, Refused, Transient
@@ -13,6 +14,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,a
 class StateSecret:
     def __init__(self, server: ApiServer, name: str) -> None:
         self.server, self.name = server, name
+        self._audit: asyncio.Task[dict[str, bytes] | None] | None = None
         self.is_checked = False
         self.writable = False  # Once true it stays so: a Role that has lost `patch` may get it back.
 
@@ -45,6 +47,20 @@ class StateSecret:
 
     async def keys(self) -> dict[str, bytes]:
         return await self.read() or {}
+
+    async def keys_for_audit(self) -> dict[str, bytes] | None:
+        """One reading for the audits that fall together. None in an outage, which changes nothing that is stored."""
+
+        async def read() -> dict[str, bytes] | None:
+            try:
+                return await self.keys()
+            except Transient:
+                return None
+            finally:
+                self._audit = None
+
+        self._audit = self._audit or asyncio.create_task(read())
+        return await asyncio.shield(self._audit)
 
     async def patch(self, fields: Patch) -> None:
         """Change these keys alone. Refused if the Secret would be too large."""

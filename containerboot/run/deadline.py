@@ -45,8 +45,14 @@ async def _needs_person(life: Life) -> bool:
 def _why_stuck(parts: Parts, lasting: Lasting) -> str:
     life = lasting.life
     reasons = [trouble.reason.rstrip(".") for trouble in life.troubles.current()]
+    tailnet = life.bus.tailnet.value
+    if parts.secret and not parts.settings.userspace and tailnet and tailnet.prefs.has_exit_node:
+        reasons.append(
+            "the exit node takes this Pod's traffic to the API server too. Beside --exit-node, give"
+            " --exit-node-allow-lan-access if that is on the Pod's subnet, or else keep state in TS_STATE_DIR"
+        )
     if not reasons and parts.secret and not lasting.live_daemon:
         return "the API server has not answered"
-    detail = life.bus.tailnet.value.health.login_failure if life.bus.tailnet.value else ""
+    detail = tailnet.health.login_failure if tailnet else ""
     known = reasons or [why_not_running(parts.settings, life), detail]
     return "; ".join(filter(None, known)) or "a step has not answered"

@@ -106,6 +106,7 @@ async def _readyz(parts: Parts, lasting: Lasting, request: Request, hangup: Hang
     failures = list(health.probe_failures(parts.settings, lasting))
     if _is_probe(request):
         return _verdict(failures)
+    lasting.inquire()
     waiting = health.waiting(parts, lasting)
     lines = [trouble.reason for trouble in waiting[:MOST_REASONS]]
     if len(waiting) > MOST_REASONS:

@@ -35,6 +35,9 @@ if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.tailscale.supervised import Supervised
 
 
+INQUIRY_SECONDS = 12
+
+
 class Parts:
     """The ways to the outside world. They are made once, and hold no facts."""
 
@@ -77,6 +80,7 @@ class Lasting:
         self.troubles = Troubles()
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.stopping = Fact(False)
+        self.inquiry = Fact(0.0)
         # Inputs.
         self.config: Fact[Loaded[DaemonConfig]] = Fact(Loaded(Condition.GOOD, config) if config else Loaded())
         self.serve: Fact[Loaded[ServeConfig]] = Fact(Loaded())
@@ -101,6 +105,11 @@ class Lasting:
     @property
     def live_daemon(self) -> Supervised | None:
         return self.daemon if self.daemon and self.daemon.is_running else None
+
+    def inquire(self) -> None:
+        """Someone wants to know whether we are ready, so the audits that cost too much for an idle proxy run now."""
+        if time.monotonic() - self.inquiry.value >= INQUIRY_SECONDS:
+            self.inquiry.set(time.monotonic())
 
     def all_troubles(self) -> list[Trouble]:
         return self.troubles.current() + self.life.troubles.current()

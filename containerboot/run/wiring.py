@@ -10,7 +10,7 @@ from containerboot.base.tasks import Job, first_to_end
 from containerboot.forward.apply import FirewallApplier
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.flags import daemon_flag
-from containerboot.tailscale.identity import IdentityApplier, ReadState, read_state_file
+from containerboot.tailscale.identity import IdentityApplier, Store, read_state_file
 
 if TYPE_CHECKING:
     from containerboot.kube.plan import Claims
@@ -114,7 +114,7 @@ def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
         from containerboot.serve.certificates import CertificateKeeper
 
         keeper = CertificateKeeper(parts.api, lasting.certificates, lasting.troubles, lasting.tallies["certificates"])
-        yield partial(keeper.keep_all, life.served, life.bus.tailnet)
+        yield partial(keeper.keep_all, life.served, life.bus.tailnet, lasting.inquiry)
     if settings.serve_config:
         from containerboot.serve.presence import check_certificates
 
@@ -134,7 +134,11 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> 
     """Those that read or write where state is kept. `stored` is the Secret as its reset found it."""
     settings, life = parts.settings, lasting.life
     if not settings.state_is_in_memory:
-        yield _keep(lasting, _identity_applier(parts, lasting))
+        store, has_file = _state_store(parts), bool(settings.config_dir)
+        identity = IdentityApplier(
+            parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, has_config_file=has_file
+        )
+        yield _keep(lasting, identity)
     if secret := parts.writable_secret:
         from containerboot.kube.apply import SecretApplier
 
@@ -147,6 +151,7 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> 
             claims=partial(current_claims, parts, lasting),
             claims_read=[life.bus.node, life.stored_id, life.firewall, life.served, life.serve_bytes],
             receipt=life.claimed,
+            inquiry=lasting.inquiry,
         )
         yield _keep(lasting, applier)
 
@@ -174,21 +179,15 @@ def _keeps_state_as_told(parts: Parts) -> bool:
     return all(daemon_flag(parts.settings.daemon_args, flag) is None for flag in flags)
 
 
-def _identity_applier(parts: Parts, lasting: Lasting) -> IdentityApplier:
-    settings, life = parts.settings, lasting.life
-
+def _state_store(parts: Parts) -> Store:
     async def cannot_be_judged() -> None:
         return None
 
-    read: ReadState = cannot_be_judged
-    place, audit_seconds = "its state", STATE_FILE_AUDIT_SECONDS
     if _keeps_state_as_told(parts) and parts.secret:
         from containerboot.kube.apply import AUDIT_SECONDS
 
-        read, place, audit_seconds = parts.secret.keys, f"Secret {parts.secret.name}", AUDIT_SECONDS
-    elif _keeps_state_as_told(parts) and not settings.kube_secret:
-        place = os.path.join(settings.state_dir, "tailscaled.state")
-        read = partial(read_state_file, place)
-    return IdentityApplier(
-        parts.api, life.bus.node, life.stored_id, read, place, audit_seconds, has_config_file=bool(settings.config_dir)
-    )
+        return Store(f"Secret {parts.secret.name}", parts.secret.keys, parts.secret.keys_for_audit, AUDIT_SECONDS)
+    if _keeps_state_as_told(parts) and not parts.settings.kube_secret:
+        path = os.path.join(parts.settings.state_dir, "tailscaled.state")
+        return Store(path, partial(read_state_file, path), partial(read_state_file, path), STATE_FILE_AUDIT_SECONDS)
+    return Store("its state", cannot_be_judged, cannot_be_judged, STATE_FILE_AUDIT_SECONDS)

@@ -18,6 +18,7 @@ from containerboot.tailscale.localapi import CertificateRefused, LocalApi
 from containerboot.tailscale.tailnet import Tailnet
 
 UNLISTED = Source(Topic.CERTIFICATES)
+MOST_LOOKS_A_SECOND = 5  # Each is a request of tailscaled's to the API server.
 LOOKUP_SECONDS = 2  # An answer that takes longer means that tailscaled is ordering one.
 
 
@@ -26,7 +27,9 @@ class CertificateKeeper:
         """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled."""
         self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
 
-    async def keep_all(self, served: Fact[Served | None], tailnet: Fact[Tailnet | None]) -> NoReturn:
+    async def keep_all(
+        self, served: Fact[Served | None], tailnet: Fact[Tailnet | None], inquiry: Fact[float]
+    ) -> NoReturn:
         running: dict[str, asyncio.Task[None]] = {}
         seen: object = None
         async with task_group() as tasks:
@@ -42,16 +45,18 @@ class CertificateKeeper:
                         self._troubles.set(Source(Topic.CERTIFICATE, domain), "")
                     kept = listed | (known.keys() & domains)
                     self._schedules.set({each: known.get(each) or Schedule(Certificate(each)) for each in kept})
-                    running |= {domain: tasks.create_task(self._keep(domain)) for domain in listed - running.keys()}
+                    running |= {
+                        domain: tasks.create_task(self._keep(domain, inquiry)) for domain in listed - running.keys()
+                    }
                     self._troubles.report(UNLISTED, {each: _not_listed(each) for each in sorted(domains - listed)})
                 await changes.wait()
         raise AssertionError
 
-    async def _keep(self, domain: str) -> None:
+    async def _keep(self, domain: str, inquiry: Fact[float]) -> None:
         source = Source(Topic.CERTIFICATE, domain)
         while True:
             before = self._schedules.value[domain]
-            await asyncio.sleep(before.certificate.next_attempt - time.time())
+            await self._await_turn(before, inquiry)
             started, demanded, failure = time.monotonic(), before.min_validity_seconds(time.time()), ""
             try:
                 chain = await self._obtain(before, demanded)
@@ -70,13 +75,21 @@ class CertificateKeeper:
             self._schedules.set({**self._schedules.value, domain: after})
             self._troubles.set(source, failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1))
 
+    async def _await_turn(self, schedule: Schedule, inquiry: Fact[float]) -> None:
+        """Whoever asks whether we are ready brings a look forward, but never a retry or a renewal."""
+        if not schedule.has_failed and schedule.min_validity_seconds(time.time()) <= 1:
+            due = schedule.certificate.next_attempt
+            await asyncio.sleep(min(len(self._schedules.value) / MOST_LOOKS_A_SECOND, due - time.time()))
+            await Changes(inquiry).wait(due - time.time())
+        else:
+            await asyncio.sleep(schedule.certificate.next_attempt - time.time())
+
     async def _obtain(self, schedule: Schedule, demanded: int) -> bytes:
         domain = schedule.certificate.domain
         reason = f"The certificate for {domain} is not there yet: tailscaled is ordering it."
-        has_failed = schedule.certificate.failures or schedule.outages
 
         def note_order() -> None:
-            if demanded <= 1 and not has_failed:
+            if demanded <= 1 and not schedule.has_failed:
                 self._troubles.set(Source(Topic.CERTIFICATE, domain), reason)
 
         timer = asyncio.get_running_loop().call_later(LOOKUP_SECONDS, note_order)

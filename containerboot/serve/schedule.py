@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 DAY_SECONDS = 24 * 3600
 POLL_SECONDS = 300  # The operator may empty or replace a certificate's Secret at any time.
-LONGEST_OUTAGE_WAIT_SECONDS = 600
+LONGEST_OUTAGE_WAIT_SECONDS = 300
 
 
 class Certificate(Struct, frozen=True):
@@ -20,6 +20,10 @@ class Schedule(Struct, frozen=True):
     renew_at: float | None = None  # From then on we insist, and so see a failure.
     suggested_at: float = 0.0  # When tailscaled was last left to judge. It follows the CA's advice, but in silence.
     outages: int = 0
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.certificate.failures or self.outages)
 
     def min_validity_seconds(self, now: float) -> int:
         """What to demand. 1 orders only a certificate that is missing or expired."""
@@ -54,5 +58,5 @@ class Schedule(Struct, frozen=True):
         return replace(self, certificate=replace(self.certificate, next_attempt=now + delay, failures=failures))
 
     def after_outage(self, now: float) -> "Schedule":
-        delay = min(60 << min(self.outages, 4), LONGEST_OUTAGE_WAIT_SECONDS)
+        delay = min(5 << min(self.outages, 6), LONGEST_OUTAGE_WAIT_SECONDS)
         return replace(self, certificate=replace(self.certificate, next_attempt=now + delay), outages=self.outages + 1)

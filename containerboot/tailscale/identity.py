@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
 
 from containerboot.base import files, log
 from containerboot.base.converge import Applier
@@ -23,6 +24,15 @@ async def read_state_file(path: str) -> Mapping[str, bytes] | None:
     return parse_state_file(raw or b"")
 
 
+class Store(NamedTuple):
+    """Where tailscaled keeps its state."""
+
+    name: str
+    read: ReadState
+    read_for_audit: ReadState
+    audit_seconds: float
+
+
 class IdentityApplier(Applier[str]):
     topic = Topic.IDENTITY
     longest_retry_seconds = 10
@@ -33,16 +43,15 @@ class IdentityApplier(Applier[str]):
         api: LocalApi,
         node: Fact[Node | None],
         stored_id: Fact[str | None],
-        read: ReadState,
-        place: str,
-        audit_seconds: float,
+        store: Store,
+        inquiry: Fact[float],
         *,
         has_config_file: bool,
     ) -> None:
-        """`stored_id` is the receipt: the node whose whole login is in `place`."""
-        self.inputs, self.audit_seconds = (node,), audit_seconds
-        self.failure = f"The login is not known to be stored in {place}, so a restart could make a new device"
-        self._api, self._node, self._stored_id, self._read, self._place = api, node, stored_id, read, place
+        """`stored_id` is the receipt: the node whose whole login is in `store`."""
+        self.inputs, self.audit_inputs, self.audit_seconds = (node,), (inquiry,), store.audit_seconds
+        self.failure = f"The login is not known to be stored in {store.name}, so a restart could make a new device"
+        self._api, self._node, self._stored_id, self._store = api, node, stored_id, store
         self._has_config_file = has_config_file
         self._once_stored: str | None = None
 
@@ -50,27 +59,24 @@ class IdentityApplier(Applier[str]):
         return self._node.value.id if self._node.value else None
 
     async def apply(self, wanted: str, done: str | None) -> None:
-        stored = await self._read()
+        stored = await self._store.read()
         if not self._holds(stored, wanted) and wanted != self._once_stored and MACHINE_KEY in (stored or {}):
-            log.info(f"tailscaled has not stored its login in {self._place}. Asking it to do so again.")
+            log.info(f"tailscaled has not stored its login in {self._store.name}. Asking it to do so again.")
             await self._have_it_stored()
-            if not self._holds(stored := await self._read(), wanted):
+            if not self._holds(stored := await self._store.read(), wanted):
                 raise Transient("tailscaled could not write it. Its own lines in the log say why")
         if not self._holds(stored, wanted):
             # People delete state on purpose, to start over, so it is never put back.
             self._stored_id.set(None)
             raise Refused(
-                f"The login is gone from {self._place}. The node runs on, but a restart will make a new device."
+                f"The login is gone from {self._store.name}. The node runs on, but a restart will make a new device."
                 " Restore the state from a backup, or restart to start over."
             )
         self._once_stored = wanted
         self._stored_id.set(wanted)
 
     async def is_intact(self, done: str) -> bool:
-        try:
-            return self._node.value is None or self._holds(await self._read(), done)
-        except Transient:  # An outage changes nothing that is stored.
-            return True
+        return self._node.value is None or self._holds(await self._store.read_for_audit(), done)
 
     @staticmethod
     def _holds(stored: Mapping[str, bytes] | None, node_id: str) -> bool:

@@ -8,8 +8,6 @@ from tests.support.configs import ingress_entry
 from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
-RBAC = "/apis/rbac.authorization.k8s.io/v1/namespaces"
-
 
 def assert_restarts_as_the_same_device(lab, pod):
     device_id = pod.secret["device_id"]
@@ -55,7 +53,7 @@ def test_until_its_login_is_stored_a_node_is_not_ready_and_claims_no_name(lab, v
 @pytest.mark.parametrize("loss", ["emptied", "deleted"])
 def test_a_secret_that_is_lost_while_running_is_named_and_never_refilled_with_keys(lab, loss):
     pod = lab.proxy()
-    container = pod.start(*hurried(kube__apply__AUDIT_SECONDS=2)).await_ready()
+    container = pod.start().await_ready()
     if loss == "deleted":
         lab.namespace.cluster.call("DELETE", f"{lab.namespace.path}/secrets/proxy")
     else:
@@ -75,19 +73,13 @@ def test_a_state_file_that_is_removed_while_running_is_named(lab):
 
 def test_the_secret_catches_up_after_the_role_lacked_patch_during_a_crash(lab):
     pod = lab.ingress_replica()
-    container, cluster = pod.start(), lab.namespace.cluster
-    (role,) = (each["metadata"]["name"] for each in cluster.get(f"{RBAC}/{lab.namespace.name}/roles")["items"])
-
-    def allow(*verbs):
-        rules = [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}]
-        cluster.call("PATCH", f"{RBAC}/{lab.namespace.name}/roles/{role}", {"rules": rules})
-
-    allow("get", "update")
+    container = pod.start()
+    pod.allow("get", "update")
     container.daemon.kill()
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", "10.43.0.30"))})
     container.await_log("The state Secret is behind")
     assert pod.mentions("10.43.0.30")
-    allow("get", "update", "patch")
+    pod.allow("get", "update", "patch")
     container.await_ready()
     assert "svc:db" in pod.secret["ingress-config.json"]
 
@@ -167,3 +159,13 @@ def test_a_client_that_dies_or_hangs_is_started_again_and_nothing_is_lost(lab, f
     container.await_ready()
     eventually(lambda: not clients(), 30, 0.5)  # At rest it ends.
     assert "10.43.0.31" in pod.secret["ingress-config.json"]
+
+
+def test_an_exit_node_that_cuts_the_pod_off_from_the_api_server_is_named(lab):
+    gate = lab.node("gate", "--advertise-exit-node")
+    lab.control.approve_routes(gate.device, ["0.0.0.0/0", "::/0"])
+    arguments = f"--exit-node={gate.device.ipv4}"
+    pod = lab.sidecar(extra_args=arguments, TS_STATE_DIR=None, TS_USERSPACE="false", TS_BOOT_TIMEOUT="15s")
+    container = pod.join_cluster().run()
+    assert container.wait(60) == 1
+    assert "Beside --exit-node, give --exit-node-allow-lan-access" in container.last_line

@@ -68,6 +68,7 @@ class CertificateAuthority:
         self.root = eventually(lambda: self.ask("GET", "/roots/0", port=self._admin_port).text)
 
         self._relay = TlsServer(world, relay_port, self._certificate, key, partial(_Relay, server=self))
+        self.outage = partial(world.outage, relay_port)
         trusted = lab.directory / "trusted.crt"
         trusted.write_text(self._certificate.read_text() + self.root)
         self.env = {"TS_DEBUG_ACME_DIRECTORY_URL": f"https://{BRIDGE4}:{relay_port}/dir", "SSL_CERT_FILE": str(trusted)}

@@ -48,6 +48,7 @@ class ApiRelay:
         """Set `fault` to a function from a Call to None, or to a status and headers."""
         self.calls, self.fault, self.connect = [], lambda call: None, lab.namespace.cluster._connect
         certificate, key, port = pod.directory / "relay.crt", pod.directory / "relay.key", 30_000 + lab.world.number()
+        self.port = port
         lab.world.sh(
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=relay -days 2"
             f" -addext subjectAltName=IP:{BRIDGE4} -keyout {key} -out {certificate}"

@@ -140,6 +140,7 @@ class Namespace:
             }
             path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
             eventually(lambda path=path, review=review: self.cluster.call("POST", path, review)["status"]["allowed"])
+        return f"{rbac}/roles/{metadata['name']}"
 
     def account_files(self, account):
         """What the kubelet mounts for a service account."""

@@ -102,7 +102,7 @@ class Pod(Host):
         rules = [{"apiGroups": [""], "resources": ["secrets"], "verbs": list(verbs)}]
         if events:
             rules.append({"apiGroups": [""], "resources": ["events"], "verbs": ["create"]})
-        namespace.grant(account, rules)
+        self._role = namespace.grant(account, rules)
         self.account = account
         self.account_volume = self.volume(SERVICE_ACCOUNT)
         self.account_volume.set(namespace.account_files(account))
@@ -119,6 +119,11 @@ class Pod(Host):
             "POD_UID": str(uuid.uuid4()),
         }
         return self
+
+    def allow(self, *verbs):
+        """Change what its Role grants on Secrets."""
+        rules = [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}]
+        self.lab.namespace.cluster.call("PATCH", self._role, {"rules": rules})
 
     def use_config_file(self, **fields):
         self.config = self.volume(f"/etc/tsconfig/{self.name}")

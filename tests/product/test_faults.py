@@ -12,12 +12,16 @@ import psutil
 import pytest
 
 from tests.bench.usage import await_rest, memory_mib
+from tests.lab.acme import CertificateAuthority
+from tests.lab.api_relay import ApiRelay
+from tests.lab.cluster import Secret
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
 from tests.support.configs import ingress_entry, site
 from tests.support.waiting import eventually
 
-SERVICE = "100.100.9.9"
+SERVICE, SITE, WIKI = "100.100.9.9", "100.100.9.10", f"wiki.{DOMAIN}"
+NO_CERTIFICATE = {"tls.crt": "", "tls.key": ""}
 BROKEN = ('{"svc:db": {"IPv4Map', "[]", "\0\0\0", '{"a":' * 500)
 LONGEST_LIE_SECONDS = 30
 SEED = int(os.environ.get("CONTAINERBOOT_LAB_SEED", "1"))
@@ -28,7 +32,14 @@ class FaultRun:
         self.random = random.Random(SEED)
         self.lab, self.client = lab, lab.node()
         self.backends = [lab.backend(f"backend-{number}") for number in range(3)]
-        self.pod = lab.ingress_replica("ingress-1", version, TS_DEBUG_FIREWALL_MODE=firewall, CONTAINERBOOT_DRAIN="0")
+        self.ca, self.tls_secret = lab.own(CertificateAuthority(lab)), Secret(lab.namespace, WIKI)
+        self.tls_secret.create(NO_CERTIFICATE)
+        lab.control.call("dns", {"CertDomains": [WIKI]})
+        self.pod = lab.ingress_replica(
+            "ingress-0", version, TS_DEBUG_FIREWALL_MODE=firewall, CONTAINERBOOT_DRAIN="0", **self.ca.env
+        )
+        self.relay = lab.own(ApiRelay(lab, self.pod))
+        self._turn_away_once(lambda call: not call.is_ours and "/data/profile-" in call.body)  # Its first login.
         self.lock = self.pod.mounts["/run/xtables.lock"] = self.pod.directory / "xtables.lock"
         self.lock.touch()
         self.good_ingress()
@@ -36,18 +47,21 @@ class FaultRun:
         self.good_config()
         self.container = self.pod.start()
         self.device = self.pod.device
-        lab.control.approve_routes(self.device, services={"svc:db": [SERVICE]})
+        lab.control.approve_routes(self.device, services={"svc:db": [SERVICE], "svc:wiki": [SITE]})
         assert_reaches(self.client, SERVICE, self.backend)  # A UDP socket keeps the route that it first found.
         self.kills = 0
         self.in_place = [
             self.api_outage, self.control_outage, self.good_ingress, self.good_serve, self.good_config,
             self.broken_ingress, self.broken_serve, self.broken_config, self.kill_helpers, self.hold_xtables_lock,
+            self.turn_away_a_login_write, self.ask_us_to_retry_later, self.take_patch_away,
         ]  # fmt: skip
         # Nothing tells the entrypoint of these.
         self.silent = [
             self.flush_rules, self.flush_everything, self.restore_old_rules, self.put_a_rule_ahead,
             self.turn_forwarding_off, self.delete_tunnel, self.freeze_daemon,
         ]  # fmt: skip
+        # These are undone only once they have been noticed.
+        self.losses = [self.empty_state_secret, self.empty_tls_secret]
         self.lying_since, self.honest_answers = None, 0
 
     def good_ingress(self):
@@ -61,13 +75,14 @@ class FaultRun:
     def good_serve(self):
         address = self.random.choice(self.backends).ipv4
         self.serve = self.random.choice(
-            [site(address, f"ingress-1.{DOMAIN}"), {"TCP": {"80": {"TCPForward": f"{address}:8080"}}}]
+            [site(address, f"ingress-0.{DOMAIN}"), {"TCP": {"80": {"TCPForward": f"{address}:8080"}}}]
         )
+        self.serve["Services"] = {"svc:wiki": site(self.backends[0].ipv4, WIKI, 443)}
         self.pod.proxies.put("serve-config.json", self.serve)
         self.serve_is_broken = False
 
     def good_config(self):
-        self.advertised = ["svc:db", f"svc:other-{self.random.randrange(50)}"]
+        self.advertised = ["svc:db", "svc:wiki", f"svc:other-{self.random.randrange(50)}"]
         self.pod.configure(AdvertiseServices=self.advertised)
         self.config_is_broken = False
 
@@ -127,8 +142,44 @@ class FaultRun:
             self._meanwhile()
 
     def api_outage(self):
-        with self.pod.api_outage():
+        with self.lab.world.outage(self.relay.port, source=self.pod):
             self._meanwhile()
+
+    def _turn_away_once(self, is_meant, headers=None):
+        def fault(call):
+            if is_meant(call):
+                self.relay.fault = lambda call: None
+                return 429, headers or {}
+            return None
+
+        self.relay.fault = fault
+
+    def turn_away_a_login_write(self):
+        self._turn_away_once(lambda call: not call.is_ours and "/data/profile-" in call.body)
+        self.good_config()
+
+    def ask_us_to_retry_later(self):
+        self._turn_away_once(lambda call: call.is_ours, {"Retry-After": 8})
+        self.good_ingress()
+
+    def take_patch_away(self):
+        self.pod.allow("get", "update")
+        self._meanwhile()
+        self.pod.allow("get", "update", "patch")
+
+    def empty_state_secret(self):
+        backup = self.pod.secret.read()
+        self.pod.secret.patch(dict.fromkeys(backup))
+        self._await_reason("a restart will make a new device")
+        self.pod.secret.patch(backup)
+
+    def empty_tls_secret(self):
+        with self.ca.outage():
+            self.tls_secret.patch(NO_CERTIFICATE)
+            self._await_reason(f"certificate for {WIKI}")
+
+    def _await_reason(self, text):
+        eventually(lambda: text in self.container.get("/readyz").text, 2 * LONGEST_LIE_SECONDS, 0.5)
 
     def control_outage(self):
         with self.lab.control.outage():
@@ -159,14 +210,14 @@ class FaultRun:
 
     def inject(self, count, settle, *, may_restart):
         self.may_restart = may_restart
-        faults = self.in_place + self.silent + [self.kill_daemon, self.restart_container] * may_restart
+        faults = self.in_place + self.silent + self.losses + [self.kill_daemon, self.restart_container] * may_restart
         order = []
         while len(order) < count:
             order += self.random.sample(faults, len(faults))
         for fault in order[:count]:
             print(fault.__name__, end=" ", flush=True)
             # Half of these meet a ready node and are left alone, so that a false "ready" has time to show.
-            is_alone = fault in self.silent and self.random.random() < 0.5
+            is_alone = fault in self.losses or (fault in self.silent and self.random.random() < 0.5)
             if is_alone:
                 settle()
             fault()
@@ -194,6 +245,7 @@ class FaultRun:
             claims = json.loads(stored["ingress-config.json"])["configs"].values()
             return (
                 tcp_name(self.client, SERVICE) == self.backend.name
+                and self.ca.fetch(self.client, SITE, WIKI) == self.backends[0].name
                 and json.loads(stored[stored["_current-profile"]])["Config"]["NodeID"] == self.device.id
                 and stored["_current-profile"] in stored["_profiles"]
                 and stored["_machinekey"]
@@ -217,7 +269,7 @@ class FaultRun:
         eventually(lambda: self._keeps_its_promise() and self._matches(), 120, 0.5)
         assert_reaches(self.client, SERVICE, self.backend)
         eventually(lambda: ask(flow) == self.backend.name)
-        assert [device.id for device in self.lab.control.named("ingress-1")] == [self.device.id]
+        assert [device.id for device in self.lab.control.named("ingress-0")] == [self.device.id]
 
     def assert_broken_files_change_nothing(self):
         self.broken_ingress()
@@ -273,7 +325,7 @@ def test_all_converges_after_a_short_run_of_faults(lab, stack):
     run = FaultRun(lab, *stack)
     with under_traffic(run) as settle:
         settle()
-        run.inject(22, settle, may_restart=True)
+        run.inject(24, settle, may_restart=True)
 
 
 @pytest.mark.soak

@@ -5,11 +5,13 @@ import subprocess
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 
+import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
 from tests.lab.pod import ALL_VERBS
@@ -119,3 +121,16 @@ def test_a_certificate_near_its_end_that_the_ca_will_not_renew_is_a_trouble(lab,
     container = pod.start().await_log("cannot be renewed")
     assert re.search("cannot be renewed: .*the test CA says no.*again in 60 s", container.get("/readyz").text)
     assert "is current" not in container.log
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_a_certificate_comes_within_15_minutes_of_the_return_of_a_ca_that_was_away_for_12(lab):
+    ca, stored = lab.own(CertificateAuthority(lab)), Secret(lab.namespace, WIKI)
+    lab.control.call("dns", {"CertDomains": [WIKI]})
+    stored.create({"tls.crt": "", "tls.key": ""})
+    with ca.outage():
+        container = replica(lab, ca, "ingress-0", parts.NEW, WIKI).start().await_log("cannot be obtained")
+        throughout(lambda: WIKI in container.get("/readyz").text, 12 * 60, 10)
+    container.await_log("is current", 15 * 60).await_ready()
+    assert "BEGIN CERTIFICATE" in stored["tls.crt"]

@@ -107,7 +107,7 @@ def test_a_rate_limited_certificate_waits_as_long_as_the_ca_says_and_holds_up_no
             await Server(daemon).start(listener)
             await first_to_end(
                 CertificateKeeper(LocalApi(path), schedules, Troubles(), Tally()).keep_all(
-                    Fact(served), Fact(Tailnet(dns=Dns(("hangs", "limited"))))
+                    Fact(served), Fact(Tailnet(dns=Dns(("hangs", "limited")))), Fact(0.0)
                 ),
                 schedules.until(lambda known: known and known["limited"].certificate.failures == 2),
             )
