@@ -58,7 +58,7 @@ async def retry(troubles: Troubles, what: str, attempt: Callable[[], Awaitable[T
         try:
             result = await attempt()
         except Transient as error:
-            troubles.set(BOOT, f"Cannot {what} yet: {str(error).rstrip('.')}.")
+            troubles.set(BOOT, f"Cannot {what} yet: {str(error).rstrip('.')}.", gist=what)
             await asyncio.sleep(backoff.delay(str(error)))
         else:
             troubles.set(BOOT, "")
@@ -129,7 +129,7 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
                 await _timed(applier, wanted, done, tally)
         except Transient as error:
             reason = f"{applier.failure}: {str(error).rstrip('.')}."
-            troubles.set(source, reason)
+            troubles.set(source, reason, gist=applier.failure)
             # Part of it may have landed, so even the old plan would need writing again.
             done, due = None, time.monotonic() + backoff.delay(reason)
         except Refused as error:

@@ -7,10 +7,12 @@ import os
 import re
 import threading
 import time
+from collections.abc import Set
 from queue import SimpleQueue
 
 LEVELS = ("debug", "info", "warning", "error")
 MOST_QUEUED_LINES = 2000
+MOST_NAMED = 5
 _SHORTEST_SECRET = 6  # Hiding "a" would garble every line, and show where the secret is.
 _TOKENS = r"tskey-[\w-]+|\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # Tailscale's keys, and JSON web tokens.
 
@@ -74,8 +76,24 @@ def warning(text: str) -> None:
     _write("warning", text)
 
 
+def notice(text: str) -> None:
+    _write("warning", text, label="notice")
+
+
 def error(text: str) -> None:
     _write("error", text)
+
+
+def change(now: str, no_longer: str, before: Set[str], after: Set[str]) -> None:
+    """A line for what joined a list and one for what left it, since the whole may have thousands."""
+    for words, items in ((now, after - before), (no_longer, before - after)):
+        if items:
+            info(f"{words} {some_of(items)}")
+
+
+def some_of(items: Set[str]) -> str:
+    more = len(items) - MOST_NAMED
+    return ", ".join(sorted(items)[:MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def traceback(exception: BaseException) -> None:
@@ -90,7 +108,7 @@ def relay(text: str) -> None:
     _write("info", text.expandtabs(), always=True)
 
 
-def _write(level: str, text: str, *, always: bool = False) -> None:
+def _write(level: str, text: str, *, always: bool = False, label: str = "") -> None:
     global _dropped
     if LEVELS.index(level) < _threshold and not always:
         return
@@ -100,7 +118,7 @@ def _write(level: str, text: str, *, always: bool = False) -> None:
     if _dropped:
         _queue.put(_line("warning", f"{_dropped} lines were lost, since nothing was reading this log."))
         _dropped = 0
-    _queue.put(_line(level, text))
+    _queue.put(_line(label or level, text))
 
 
 def _line(level: str, text: str) -> bytes:

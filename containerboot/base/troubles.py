@@ -1,6 +1,7 @@
 """What is wrong right now, and since when. Troubles are for people: none steers code."""
 
 import time
+from collections import deque
 from collections.abc import Mapping
 from enum import StrEnum, auto
 from itertools import islice
@@ -11,6 +12,7 @@ from msgspec import Struct
 from containerboot.base import log
 
 MOST_PER_SOURCE = 500
+REMEMBERED_GISTS = 4
 
 
 class Topic(StrEnum):
@@ -59,32 +61,42 @@ class Trouble(Struct, frozen=True):
     topic: Topic
 
 
+def at_most(reasons: Mapping[str, str], what: str) -> Mapping[str, str]:
+    if (extra := len(reasons) - MOST_PER_SOURCE) <= 0:
+        return reasons
+    rest = f"{extra:,} more {what} are not listed. Correct those above first."
+    return {**dict(islice(reasons.items(), MOST_PER_SOURCE)), "others": rest}
+
+
 class Troubles:
-    """Each trouble is logged when it begins, not each time it is seen."""
+    """Each trouble is logged when it begins, and again only for a gist that it has not had."""
 
     def __init__(self) -> None:
         self._by_source: dict[Source, dict[str, Trouble]] = {}
+        self._logged: dict[tuple[Source, str], deque[str]] = {}
 
-    def report(self, source: Source, reasons: Mapping[str, str], *, quiet: bool = False) -> None:
-        """Replace all that `source` said before. `reasons` is by subject, such as a service's name."""
-        if (extra := len(reasons) - MOST_PER_SOURCE) > 0:
-            reasons = dict(islice(reasons.items(), MOST_PER_SOURCE))
-            reasons["others"] = f"{extra:,} more troubles with {source} are not listed. Correct those above first."
+    def report(self, source: Source, reasons: Mapping[str, str], *, gist: str = "") -> None:
+        """Replace all that `source` said before. `reasons` is by subject, such as a service's name.
+
+        A retry gives a `gist`, since the words of its failures vary. Otherwise each reason is its own.
+        """
         before, now = self._by_source.pop(source, {}), {}
-        for subject, raw in reasons.items():
+        for subject, raw in at_most(reasons, f"troubles with {source}").items():
             reason, known = log.clean(raw), before.get(subject)
             now[subject] = Trouble(str(source), subject, reason, known.since if known else time.time(), source.topic)
-            if not quiet and (known is None or known.reason != reason):
+            logged = self._logged.setdefault((source, subject), deque(maxlen=REMEMBERED_GISTS))
+            if (gist or reason) not in logged:
+                logged.append(gist or reason)
                 log.warning(reason)
-        if not quiet:
-            for subject in before.keys() - now.keys():
-                log.info(f"No longer in trouble: {subject or source}")
+        for subject in before.keys() - now.keys():
+            del self._logged[source, subject]
+            log.info(f"No longer in trouble: {subject or source}")
         if now:
             self._by_source[source] = now
 
-    def set(self, source: Source, reason: str, *, quiet: bool = False) -> None:
+    def set(self, source: Source, reason: str, *, gist: str = "") -> None:
         """For a source with one trouble at a time. An empty reason clears it."""
-        self.report(source, {"": reason} if reason else {}, quiet=quiet)
+        self.report(source, {"": reason} if reason else {}, gist=gist)
 
     def current(self) -> list[Trouble]:
         return [trouble for troubles in self._by_source.values() for trouble in troubles.values()]

@@ -2,27 +2,27 @@
 
 import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
-from containerboot.base.addresses import Address, Endpoint
-from containerboot.base.errors import Transient, shown
+from containerboot.base.addresses import Address
+from containerboot.base.errors import Transient
 from containerboot.base.resolver import resolve
 from containerboot.base.troubles import Topic
 from containerboot.commands import network
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
 from containerboot.commands.mounted import Mounted
 from containerboot.run.report import Report
+from containerboot.serve.backends import probe
 from containerboot.serve.model import ServeConfig
+from containerboot.serve.notices import dead_backends
 from containerboot.settings.model import Settings
 
-CONNECTIONS_AT_ONCE = 32
 LOOKUP_SECONDS = 10
 
 
 def examine_backends(settings: Settings, files: Mounted, report: Report | None) -> Iterator[Finding]:
     if files.serve:
-        yield from _served(files.serve)
+        name = report.node.fqdn.rstrip(".") if report and report.node else ""
+        yield from _served(files.serve.for_domain(name) if name else files.serve)
     addresses = {settings.dest_ip} if settings.dest_ip else set()
     for service in files.ingress.good.values() if files.ingress else ():
         addresses |= {mapping.to for mapping in (service.v4, service.v6) if mapping}
@@ -38,29 +38,10 @@ def examine_backends(settings: Settings, files: Mounted, report: Report | None) 
 
 
 def _served(config: ServeConfig) -> Iterator[Finding]:
-    backends = sorted({backend for _, backend in config.proxies()})
-    with ThreadPoolExecutor(CONNECTIONS_AT_ONCE) as pool:
-        failures = {backend: why for backend, why in zip(backends, pool.map(_why_down, backends), strict=True) if why}
-    for backend, why in failures.items():
-        fix = "Start it, or correct its address in TS_SERVE_CONFIG."
-        yield Finding("backends", FAIL, f"{shown(backend)} takes no connection: {why}. {fix}")
-    if backends and not failures:
-        yield Finding("backends", OK, f"{len(backends)} serve backends take connections")
-
-
-def _why_down(backend: str) -> str:
-    """tailscaled takes a port, a host and port, a URL, or a Unix socket."""
-    if (path := backend.removeprefix("tcp://")).startswith("unix:"):
-        return network.why_unreachable(path.removeprefix("unix:"))
-    url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"
-    try:
-        parts = urlsplit(url)
-        server = Endpoint(
-            parts.hostname or "127.0.0.1", parts.port or (443 if parts.scheme.startswith("https") else 80)
-        )
-    except ValueError as error:
-        return str(error)
-    return network.why_unreachable(server)
+    probes = asyncio.run(probe({route.backend for route in config.routes()}))
+    yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes).values())
+    if probes and not any(probes.values()):
+        yield Finding("backends", OK, f"{len(probes)} serve backends take connections")
 
 
 def _routed(addresses: set[Address]) -> Iterator[Finding]:

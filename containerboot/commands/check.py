@@ -15,6 +15,7 @@ from containerboot.forward.plan import FirewallPlan, Known, plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings import load as inputs
+from containerboot.settings.daemon_flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings
 from containerboot.settings.modes import describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
@@ -58,7 +59,7 @@ def run(*, as_json: bool) -> int:
 def _examine(settings: Settings, verdict: Verdict) -> None:
     mounted = Mounted(settings)
     verdict.problems += mounted.problems
-    verdict.warnings += [*settings.warnings, *mounted.warnings]
+    verdict.warnings += [*settings.warnings, *mounted.warnings, *daemon_flag_mistakes(settings.daemon_args)]
     verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
     verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
     verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]

@@ -8,6 +8,7 @@ from functools import partial
 from containerboot.base import host, log, programs
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
+from containerboot.base.notices import Kind
 from containerboot.commands import network
 from containerboot.commands.backends import examine_backends
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
@@ -21,7 +22,7 @@ from containerboot.kube.api import ApiServer
 from containerboot.kube.secret import StateSecret
 from containerboot.kube.start import client_helper
 from containerboot.run import preflight
-from containerboot.run.report import Report
+from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
 from containerboot.settings.modes import describe_state
@@ -49,7 +50,7 @@ def _examine() -> Iterator[Finding]:
         yield from (Finding("settings", FAIL, reason) for reason in error.args)
         return
     try:
-        report = fetch_report()
+        report = fetch_report(Depth.READY)
     except Transient:
         report = None
     mounted = Mounted(settings)
@@ -69,6 +70,9 @@ def _examine() -> Iterator[Finding]:
         yield from asyncio.run(_rbac(settings))
     yield _attempt("state", lambda: _state(settings))
     yield from examine_backends(settings, mounted, report)
+    for notice in report.notices if report else ():
+        if not (notice.kind is Kind.BACKEND and mounted.serve):  # Those were tested just now.
+            yield Finding("notice", WARN, notice.reason)
 
 
 def _attempt(test: str, attempt: Callable[[], str]) -> Finding:

@@ -5,11 +5,12 @@ import click
 from containerboot.base.errors import Transient
 from containerboot.commands.output import print_json
 from containerboot.commands.running import fetch_report
+from containerboot.run.report import Depth
 
 
 def run(*, as_json: bool, ready: bool) -> int:
     try:
-        report = fetch_report()
+        report = fetch_report(Depth.READY if ready else Depth.HEALTH)
         reasons = [trouble.reason for trouble in report.waiting] if ready else list(filter(None, [report.unhealthy]))
     except Transient as error:
         reasons = [str(error)]

@@ -1,15 +1,14 @@
-"""Routes, links and backends, for `doctor`. Every call blocks."""
+"""Routes and links, for `doctor`. Every call blocks."""
 
 import socket
 from typing import NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
-from containerboot.base.addresses import Address, Endpoint
+from containerboot.base.addresses import Address
 from containerboot.base.sockets import socket_family
 
 _MAIN_TABLE = 254  # Without naming it, Tailscale's own table is listed first.
-CONNECT_SECONDS = 3
 
 
 class Link(NamedTuple):
@@ -39,17 +38,3 @@ def interfaces_towards(addresses: set[Address]) -> dict[Address, str | None]:
             except (NetlinkError, OSError):
                 found[address] = None
     return found
-
-
-def why_unreachable(backend: Endpoint | str) -> str:
-    """Empty if it takes a connection. A text backend is a Unix socket."""
-    try:
-        if isinstance(backend, str):
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(CONNECT_SECONDS)
-                connection.connect(backend)
-        else:
-            socket.create_connection(backend, CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
-        return getattr(error, "strerror", None) or str(error)
-    return ""

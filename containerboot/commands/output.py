@@ -1,6 +1,9 @@
 """How commands print. click drops the colour unless a terminal is reading."""
 
 import os
+import shutil
+import sys
+import textwrap
 from collections.abc import Sequence
 
 import click
@@ -9,22 +12,33 @@ import msgspec
 from containerboot.base import log
 
 GOOD, DOUBTFUL, BAD = "green", "yellow", "red"
-LABEL_WIDTH = 13
+LABEL_WIDTH, NARROWEST = 13, 20
 
 
 def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
-def print_row(label: str, text: str, colour: str | None = None) -> None:
-    """Names come from files and from the network, so no control character of theirs reaches the terminal."""
+def print_row(label: str, text: str, colour: str | None = None, *, wrap: bool = False) -> None:
+    """Names come from files and from the network, so no control character of theirs reaches the terminal.
+
+    Without `wrap`, lines are broken only for a terminal. A word is never broken, so that a URL can be copied.
+    """
+    lines = [log.clean(text)]
+    if wrap or sys.stdout.isatty():
+        width = max(shutil.get_terminal_size().columns - LABEL_WIDTH, NARROWEST)
+        lines = textwrap.wrap(lines[0], width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     styled = click.style(f"{label:<{LABEL_WIDTH}}", fg=colour, bold=True)
-    click.echo(f"{styled}{log.clean(text)}", color=False if os.environ.get("NO_COLOR") else None)
+    click.echo(styled + f"\n{'':<{LABEL_WIDTH}}".join(lines), color=False if os.environ.get("NO_COLOR") else None)
 
 
-def print_rows(label: str, lines: Sequence[str], colour: str | None = None, most: int | None = None) -> None:
-    shown = list(lines[:most])
-    if len(lines) > len(shown):
-        shown.append(f"and {len(lines) - len(shown)} more (--all lists them)")
-    for number, line in enumerate(shown):
-        print_row("" if number else label, line, colour)
+def print_rows(label: str, lines: Sequence[str], colour: str | None = None, *, wrap: bool = False) -> None:
+    for number, line in enumerate(lines):
+        print_row("" if number else label, line, colour, wrap=wrap)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [headings, *([log.clean(cell) or "-" for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

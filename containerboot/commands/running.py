@@ -6,18 +6,19 @@ import socket
 import msgspec
 
 from containerboot.base.errors import Transient
-from containerboot.run.report import Report
+from containerboot.run.report import Depth, Report
 from containerboot.settings.model import report_socket, socket_path
 
 TIMEOUT_SECONDS = 5
 
 
-def fetch_report() -> Report:
+def fetch_report(depth: Depth) -> Report:
     path = report_socket(socket_path(os.environ))
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(TIMEOUT_SECONDS)
             connection.connect(path)
+            connection.sendall(depth.encode())
             with connection.makefile("rb") as answer:
                 return msgspec.json.decode(answer.read(), type=Report)
     except PermissionError:

@@ -1,7 +1,9 @@
 """`containerbootctl status`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import click
 import msgspec
@@ -9,11 +11,13 @@ import psutil
 from msgspec import Struct
 
 from containerboot.base.errors import Transient
-from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
+from containerboot.base.notices import Kind
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_rows
 from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts
-from containerboot.run.report import Report
+from containerboot.run.report import Depth, Report
 from containerboot.serve.schedule import Certificate
+from containerboot.tailscale.standing import WARNING_SECONDS
 
 NOT_RUNNING = 3
 MOST_ROWS = 8
@@ -36,7 +40,7 @@ class ProcessRow(Struct):
 
 def run(*, as_json: bool, everything: bool) -> int:
     try:
-        report = fetch_report()
+        report = fetch_report(Depth.ALL)
     except Transient as error:
         if as_json:
             print_json({"ready": False, "error": str(error)})
@@ -74,51 +78,78 @@ def _processes(report: Report) -> Iterator[ProcessRow]:
 
 
 def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRow], most: int | None) -> None:
-    now = time.time()
+    """It always wraps, since `kubectl exec` has no terminal unless it is asked for one."""
+    now, node, rows = time.time(), report.node, partial(print_rows, wrap=True)
+
+    def listed(label: str, lines: Iterable[_Line]) -> None:
+        """What is wrong comes first, and is never cut."""
+        ordered = sorted(lines, key=lambda line: not line.stands_out)
+        count = len(ordered) if most is None else max(most, sum(line.stands_out for line in ordered))
+        rest = [f"and {len(ordered) - count} more (--all lists them)"] * (len(ordered) > count)
+        rows(label, [line.text for line in ordered[:count]] + rest)
+
     verdict, colour = (
         ("unhealthy", BAD) if report.unhealthy else ("not ready", DOUBTFUL) if report.waiting else ("ready", GOOD)
     )
-    print_row("Status", f"{verdict}, up {_span(now - report.started)}, containerboot {report.version}", colour)
-    print_rows("Waiting", [f"for {_span(now - each.since)}: {each.reason}" for each in report.waiting], DOUBTFUL, most)
-    node = report.node
-    print_row("Node", f"{node.fqdn.rstrip('.')}  {'  '.join(node.addresses)}  ID {node.id}" if node else report.state)
-    print_row("Mode", report.mode)
-    if report.firewall:
-        print_row("Firewall", f"{report.firewall}, {report.repairs} repairs")
-    print_rows("Routes", report.routes, most=most)
-    print_rows("Forwards", [_forward_line(row) for row in forwards], most=most)
-    print_rows("Serving", [f"{what} -> {backend}" for what, backend in report.served], most=most)
-    print_rows(
-        "Services",
-        [_service_line(report, name) for name in sorted({*report.served_services, *report.advertised})],
-        most=most,
-    )
-    print_rows("Certificates", [_certificate_line(each, now) for each in report.certificates], most=most)
+    noticed = f" with {len(report.notices)} {'notices' if report.notices[1:] else 'notice'}" if report.notices else ""
+    rows("Status", [f"{verdict}{noticed}, up {_span(now - report.started)}, containerboot {report.version}"], colour)
+    rows("Log in at", [report.login_url] if report.login_url else [], BAD)
+    rows("Waiting", [f"for {_span(now - each.since)}: {each.reason}" for each in report.waiting], DOUBTFUL)
+    rows("Notices", [each.reason for each in report.notices], DOUBTFUL)
+    rows("Node", [f"{node.fqdn.rstrip('.')}  {'  '.join(node.addresses)}  ID {node.id}" if node else report.state])
+    rows("Mode", [report.mode])
+    rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
+    unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
+    listed("Routes", (_marked(route, "not approved" * (route in unapproved)) for route in report.routes))
+    listed("Forwards", map(_forward_line, forwards))
+    listed("Serving", _serving_lines(report))
+    listed("Services", _service_lines(report, unapproved))
+    listed("Certificates", (_certificate_line(each, now) for each in report.certificates))
     if report.secret_name:
-        print_row(
+        rows(
             "Secret",
-            f"{report.secret_name}: {report.secret_state}",
+            [f"{report.secret_name}: {report.secret_state}"],
             DOUBTFUL if report.secret_state == "behind" else None,
         )
-    print_rows("Processes", [_process_line(row, report) for row in processes])
+    rows("Processes", [_process_line(row, report) for row in processes])
 
 
-def _forward_line(row: ForwardRow) -> str:
+class _Line(NamedTuple):
+    text: str
+    stands_out: bool = False
+
+
+def _marked(text: str, *marks: str) -> _Line:
+    return _Line(", ".join([text, *filter(None, marks)]), any(marks))
+
+
+def _forward_line(row: ForwardRow) -> _Line:
     counted = "no counter" if row.packets is None else f"{row.packets} opening packets"
-    return f"{row.name}: {row.match} -> {row.backend}, {counted}"
+    return _Line(f"{row.name}: {row.match} -> {row.backend}, {counted}")
 
 
-def _service_line(report: Report, name: str) -> str:
-    served = "served, " if name in report.served_services else ""
-    return f"{name}: {served}{'advertised' if name in report.advertised else 'not advertised'}"
+def _serving_lines(report: Report) -> Iterator[_Line]:
+    down, public = {each.backend for each in report.backends if not each.up}, set(report.public)
+    for what, backend in report.served:
+        yield _marked(f"{what} -> {backend}", "PUBLIC (Funnel)" * (what in public), "down" * (backend in down))
 
 
-def _certificate_line(certificate: Certificate, now: float) -> str:
-    state = "not obtained yet"
-    if certificate.expires:
-        state = f"valid until {time.strftime('%Y-%m-%d', time.gmtime(certificate.expires))}"
+def _service_lines(report: Report, unapproved: set[str]) -> Iterator[_Line]:
+    served, advertised = set(report.served_services), set(report.advertised)
+    for name in sorted(served | advertised):
+        states = ", ".join(["served"] * (name in served) + ["advertised"] * (name in advertised))
+        faults = "not advertised" * (name not in advertised), "not approved" * (name in unapproved)
+        yield _marked(f"{name}: {states}", *faults)
+
+
+def _certificate_line(certificate: Certificate, now: float) -> _Line:
+    expires, state = certificate.expires, "not obtained yet"
+    if expires:
+        state = f"valid until {time.strftime('%Y-%m-%d', time.gmtime(expires))}"
     failures = f", {certificate.failures} failures" if certificate.failures else ""
-    return f"{certificate.domain}: {state}{failures}, next check in {_span(certificate.next_attempt - now)}"
+    check = f", next check in {_span(certificate.next_attempt - now)}" if certificate.next_attempt else ""
+    is_sound = expires and expires - now > WARNING_SECONDS and not failures
+    return _Line(f"{certificate.domain}: {state}{failures}{check}", not is_sound)
 
 
 def _process_line(row: ProcessRow, report: Report) -> str:

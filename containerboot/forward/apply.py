@@ -19,7 +19,6 @@ if TYPE_CHECKING:  # A userspace node has no use for them.
     from containerboot.forward.listing import Chains
     from containerboot.forward.tables import Tables
 
-MOST_FORWARDS_LOGGED = 4
 HOLD, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
 
 
@@ -73,7 +72,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         if tables:
             await tables.replace(wanted.rules, afresh=done is None)
             self._as_printed = None
-            log.info(f"Forwarding {_summary(wanted.rules)}")
+            _log_change(done.rules if done else None, wanted.rules)
             number = self._commit.value.number + 1 if self._commit.value else 1
             self._commit.set(Commit(number, wanted.rules, wanted.node.addresses))
         self._troubles.report(SERVICES, wanted.problems)
@@ -103,7 +102,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         return our_chains(chains, backend, rules.tunnel) if is_in_place(chains, backend, rules) else None
 
 
-def _summary(rules: Ruleset) -> str:
-    if len(rules.forwards) > MOST_FORWARDS_LOGGED:
-        return f"by {len(rules.forwards)} rules"
-    return ", ".join(f"{rule.match} to {rule.backend}" for rule in rules.forwards) or "nothing"
+def _log_change(before: Ruleset | None, after: Ruleset) -> None:
+    old, new = set(before.forwards if before else ()), set(after.forwards)
+    gone, added = ({f"{rule.match} to {rule.backend}" for rule in rules} for rules in (old - new, new - old))
+    log.change("Forwarding", "No longer forwarding", gone, added)

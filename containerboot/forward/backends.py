@@ -23,12 +23,12 @@ async def follow_backends(name: str, backends: Fact[frozenset[Address] | None], 
             found = await resolve(name, LOOKUP_SECONDS)
         except Transient as error:
             fix = "Check the name and the Pod's DNS." + (" The last answer stays in force." if backends.value else "")
-            troubles.set(SOURCE, f"TS_EXPERIMENTAL_DEST_DNS_NAME={name} does not resolve: {error}. {fix}")
+            troubles.set(SOURCE, f"TS_EXPERIMENTAL_DEST_DNS_NAME={name} does not resolve: {error}. {fix}", gist=name)
             await asyncio.sleep(backoff.delay(str(error)))
             continue
         backoff.reset()
         troubles.set(SOURCE, "")
         if found != backends.value:
-            log.info(f"{name} resolves to {', '.join(sorted(found))}")
+            log.change(f"{name} resolves to", f"{name} no longer resolves to", backends.value or frozenset(), found)
             backends.set(found)
         await asyncio.sleep(REFRESH_SECONDS)

@@ -13,14 +13,15 @@ from containerboot.forward.syntax import iptables_chain
 
 def packet_counts(backend: str, rules: Ruleset) -> list[int | None]:
     """One for each forward. None where the kernel cannot be read or does not hold these rules."""
+    sizes = {each: sum(family(rule.to) == each for rule in rules.forwards) for each in FAMILIES}
     if backend == Nftables.name:
         try:
             counts = Nftables().packet_counts(rules.tunnel)
         except Transient:
-            counts = []
-        return list(_if_complete(counts, len(rules.forwards)))
-    sizes = {each: sum(family(rule.to) == each for rule in rules.forwards) for each in FAMILIES}
-    by_family = {each: _if_complete(_legacy_counts(each, rules.tunnel), size) for each, size in sizes.items() if size}
+            counts = {}
+    else:
+        counts = {each: _legacy_counts(each, rules.tunnel) for each, size in sizes.items() if size}
+    by_family = {each: _if_complete(counts.get(each, []), size) for each, size in sizes.items()}
     return [next(by_family[family(rule.to)]) for rule in rules.forwards]
 
 

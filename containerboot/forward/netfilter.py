@@ -39,8 +39,11 @@ class Backend(Protocol):
 
     def has_ipv6_nat(self) -> bool: ...
 
-    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
-        """`afresh`: the kernel may not hold what we last wrote."""
+    def replace(self, rules: Ruleset, *, afresh: bool) -> set[int]:
+        """The families whose counters start again. `afresh`: the kernel may not hold what we last wrote."""
+
+    def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
+        """For each family's forwards, in the Ruleset's order."""
 
     def read(self) -> Chains:
         """Everyone's rules."""
@@ -68,7 +71,8 @@ class Iptables:
             return False
         return True
 
-    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
+    def replace(self, rules: Ruleset, *, afresh: bool) -> set[int]:
+        rewritten = set()
         for each in FAMILIES:
             wanted, before = iptables_rules(rules, each), None if afresh else self._written.get(each)
             if before and all(bool(before[hook]) == bool(wanted[hook]) for hook in HOOKS):
@@ -76,8 +80,19 @@ class Iptables:
                 changed = {hook: listed for hook, listed in wanted.items() if listed != before[hook]}
                 self._restore(each, rules.tunnel, changed, None)
             else:
+                changed = wanted
                 self._write_all(each, rules.tunnel, wanted)
             self._written[each] = wanted
+            rewritten |= {each} if "PREROUTING" in changed else set()
+        return rewritten
+
+    def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
+        pattern = rf"(?m)^\[(\d+):\d+\] -A {re.escape(iptables_chain('PREROUTING', tunnel))} "
+        return {
+            each: [*map(int, re.findall(pattern, programs.run([f"{_IPTABLES[each]}-save", "-c", "-t", "nat"])))]
+            for each, written in self._written.items()
+            if written["PREROUTING"]
+        }
 
     def read(self) -> Chains:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
@@ -140,8 +155,9 @@ class Nftables:
     def has_ipv6_nat(self) -> bool:
         return True
 
-    def replace(self, rules: Ruleset, *, afresh: bool) -> None:
+    def replace(self, rules: Ruleset, *, afresh: bool) -> set[int]:
         programs.run(["nft", "-f", "-"], "\n".join(nft_script(rules)) + "\n")
+        return set(FAMILIES)
 
     def read(self) -> Chains:
         generation = _nft_generation()
@@ -155,10 +171,10 @@ class Nftables:
             programs.run(["nft", "delete", "table", "inet", nft_table(tunnel)])
         return found
 
-    def packet_counts(self, tunnel: str) -> list[int]:
-        """For each forward, in the Ruleset's order."""
+    def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
         listed = programs.run(["nft", "list", "table", "inet", nft_table(tunnel)])
-        return [int(count) for count in re.findall(r"counter packets (\d+)", listed)]
+        pattern = r"counter packets (\d+) bytes \d+ dnat {} "
+        return {each: [*map(int, re.findall(pattern.format(ip), listed))] for each, ip in ((4, "ip"), (6, "ip6"))}
 
 
 def _nft_generation() -> bytes:

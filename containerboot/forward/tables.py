@@ -1,6 +1,7 @@
 """The kernel's rules as the event loop sees them: reads and writes run in order, in one thread."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -8,6 +9,7 @@ from containerboot.base import log
 from containerboot.base.errors import Transient
 from containerboot.base.worker import Worker
 from containerboot.forward.choice import Firewall
+from containerboot.forward.connections import Connections
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Nftables
 from containerboot.forward.ruleset import Ruleset
@@ -17,12 +19,21 @@ _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall togethe
 
 
 class Tables:
-    def __init__(self, firewall: Firewall) -> None:
+    def __init__(self, firewall: Firewall, *, counts_connections: bool) -> None:
         self.backend_name, self.nat_families = firewall.backend.name, firewall.nat_families
         self.audit_seconds = AUDIT_SECONDS
         self._firewall = firewall
         self._worker = Worker("netfilter")
         self._last: tuple[float, Chains] | None = None
+        self._connections = Connections() if counts_connections else None  # It costs a reading before each write.
+        self._tunnel = ""
+
+    @property
+    def connections(self) -> Mapping[str, int]:
+        return self._connections.totals if self._connections else {}
+
+    async def count_connections(self) -> None:
+        await self._worker.run(self._count)
 
     async def replace(self, rules: Ruleset, *, afresh: bool) -> None:
         await self._worker.run(partial(self._replace, rules, afresh=afresh))
@@ -42,7 +53,16 @@ class Tables:
 
     def _replace(self, rules: Ruleset, *, afresh: bool) -> None:
         self._last = None
-        self._firewall.backend.replace(rules, afresh=afresh)
+        self._count()
+        started_again = self._firewall.backend.replace(rules, afresh=afresh)
+        if self._connections:
+            self._tunnel = rules.tunnel
+            self._connections.follow(rules, started_again)
+
+    def _count(self) -> None:
+        if self._connections and self._connections.totals:
+            with suppress(Transient):
+                self._connections.add(self._firewall.backend.packet_counts(self._tunnel))
 
     def _read(self) -> Chains:
         if self._last is None or time.monotonic() - self._last[0] > _FRESH_SECONDS:

@@ -1,13 +1,15 @@
-"""Lasting trouble as Kubernetes Events on our Pod, once each."""
+"""Notices and lasting troubles as Kubernetes Events on our Pod."""
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any
+from binascii import crc32
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from containerboot.base import log
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
+from containerboot.base.notices import Notice
 from containerboot.base.troubles import Trouble
 from containerboot.kube.api import ApiServer
 from containerboot.settings.model import Settings
@@ -15,39 +17,56 @@ from containerboot.settings.model import Settings
 LASTING_SECONDS = 30
 PASS_SECONDS = 12
 MOST_PER_PASS = 5
+RENEW_SECONDS = 25 * 60  # The API server drops an Event after an hour, and we may be allowed only to create them.
 
 
-async def publish_events(settings: Settings, server: ApiServer, current: Callable[[], list[Trouble]]) -> None:
-    published: set[tuple[str, str]] = set()
+class _Entry(NamedTuple):
+    source: str
+    subject: str
+    since: float
+    renewal: int  # How many times its Event has been made again.
+
+
+async def publish_events(
+    settings: Settings, server: ApiServer, troubles: Callable[[], list[Trouble]], notices: Callable[[], list[Notice]]
+) -> None:
+    published: set[_Entry] = set()
     while True:
         await asyncio.sleep(until_tick(PASS_SECONDS))
-        troubles = {(trouble.source, trouble.subject): trouble for trouble in current()}
-        published &= troubles.keys()
-        due = [
-            key
-            for key, each in troubles.items()
-            if key not in published and time.time() - each.since >= LASTING_SECONDS
-        ]
+        current = dict(_entries(troubles(), notices(), time.time()))
+        published &= current.keys()
+        due = [entry for entry in current if entry not in published]
         try:
             if due and not await server.allowed("create", "events"):
                 log.info("Trouble is not shown as Events, since this Pod's service account may not create them")
                 return
-            for key in due[:MOST_PER_PASS]:
-                event = _event(settings, server.namespace, troubles[key])
+            for entry in due[:MOST_PER_PASS]:
+                event = _event(settings, server.namespace, entry, *current[entry])
                 await server.request("POST", server.path("events"), event, accepted=(409,))
-                published.add(key)
+                published.add(entry)
         except Transient as error:
             log.debug(f"An Event is not published yet: {error}")
 
 
-def _event(settings: Settings, namespace: str, trouble: Trouble) -> dict[str, Any]:
-    import hashlib  # It loads OpenSSL, which a proxy without trouble never needs.
+def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iterator[tuple[_Entry, tuple[str, str]]]:
+    """Each with its Event's reason and message."""
+    for each in troubles:
+        if now - each.since >= LASTING_SECONDS:
+            entry = _Entry(each.source, each.subject, each.since, int((now - each.since) // RENEW_SECONDS))
+            yield entry, (f"{each.topic.name.title()}Trouble", each.reason)
+    for notice in notices:
+        entry = _Entry(
+            f"{notice.kind} notice", notice.subject, notice.since, int((now - notice.since) // RENEW_SECONDS)
+        )
+        yield entry, (f"{notice.kind.name.title().replace('_', '')}Notice", notice.reason)
 
+
+def _event(settings: Settings, namespace: str, entry: _Entry, reason: str, message: str) -> dict[str, Any]:
     # The same trouble in the same Pod has the same name, so a restart or a retry adds no second Event.
-    digest = hashlib.sha256(
-        repr((settings.pod_uid, trouble.source, trouble.subject, trouble.reason)).encode()
-    ).hexdigest()
-    since, now = (time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for at in (trouble.since, time.time()))
+    same = settings.pod_uid, entry.source, entry.subject, message, (entry.since, entry.renewal) * bool(entry.renewal)
+    text = repr(same).encode()
+    digest = f"{crc32(text):08x}{crc32(text[::-1]):08x}"  # hashlib would keep OpenSSL in memory.
+    since, now = (time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for at in (entry.since, time.time()))
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -58,13 +77,13 @@ def _event(settings: Settings, namespace: str, trouble: Trouble) -> dict[str, An
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": f"{settings.pod_name[:230]}.{digest[:16]}"},
+        "metadata": {"name": f"{settings.pod_name[:230]}.{digest}"},
         "involvedObject": pod,
         "type": "Warning",
-        "reason": f"{trouble.topic.name.title()}Trouble",
-        "message": trouble.reason[:1024],
+        "reason": reason,
+        "message": message[:1024],
         "source": {"component": "containerboot"},
         "firstTimestamp": since,
         "lastTimestamp": now,
-        "count": 1,
+        "count": entry.renewal + 1,
     }

@@ -6,15 +6,25 @@ import binascii
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.kube.api import ApiServer
 from containerboot.kube.plan import Patch
+from containerboot.kube.summary import KEY as SUMMARY
 
 # A patch is otherwise answered with the whole Secret, keys and all.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+
+
+async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
+    """None for any of the statuses in `absent`."""
+    status, secret = await server.request("GET", server.path("secrets", name), accepted=absent)
+    if status in absent:
+        return None
+    return {key: binascii.a2b_base64(text or "") for key, text in (secret.get("data") or {}).items()}
 
 
 class StateSecret:
     def __init__(self, server: ApiServer, name: str) -> None:
         self.server, self.name = server, name
         self._audit: asyncio.Task[dict[str, bytes] | None] | None = None
+        self.summary: bytes | None = None  # As it was last read or written.
         self.is_checked = False
         self.writable = False  # Once true it stays so: a Role that has lost `patch` may get it back.
 
@@ -40,10 +50,9 @@ class StateSecret:
         )
 
     async def read(self) -> dict[str, bytes] | None:
-        status, secret = await self.server.request("GET", self.server.path("secrets", self.name), accepted=(404,))
-        if status == 404:
-            return None
-        return {key: binascii.a2b_base64(text or "") for key, text in (secret.get("data") or {}).items()}
+        stored = await read_secret(self.server, self.name, absent=(404,))
+        self.summary = (stored or {}).get(SUMMARY)
+        return stored
 
     async def keys(self) -> dict[str, bytes]:
         return await self.read() or {}
@@ -76,3 +85,4 @@ class StateSecret:
             raise Refused(f"Secret {self.name} would be larger than 1 MiB")
         if status == 422:
             raise Transient(f"the API server refused a change to Secret {self.name}: {answer.get('message', '')[:300]}")
+        self.summary = fields.get(SUMMARY, self.summary)

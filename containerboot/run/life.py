@@ -144,7 +144,9 @@ async def _greet(parts: Parts, lasting: Lasting) -> None:
         log.warning(str(error))
     await life.bus.tailnet.until(lambda tailnet: tailnet and not tailnet.health.store_failure)
     lasting.accepted_config.set(life.loaded_config.value)
-    if (generation := life.bus.generation.value) and generation.is_newer_than_known and not lasting.has_booted:
+    generation = await life.bus.generation.known()
+    lasting.daemon_version = generation.version
+    if generation.is_newer_than_known and not lasting.has_booted:
         log.warning(
             f"{generation} is newer than any that containerboot {__version__} knows ({KNOWN_RELEASES}), and is"
             " treated as the newest of those. If something fails, use a newer containerboot."

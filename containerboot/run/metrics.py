@@ -3,13 +3,25 @@
 The text format is written here: prometheus_client brings TLS and an HTTP server with it, which would stay in memory.
 """
 
-from collections.abc import Iterator, Mapping
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import psutil
 
+from containerboot.base import log
 from containerboot.base.converge import Tally
+from containerboot.base.errors import Problem
+from containerboot.base.http_client import Response
+from containerboot.run.noticing import ANSWER_SECONDS, look_now
 from containerboot.run.report import Report
+from containerboot.run.reporting import make_report
+from containerboot.run.stores import Lasting, Parts
 
+MOST_SUBJECTS = 20  # For each kind of trouble or notice.
+_CONTENT_TYPE = (b"Content-Type", b"text/plain; version=0.0.4; charset=utf-8")
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _PER_APPLIER = (
     ("apply", "runs", "Attempts to bring an outside resource up to date."),
@@ -19,25 +31,67 @@ _PER_APPLIER = (
 )
 
 
-def own_metrics(report: Report, tallies: Mapping[str, Tally]) -> bytes:
-    return "".join(_series(report, tallies)).encode(errors="replace")
+class Figures(NamedTuple):
+    """What a scrape has besides the report."""
+
+    tallies: Mapping[str, Tally]
+    connections: Mapping[str, int]
+    daemon_up: bool
+    control_connected: bool
 
 
-def _family(name: str, meaning: str, samples: Mapping[str, float], label: str = "") -> str:
-    """`samples` are by the label's value."""
+async def scrape(parts: Parts, lasting: Lasting) -> Response:
+    """Ours come whatever tailscaled does, since they are needed most when it is down."""
+
+    async def relayed() -> bytes:
+        with suppress(Problem):
+            return await parts.api.metrics()
+        return b""
+
+    async def count_connections() -> None:
+        if parts.tables:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(parts.tables.count_connections(), ANSWER_SECONDS)
+
+    theirs, status, _ = await asyncio.gather(relayed(), look_now(parts, lasting), count_connections())
+    connections = parts.tables.connections if parts.tables else {}
+    figures = Figures(
+        dict(lasting.tallies), connections, bool(status), bool(status and status.own and status.own.online)
+    )
+    ours = await asyncio.to_thread(own_metrics, make_report(parts, lasting), figures)
+    return Response(200, theirs + ours, [_CONTENT_TYPE])
+
+
+def own_metrics(report: Report, figures: Figures) -> bytes:
+    return "".join(_series(report, figures)).encode(errors="replace")
+
+
+def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Mapping[Any, float]) -> str:
+    """`samples` are by the labels' values."""
     name, kind = f"containerboot_{name}", "counter" if name.endswith("_total") else "gauge"
     lines = [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
-    for text, value in samples.items():
-        labels = f'{{{label}="{text.translate(_ESCAPES)}"}}' if label else ""
-        lines.append(f"{name}{labels} {float(value)}\n")
+    for texts, value in samples.items():
+        pairs = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in zip(labels, texts, strict=True))
+        lines.append(f"{name}{{{pairs}}} {float(value)}\n" if pairs else f"{name} {float(value)}\n")
     return "".join(lines)
 
 
-def _series(report: Report, tallies: Mapping[str, Tally]) -> Iterator[str]:
+def _by_subject(pairs: Iterable[tuple[str, str]]) -> Mapping[tuple[str, ...], float]:
+    counts: Counter[tuple[str, ...]] = Counter()
+    of_kind: Counter[str] = Counter()
+    for kind, subject in sorted(pairs):
+        of_kind[kind] += 1
+        counts[kind, log.clean(subject)[:200] if of_kind[kind] <= MOST_SUBJECTS else "others"] += 1
+    return counts
+
+
+def _series(report: Report, figures: Figures) -> Iterator[str]:
     process = psutil.Process()
     unlabelled = (
         ("healthy", "1 while /healthz is 200.", not report.unhealthy),
         ("ready", "1 while everything configured is in force.", not report.waiting),
+        ("daemon_up", "1 while tailscaled answers.", figures.daemon_up),
+        ("control_connected", "1 while the control server talks to this node.", figures.control_connected),
         ("waiting", "Things that are not in force.", len(report.waiting)),
         ("forward_rules", "Forwarding rules in force.", len(report.rules.forwards) if report.rules else 0),
         ("advertised_services", "Tailscale Services that this node advertises.", len(report.advertised)),
@@ -47,9 +101,21 @@ def _series(report: Report, tallies: Mapping[str, Tally]) -> Iterator[str]:
         ("daemon_restarts_total", "Times that tailscaled was started again.", report.daemon_restarts),
     )
     for name, meaning, value in unlabelled:
-        yield _family(name, meaning, {"": value})
+        yield _family(name, meaning, (), {(): value})
     for name, field, meaning in _PER_APPLIER:
-        by_applier = {applier: getattr(tally, field) for applier, tally in sorted(tallies.items())}
-        yield _family(f"{name}_total", meaning, by_applier, "applier")
-    expiries = {each.domain: each.expires for each in report.certificates if each.expires}
-    yield _family("certificate_expiry_timestamp_seconds", "When a shared certificate expires.", expiries, "domain")
+        by_applier = {(applier,): getattr(tally, field) for applier, tally in sorted(figures.tallies.items())}
+        yield _family(f"{name}_total", meaning, ("applier",), by_applier)
+    versions = {(report.version, report.daemon_version): 1}
+    yield _family("build_info", "Our version and tailscaled's.", ("version", "tailscale_version"), versions)
+    key = {(): report.key_expires} if report.key_expires else {}
+    yield _family("key_expiry_timestamp_seconds", "When the node key expires, if it ever does.", (), key)
+    expiries = {(each.domain,): each.expires for each in report.certificates if each.expires}
+    yield _family("certificate_expiry_timestamp_seconds", "When a served certificate expires.", ("domain",), expiries)
+    backends = {(each.service, each.backend): each.up for each in report.backends}
+    yield _family("backend_up", "1 while a serve backend takes connections.", ("service", "backend"), backends)
+    opened = {(service,): count for service, count in figures.connections.items()}
+    yield _family("connections_total", "Connections that a service's rules have forwarded.", ("service",), opened)
+    troubles = _by_subject((each.topic, each.subject) for each in report.waiting)
+    yield _family("troubles", "What keeps this node from being ready.", ("kind", "subject"), troubles)
+    notices = _by_subject((each.kind, each.subject) for each in report.notices)
+    yield _family("notices", "What needs a person, but is not this node's failure.", ("kind", "subject"), notices)

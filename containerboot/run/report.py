@@ -1,11 +1,28 @@
 """What the entrypoint says of itself, to /readyz, /metrics, `status`, `health` and `doctor`."""
 
+from enum import StrEnum, auto
+
 from msgspec import Struct
 
+from containerboot.base.notices import Notice
 from containerboot.base.troubles import Trouble
 from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.schedule import Certificate
 from containerboot.tailscale.tailnet import Node
+
+
+class Depth(StrEnum):
+    """What a command sends: how much its question may cost."""
+
+    HEALTH = auto()  # Nothing, since a HEALTHCHECK asks all day.
+    READY = auto()  # The audits are brought forward.
+    ALL = auto()  # The backends are probed too.
+
+
+class Backend(Struct, frozen=True, gc=False, order=True):
+    service: str
+    backend: str
+    up: bool
 
 
 class Report(Struct, frozen=True):
@@ -29,3 +46,9 @@ class Report(Struct, frozen=True):
     secret_name: str
     secret_state: str  # "current", "behind", "read-only", or "" without a Secret.
     routes: tuple[str, ...] = ()  # Those that the node advertises.
+    notices: tuple[Notice, ...] = ()
+    daemon_version: str = ""
+    key_expires: float | None = None
+    login_url: str = ""
+    public: tuple[str, ...] = ()  # Of `served`, what Funnel opens to the internet.
+    backends: tuple[Backend, ...] = ()  # Those that were probed.

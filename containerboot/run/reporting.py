@@ -1,20 +1,42 @@
 """The one report that /metrics and the commands read."""
 
 import os
+from typing import TYPE_CHECKING
 
 from containerboot import __version__
 from containerboot.base.troubles import Topic
 from containerboot.run.health import secret_state, waiting, why_unhealthy
-from containerboot.run.report import Report
+from containerboot.run.report import Backend, Report
 from containerboot.run.stores import Lasting, Parts
+from containerboot.serve.schedule import Certificate
 from containerboot.settings.modes import describe_mode
+from containerboot.tailscale.localapi import Status
+
+if TYPE_CHECKING:
+    from containerboot.serve.model import ServeConfig
 
 
-def make_report(parts: Parts, lasting: Lasting) -> Report:
+def serve_config_shown(parts: Parts, lasting: Lasting) -> "ServeConfig | None":
+    life = lasting.life
+    if not parts.settings.serve_config:
+        return life.served_by_hand.value
+    return life.served.value.config if life.served.value else None
+
+
+def certificates(lasting: Lasting) -> list[Certificate]:
+    known = {domain: Certificate(domain, expires=at) for domain, at in lasting.expiries.value.items()}
+    known |= {domain: schedule.certificate for domain, schedule in lasting.certificates.value.items()}
+    return [known[domain] for domain in sorted(known)]
+
+
+def make_report(parts: Parts, lasting: Lasting, status: Status | None = None) -> Report:
     settings, life = parts.settings, lasting.life
     tailnet, firewall = life.bus.tailnet.value, life.firewall.value
-    # With no TS_SERVE_CONFIG, a person may have changed it since we looked.
-    served = life.served.value.config if life.served.value and settings.serve_config else None
+    served, probes = serve_config_shown(parts, lasting), lasting.probes.value
+    routes = list(served.routes()) if served else []
+    probed = {
+        Backend(each.service, each.backend, not probes[each.backend]) for each in routes if each.backend in probes
+    }
     return Report(
         version=__version__,
         mode=describe_mode(settings),
@@ -29,11 +51,17 @@ def make_report(parts: Parts, lasting: Lasting) -> Report:
         firewall=parts.tables.backend_name if parts.tables else "",
         rules=firewall.rules if firewall else None,
         repairs=lasting.tallies[Topic.FIREWALL].repairs,
-        served=tuple(served.proxies()) if served else (),
+        served=tuple((route.served, route.backend) for route in routes),
         served_services=tuple(sorted(served.services)) if served else (),
         advertised=tuple(sorted(tailnet.prefs.advertised)) if tailnet else (),
-        certificates=tuple(schedule.certificate for _, schedule in sorted(lasting.certificates.value.items())),
+        certificates=tuple(certificates(lasting)),
         secret_name=settings.state_secret,
         secret_state=secret_state(parts, lasting),
         routes=(tailnet.prefs.advertise_routes or ()) if tailnet else (),
+        notices=tuple(lasting.notices.current()),
+        daemon_version=lasting.daemon_version,
+        key_expires=tailnet.standing.key_expires if tailnet else None,
+        login_url=status.auth_url if status else "",
+        public=tuple(route.served for route in routes if route.public),
+        backends=tuple(sorted(probed)),
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -14,13 +15,14 @@ from containerboot.base.http_server import Handler, Hangup, Server, text_respons
 from containerboot.base.sockets import listen_private
 from containerboot.base.tasks import first_to_end
 from containerboot.run import health
-from containerboot.run.report import Report
+from containerboot.run.report import Depth
 from containerboot.run.reporting import make_report
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.model import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
 MOST_REASONS = 100
+DEPTH_SECONDS = 0.5
 
 
 async def start_listeners(
@@ -44,7 +46,7 @@ async def start_listeners(
         await Server(partial(_dispatch, healthz)).start(prepared.health_listener)
     try:
         listener = listen_private(report_socket(settings.socket))
-        await asyncio.start_unix_server(partial(_send_report, partial(make_report, parts, lasting)), sock=listener)
+        await asyncio.start_unix_server(partial(_send_report, parts, lasting), sock=listener)
     except Refused as error:
         log.warning(f"{error}, so `containerbootctl status` and `health` will not work. Change TS_SOCKET.")
 
@@ -124,20 +126,9 @@ def _is_probe(request: Request) -> bool:
 
 
 async def _metrics(parts: Parts, lasting: Lasting) -> Response:
-    try:
-        relayed = await parts.api.metrics()
-    except Transient as error:
-        return text_response(500, f"{error}\n")
-    if relayed.status != 200:
-        return relayed
-    report, tallies = make_report(parts, lasting), dict(lasting.tallies)
+    from containerboot.run.metrics import scrape  # psutil is heavy, and most never ask.
 
-    def own_metrics() -> bytes:
-        from containerboot.run.metrics import own_metrics  # psutil is heavy, and most never ask.
-
-        return own_metrics(report, tallies)
-
-    return relayed._replace(body=relayed.body + await asyncio.to_thread(own_metrics))
+    return await scrape(parts, lasting)
 
 
 async def _debug(listener: Endpoint, request: Request) -> Response:
@@ -148,8 +139,17 @@ async def _debug(listener: Endpoint, request: Request) -> Response:
 
 
 async def _send_report(
-    report: Callable[[], Report], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    parts: Parts, lasting: Lasting, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    writer.write(msgspec.json.encode(report()))
+    depth, status = "", None
+    with suppress(OSError):
+        depth = (await asyncio.wait_for(reader.read(16), DEPTH_SECONDS)).decode(errors="replace")
+    if depth in (Depth.READY, Depth.ALL):
+        lasting.inquire()
+    if depth == Depth.ALL:
+        from containerboot.run.noticing import look_now
+
+        status = await look_now(parts, lasting)
+    writer.write(msgspec.json.encode(make_report(parts, lasting, status)))
     writer.close()  # What is buffered is still sent.
     asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)

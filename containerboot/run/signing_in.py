@@ -43,6 +43,7 @@ async def reset_secret(parts: Parts, lasting: Lasting) -> Stored:
                 plan_reset(parts.settings, parts.prepared.capability, stored, config.auth_key if config else "")
             )
         log.debug("State Secret prepared")
+        lasting.secret_is_reset.set(True)
         return stored or {}
 
     return await retry(lasting.life.troubles, "prepare the state Secret", reset)

@@ -11,6 +11,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
+from containerboot.run import health
 from containerboot.run.preflight import Prepared
 from containerboot.run.stores import Lasting, Parts
 
@@ -31,7 +32,7 @@ def make_parts(prepared: Prepared, kubernetes: Helper | None) -> Parts:
     if prepared.firewall:
         from containerboot.forward.tables import Tables
 
-        tables = Tables(prepared.firewall)
+        tables = Tables(prepared.firewall, counts_connections=settings.metrics)
     if not settings.userspace:
         from containerboot.base.worker import HelperWorker
 
@@ -74,10 +75,17 @@ class Sources:
             self.jobs.append(follow_backends(settings.dest_dns_name, lasting.backends, lasting.troubles))
         if parts.secret:
             from containerboot.kube.events import publish_events
+            from containerboot.kube.publish import publish_summary
 
             self.jobs.append(_warm_up_on_change(parts.secret.server, lasting))
             if settings.pod_name:
-                self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles))
+                secret, notices, waiting = (
+                    parts.secret,
+                    lasting.notices.current,
+                    partial(health.waiting, parts, lasting),
+                )
+                self.jobs.append(publish_events(settings, secret.server, lasting.all_troubles, notices))
+                self.jobs.append(publish_summary(settings, secret, lasting.secret_is_reset, waiting, notices))
 
     def _follow(self, file: MountedFile[T], fact: Fact[Loaded[T]], topic: Topic, what: str = "file") -> "Watcher[T]":
         from containerboot.base.watch import Watcher

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from containerboot.base.converge import Tally
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
+from containerboot.base.notices import Notices
 from containerboot.base.troubles import Trouble, Troubles
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import LocalApi
@@ -28,6 +29,7 @@ if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.kube.plan import Claims
     from containerboot.kube.secret import StateSecret
     from containerboot.run.preflight import Prepared
+    from containerboot.serve.backends import Prober
     from containerboot.serve.model import ServeConfig
     from containerboot.serve.plan import Served, ServePlan
     from containerboot.serve.schedule import Schedule
@@ -67,6 +69,7 @@ class Life:
         self.stored_id: Fact[str | None] = Fact(None)
         self.firewall: Fact[FirewallPlan | None] = Fact(None)
         self.served: Fact[Served | None] = Fact(None)
+        self.served_by_hand: Fact[ServeConfig | None] = Fact(None)  # As last seen, without TS_SERVE_CONFIG.
         self.serve_bytes: Fact[int | None] = Fact(None)
         self.missing_certificates: Fact[frozenset[str] | None] = Fact(None)
         self.claimed: Fact[Claims | None] = Fact(None)
@@ -78,8 +81,10 @@ class Lasting:
     def __init__(self, config: DaemonConfig | None, life: Life) -> None:
         self.started = time.time()
         self.troubles = Troubles()
+        self.notices = Notices()
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.stopping = Fact(False)
+        self.has_withdrawn = Fact(False)  # A replica has handed its Services over.
         self.inquiry = Fact(0.0)
         # Inputs.
         self.config: Fact[Loaded[DaemonConfig]] = Fact(Loaded(Condition.GOOD, config) if config else Loaded())
@@ -93,11 +98,16 @@ class Lasting:
         self.commit: Fact[Commit | None] = Fact(None)
         self.flows_follow: Fact[Commit | None] = Fact(None)  # The rules that running UDP flows were last moved to.
         self.certificates: Fact[Mapping[str, Schedule]] = Fact({})
+        self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the certificates that we do not obtain.
+        self.probes: Fact[Mapping[str, str]] = Fact({})
+        self.prober: Prober | None = None
+        self.secret_is_reset = Fact(False)
         self.flags_record: Fact[bytes | None] = Fact(None)
         # The lives so far.
         self.life = life
         self.daemon: Supervised | None = None
         self.daemon_restarts = 0
+        self.daemon_version = ""
         self.restarted_on_a_guess = Fact(False)
         self.has_booted = False
         self.is_off_by_hand = False

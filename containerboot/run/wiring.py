@@ -1,5 +1,6 @@
 """The loops of one life, each given what it uses. Those that a mode lacks are never imported."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from containerboot.kube.plan import Claims
 
 STATE_FILE_AUDIT_SECONDS = 60
+UNHURRIED_SECONDS = 0.25  # What traffic does not need is loaded after it flows.
 
 
 Loop = Callable[[], Job]
@@ -34,6 +36,7 @@ def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     """None of these waits for the API server."""
     yield from _forward_loops(parts, lasting)
     yield from _serve_loops(parts, lasting)
+    yield partial(_give_notices, parts, lasting)
     if parts.settings.config_dir:
         from containerboot.tailscale.config import ConfigApplier
 
@@ -49,6 +52,13 @@ def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
             parts.secret.keys if parts.secret and _keeps_state_as_told(parts) else None,
         )
         yield partial(until_stopping, lasting, _keep(lasting, applier))
+
+
+async def _give_notices(parts: Parts, lasting: Lasting) -> None:
+    await asyncio.sleep(UNHURRIED_SECONDS)
+    from containerboot.run.noticing import keep_noticing
+
+    await keep_noticing(parts, lasting)
 
 
 def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
@@ -127,6 +137,7 @@ def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
             served=life.served,
             schedules=lasting.certificates,
             missing=life.missing_certificates,
+            expiries=lasting.expiries,
         )
 
 
@@ -149,7 +160,14 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> 
             life.troubles,
             stored=stored,
             claims=partial(current_claims, parts, lasting),
-            claims_read=[life.bus.node, life.stored_id, life.firewall, life.served, life.serve_bytes],
+            claims_read=[
+                life.bus.node,
+                life.stored_id,
+                life.firewall,
+                life.served,
+                life.serve_bytes,
+                lasting.has_withdrawn,
+            ],
             receipt=life.claimed,
             inquiry=lasting.inquiry,
         )
@@ -162,9 +180,10 @@ def current_claims(parts: Parts, lasting: Lasting) -> "Claims":
     life = lasting.life
     node, firewall, served = life.bus.node.value, life.firewall.value, life.served.value
     is_stored = node and (parts.settings.state_is_in_memory or life.stored_id.value == node.id)
+    is_in_service = node and is_stored and firewall and firewall.node.id == node.id and not lasting.has_withdrawn.value
     return Claims(
         device_id=node.id if node else None,
-        in_service=firewall.node if node and is_stored and firewall and firewall.node.id == node.id else None,
+        in_service=firewall.node if firewall and is_in_service else None,
         ingress=firewall.ingress if firewall else None,
         egress=firewall.egress if firewall else None,
         https_endpoint=served.https_endpoint if served and parts.settings.serve_config else None,

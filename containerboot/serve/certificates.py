@@ -15,6 +15,7 @@ from containerboot.serve.plan import Served, certificate_domains
 from containerboot.serve.schedule import Certificate, Schedule
 from containerboot.serve.x509 import validity
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
+from containerboot.tailscale.standing import moment
 from containerboot.tailscale.tailnet import Tailnet
 
 UNLISTED = Source(Topic.CERTIFICATES)
@@ -73,7 +74,8 @@ class CertificateKeeper:
             self._tally.failures += bool(failure)
             self._tally.seconds += time.monotonic() - started
             self._schedules.set({**self._schedules.value, domain: after})
-            self._troubles.set(source, failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1))
+            reason = failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1)
+            self._troubles.set(source, reason, gist="outage" if after.outages > before.outages else "refusal")
 
     async def _await_turn(self, schedule: Schedule, inquiry: Fact[float]) -> None:
         """Whoever asks whether we are ready brings a look forward, but never a retry or a renewal."""
@@ -102,9 +104,7 @@ class CertificateKeeper:
 def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> str:
     what = "cannot be obtained"
     if is_renewal:
-        what = (
-            f"ends on {time.strftime('%Y-%m-%d at %H:%M UTC', time.gmtime(certificate.expires))} and cannot be renewed"
-        )
+        what = f"ends on {moment(certificate.expires or 0)} and cannot be renewed"
     wait = certificate.next_attempt - time.time()
     return f"The certificate for {certificate.domain} {what}: {failure}. Trying again in {wait:.0f} s."
 

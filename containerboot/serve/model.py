@@ -22,6 +22,13 @@ _OTHER_FORMAT = (
 )
 
 
+class Route(Struct, frozen=True, gc=False):
+    service: str  # The Tailscale Service, or else the site or port.
+    served: str
+    backend: str
+    public: bool
+
+
 class ServeConfig(Struct, frozen=True):
     document: dict[str, Any]  # Known field names are in their usual case, and known maps are objects.
 
@@ -34,16 +41,35 @@ class ServeConfig(Struct, frozen=True):
         yield "", self.document
         yield from self.services.items()
 
-    def proxies(self) -> Iterator[tuple[str, str]]:
-        """Each (what is served, backend)."""
+    def routes(self) -> Iterator[Route]:
+        funnel = self.funnel
+        public_ports = {host.rpartition(":")[2] for host in funnel}
         for name, scope in self.scopes():
             for port, handler in scope.get("TCP", {}).items():
-                if handler.get("TCPForward"):
-                    yield f"{name}:{port}" if name else f"port {port}", f"tcp://{handler['TCPForward']}"
+                if backend := handler.get("TCPForward"):
+                    what = f"{name}:{port}" if name else f"port {port}"
+                    yield Route(name or what, what, f"tcp://{backend}", not name and port in public_ports)
             for host, site in scope.get("Web", {}).items():
                 for path, handler in site.get("Handlers", {}).items():
-                    if handler.get("Proxy"):
-                        yield f"{host}{path}", str(handler["Proxy"])
+                    if backend := handler.get("Proxy"):
+                        yield Route(
+                            name or host, f"{host}{path}", _without_login(str(backend)), not name and host in funnel
+                        )
+
+    @property
+    def funnel(self) -> set[str]:
+        """Each host:port that is open to the internet."""
+        allowed = self.document.get("AllowFunnel")
+        return {host for host, is_on in allowed.items() if is_on} if isinstance(allowed, dict) else set()
+
+    def tls_domains(self) -> set[str]:
+        domains = set()
+        for _, scope in self.scopes():
+            ports = scope.get("TCP", {})
+            domains |= {str(port["TerminateTLS"]) for port in ports.values() if port.get("TerminateTLS")}
+            hosts = (host.rpartition(":") for host in scope.get("Web", {}))
+            domains |= {name for name, _, port in hosts if ports.get(port, {}).get("HTTPS")}
+        return domains
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.document)
@@ -51,6 +77,11 @@ class ServeConfig(Struct, frozen=True):
     def for_domain(self, domain: str) -> "ServeConfig":
         quoted = msgspec.json.encode(domain)[1:-1]
         return ServeConfig(msgspec.json.decode(self.encode().replace(PLACEHOLDER.encode(), quoted)))
+
+
+def _without_login(backend: str) -> str:
+    """A URL may hold a password, and routes are shown."""
+    return re.sub(r"^([\w+]+://)[^/]*@", r"\1", backend) if "@" in backend else backend
 
 
 def parse_serve(raw: bytes) -> ServeConfig | None:

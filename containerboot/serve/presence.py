@@ -9,6 +9,7 @@ from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.serve.plan import Served, certificate_domains
 from containerboot.serve.schedule import POLL_SECONDS, Schedule
+from containerboot.serve.x509 import validity
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import CertificateMissing, LocalApi
 
@@ -30,14 +31,21 @@ async def check_certificates(
     served: Fact[Served | None],
     schedules: Fact[Mapping[str, Schedule]],
     missing: Fact[frozenset[str] | None],
+    expiries: Fact[Mapping[str, float]],
 ) -> NoReturn:
-    """`missing` gets the domains for lack of which a Service cannot answer at all."""
+    """`missing` gets the domains for lack of which a Service cannot answer at all.
+
+    A replica that only reads certificates fills in `expiries`.
+    """
     generation = await bus.generation.known()
+
+    ends: dict[str, float] = {}
 
     async def fault_of(domain: str) -> _Fault | None:
         try:
             if cert_share == "ro":
-                await api.certificate(domain, 1)
+                if valid := validity(await api.certificate(domain, 1)):
+                    ends[domain] = valid[1]
             elif generation.has_certificate_status:
                 return _Fault(True) if await api.certificate_is_missing(domain) else None
             elif cert_share:
@@ -60,6 +68,9 @@ async def check_certificates(
                     faults[domain] = fault
                 else:
                     good_at[domain] = time.monotonic()
+            if cert_share == "ro":
+                ends = {domain: at for domain, at in ends.items() if domain in good_at and domain in domains}
+                expiries.set(dict(ends))
             missing.set(frozenset(domain for domain, fault in faults.items() if fault.is_missing and domains[domain]))
             fix = "Replica 0 obtains it: read that Pod's log."
             troubles.report(

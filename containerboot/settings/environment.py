@@ -14,6 +14,7 @@ VARIABLES = (
     "CONTAINERBOOT_DRAIN",
     "CONTAINERBOOT_LOG_FORMAT",
     "CONTAINERBOOT_LOG_LEVEL",
+    "CONTAINERBOOT_PROBE_BACKENDS",
     "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS",
     "KUBERNETES_SERVICE_HOST",
     "KUBERNETES_SERVICE_PORT_HTTPS",
@@ -49,6 +50,7 @@ VARIABLES = (
     "TS_ID_TOKEN",
     "TS_ID_TOKEN_FILE",
     "TS_INGRESS_PROXIES_CONFIG_PATH",
+    "TS_INTERNAL_APP",
     "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV",
     "TS_KUBE_SECRET",
     "TS_LOCAL_ADDR_PORT",
@@ -69,7 +71,6 @@ NOT_OURS = (
     "TS_API_CLIENT_SECRET",
     "TS_CERT_SHARE_MODE",
     "TS_EGRESS_SERVICES_CONFIG_PATH",
-    "TS_INTERNAL_APP",
     "TS_NO_LOGS_NO_SUPPORT",
     "TS_STATE",
 )
@@ -147,7 +148,7 @@ class Environment:
         if value is None:
             return default
         raw, meant = self._environ[name], str(value).lower()
-        if raw not in GO_BOOLEANS and value != default:
+        if raw not in GO_BOOLEANS and value != default and not name.startswith("CONTAINERBOOT_"):
             self.loose_switches.append(name)
             self.warnings.append(
                 f"{name}={shown(raw)} is read as {meant}, where Tailscale's entrypoint would use its default."

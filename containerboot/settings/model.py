@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     config_dir: str
     boot_seconds: float | None  # None: the default, which does not bound the wait for a person.
     drain_seconds: float
+    drain_is_set: bool
 
     socket: str
     state_dir: str
@@ -46,6 +47,7 @@ class Settings(NamedTuple):
 
     serve_config: str
     auto_advertise: bool
+    probes_backends: bool
     cert_share: str  # "rw", "ro" or ""
 
     local_listener: Endpoint | None
@@ -56,6 +58,7 @@ class Settings(NamedTuple):
 
     api_server: Endpoint | None  # None outside Kubernetes.
     api_server_from_env: bool
+    operator_app: str  # The kind of proxy, in the operator's words.
     pod_name: str
     pod_uid: str
     pod_ips: tuple[Address, ...]
@@ -66,6 +69,12 @@ class Settings(NamedTuple):
     def state_secret(self) -> str:
         """The Secret that we report to. Outside Kubernetes only tailscaled uses `kube_secret`."""
         return self.kube_secret if self.api_server else ""
+
+    @property
+    def is_replica(self) -> bool:
+        """Of a ProxyGroup, whose Secrets are named as its Pods are."""
+        is_numbered = re.fullmatch(r".+-[0-9]{1,4}", self.state_secret)
+        return self.operator_app.startswith("k8s-operator-proxygroup") and bool(is_numbered)
 
     @property
     def has_rules(self) -> bool:
@@ -134,6 +143,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         config_dir=config_dir,
         boot_seconds=env.parsed("TS_BOOT_TIMEOUT", _parse_deadline, otherwise="it has no effect"),
         drain_seconds=(20.0 if api_server else 5.0) if drain_seconds is None else drain_seconds,
+        drain_is_set=drain_seconds is not None,
         socket=_socket(env, daemon_args),
         state_dir=env.text("TS_STATE_DIR"),
         kube_secret=_kube_secret(env, in_kubernetes=api_server is not None),
@@ -153,6 +163,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         udp_gro=_udp_gro(env, userspace=userspace),
         serve_config=env.text("TS_SERVE_CONFIG"),
         auto_advertise=env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=not config_dir),
+        probes_backends=env.boolean("CONTAINERBOOT_PROBE_BACKENDS", default=True),
         cert_share=_cert_share(env),
         local_listener=local_listener,
         health_listener=_health_listener(env, local_listener if health_check else None),
@@ -161,6 +172,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         metrics=metrics,
         api_server=api_server,
         api_server_from_env=env.text("TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV").lower() == "true",
+        operator_app=env.text("TS_INTERNAL_APP"),
         pod_name=env.text("POD_NAME"),
         pod_uid=env.text("POD_UID"),
         pod_ips=_pod_ips(env),

@@ -14,30 +14,32 @@ from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.tailscale.generations import KNOWN_RELEASES, Generation
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.tailnet import Node, Prefs, Tailnet, fold
+from containerboot.tailscale.tailnet import Node, Prefs, Standing, Tailnet, fold
 
 PATIENCE_SECONDS = 60
 EVENTS = Source(Topic.EVENTS)
 
 
 class Bus:
-    """What one tailscaled has said. `node` and `prefs` are parts of `tailnet`, for loops that peers must not wake."""
+    """What one tailscaled has said. The last three are parts of `tailnet`, for loops that peers must not wake."""
 
     def __init__(self) -> None:
         self.generation: Fact[Generation | None] = Fact(None)
         self.tailnet: Fact[Tailnet | None] = Fact(None)
         self.node: Fact[Node | None] = Fact(None)  # Only while it runs.
         self.prefs: Fact[Prefs | None] = Fact(None)
+        self.standing: Fact[Standing] = Fact(Standing())
 
     def publish(self, tailnet: Tailnet) -> None:
         before = self.tailnet.value or Tailnet()
         if tailnet.state is not before.state:
             log.info(f"Node state: {tailnet.state.name}")
-        if tailnet.prefs.advertised != before.prefs.advertised:
-            log.info(f"Advertised Services: {', '.join(sorted(tailnet.prefs.advertised)) or 'none'}")
+        if tailnet.prefs is not before.prefs:
+            log.change("Now advertising", "No longer advertising", before.prefs.advertised, tailnet.prefs.advertised)
         self.tailnet.set(tailnet)
         self.node.set(tailnet.running_node)
         self.prefs.set(tailnet.prefs)
+        self.standing.set(tailnet.standing)
 
 
 async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers: bool) -> None:
@@ -74,7 +76,7 @@ async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: a
             ) from None
         reason = f"tailscaled's events cannot be followed: {reason}."
         if is_first:
-            troubles.set(EVENTS, reason)
+            troubles.set(EVENTS, reason, gist="unfollowed")
         log.debug("Watching tailscaled's events again")
         await asyncio.sleep(backoff.delay(reason))
 

@@ -43,6 +43,7 @@ async def set_exit_node(
                 SOURCE,
                 f"--exit-node={wanted} in TS_EXTRA_ARGS cannot be used yet: {error}. Check that the peer is in the"
                 " tailnet, advertises itself as an exit node, and is approved.",
+                gist=wanted,
             )
             await asyncio.sleep(backoff.delay(str(error)))
     troubles.set(SOURCE, "")

@@ -19,6 +19,7 @@ T = TypeVar("T")
 # While the API server hangs, each of tailscaled's Secret writes blocks every call for 30 s.
 CALL_SECONDS = 35
 CERTIFICATE_SECONDS = 30 * 60
+METRICS_SECONDS = 2.5  # Well within a scrape's timeout, so that our own series still arrive.
 _HOST = [(b"Host", b"local-tailscaled.sock")]
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
 _NO_CERTIFICATE = r"no state with given ID|read-only mode.*<nil>"  # The second is v1.94's, also for an expired one.
@@ -154,8 +155,13 @@ class LocalApi:
         if warning := _decode(await self._call("GET", "set-udp-gro-forwarding"), dict[str, object]).get("Warning"):
             raise Refused(str(warning))
 
-    async def metrics(self) -> Response:
-        return await self._fetch("GET", "usermetrics", timeout_seconds=10)
+    async def metrics(self) -> bytes:
+        return await self._call("GET", "usermetrics", timeout_seconds=METRICS_SECONDS)
+
+    async def bytes_carried(self) -> float:
+        """To and from all peers, so far."""
+        pattern = rb"(?m)^tailscaled_(?:in|out)bound_bytes_total\S* ([0-9.e+]+)$"
+        return sum(map(float, re.findall(pattern, await self.metrics())))
 
     async def _fetch(
         self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS

@@ -42,6 +42,7 @@ class Prefs(Struct, frozen=True, rename="pascal"):
     advertise_services: tuple[str, ...] | None = None
     advertise_tags: tuple[str, ...] | None = None
     advertise_routes: tuple[str, ...] | None = None
+    hostname: str = ""
     control_url: str = field(name="ControlURL", default="")
     exit_node_id: str = field(name="ExitNodeID", default="")
     exit_node_ip: str = field(name="ExitNodeIP", default="")
@@ -70,12 +71,23 @@ class Node(Struct, frozen=True):
     addresses: tuple[Address, ...]
 
 
+class Standing(Struct, frozen=True):
+    """What the control server grants this node."""
+
+    key_expires: float | None = None  # Unix time; None for never.
+    routes: frozenset[str] = frozenset()
+    services: frozenset[str] = frozenset()
+    may_funnel: bool = False
+    funnel_ports: str = ""  # Such as 443,8000-8100. Empty if it names none.
+
+
 class Health(Struct, frozen=True):
-    """The warnings of tailscaled that we act on."""
+    """The warnings of tailscaled: those that we act on, and the others."""
 
     login_failure: str = ""  # Any failed attempt, an outage included.
     store_failure: str = ""
     is_deleted: bool = False
+    others: Mapping[str, str] = {}  # By code.
 
 
 class News(Struct):
@@ -87,6 +99,7 @@ class News(Struct):
     refusal: str = ""
     rate_limit: str = ""
     node: Node | None = None
+    standing: Standing | None = None
     dns: Dns | None = None
     outdates_dns: bool = False
     all_peers: Sequence[Peer] | None = None
@@ -97,6 +110,7 @@ class News(Struct):
 class Tailnet(Struct, frozen=True):
     state: State = State.NoState
     node: Node | None = None
+    standing: Standing = Standing()
     peers: Mapping[int, Peer] = {}
     dns: Dns | None = None  # None until it is known.
     prefs: Prefs = Prefs()
@@ -132,6 +146,7 @@ def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
         prefs=news.prefs or tailnet.prefs,
         health=news.health or tailnet.health,
         node=news.node or tailnet.node,
+        standing=news.standing or tailnet.standing,
         dns=news.dns or tailnet.dns,
         peers=_peers_after(tailnet.peers, news) if keep_peers else tailnet.peers,
     )

@@ -63,7 +63,9 @@ async def watch_daemon(api: LocalApi, pulse: Pulse, bus: Bus, troubles: Troubles
         await asyncio.sleep(RECHECK_SECONDS if 0 < max(failures, offline) < MISSES else until_tick(POLL_SECONDS))
         status = await _await_answer(api, pulse, troubles)
         failures = failures + 1 if isinstance(status, str) else 0
-        troubles.set(DAEMON, f"{status}. If this lasts, restart the container." if failures >= MISSES else "")
+        troubles.set(
+            DAEMON, f"{status}. If this lasts, restart the container." if failures >= MISSES else "", gist="fails"
+        )
         if isinstance(status, str):
             continue
         prefs = bus.prefs.value if bus.node.value else None

@@ -2,8 +2,10 @@
 
 import json
 
+from tests.fakes.entrypoint import soon
 from tests.fakes.kernel import FORWARDING
 from tests.fakes.serving import Answer
+from tests.fakes.tailnet import LOGIN_URL
 from tests.support.configs import ingress_entry, site
 
 
@@ -93,3 +95,32 @@ def test_check_shows_the_login_without_its_key(sandbox):
     assert (done.returncode, verdict["ok"]) == (0, True)
     assert {"up", "--hostname=sidecar"} <= set(verdict["commands"][1])
     assert sandbox.env["TS_AUTHKEY"] not in done.stdout
+
+
+def test_status_cuts_nothing_that_is_wrong_and_wraps_at_words(sandbox):
+    services = {f"svc:ok-{number}": site("10.43.0.31", f"ok-{number}.lab.ts.net") for number in range(12)}
+    sandbox.ingress_replica(CONTAINERBOOT_PROBE_BACKENDS="false").configure(AdvertiseServices=[*services][:-1])
+    bad = {f"svc:bad-{number}": {} for number in range(12)}
+    sandbox.proxies.set({"ingress-config.json": bad, "serve-config.json": {"Services": services}})
+    entrypoint = sandbox.start()
+    entrypoint.await_trouble("svc:bad-11")
+    lines = sandbox.command("status", COLUMNS=60).stdout.splitlines()
+    words = " ".join(" ".join(lines).split())
+    assert max(map(len, lines)) <= 60
+    assert all(f"'{name}' is skipped: it has neither IPv4Mapping nor IPv6Mapping." in words for name in bad)
+    assert "Services svc:ok-11: served, not advertised" in words
+
+
+def test_status_shows_the_login_url(sandbox):
+    entrypoint = sandbox.sidecar(TS_AUTHKEY=None).run().await_log(LOGIN_URL)
+    assert entrypoint.command("status").stdout.splitlines()[1] == f"Log in at    {LOGIN_URL}"
+
+
+def test_a_notice_reaches_the_secret_and_the_events_and_leaves_the_node_ready(sandbox):
+    entrypoint = sandbox.proxy().shorten("notices", "events").start()
+    sandbox.configure(AdvertiseRoutes=["10.9.0.0/24"])
+    soon(lambda: "10.9.0.0/24" in str(sandbox.secret.json("containerboot_status")["notices"]))
+    soon(lambda: [event["reason"] for event in sandbox.api.events.values()] == ["RouteApprovalNotice"])
+    assert entrypoint.await_ready().metric('notices{kind="route_approval",subject="10.9.0.0/24"}') == 1
+    sandbox.tailnet.device.routes.append("10.9.0.0/24")
+    soon(lambda: sandbox.secret.json("containerboot_status")["notices"] == [])

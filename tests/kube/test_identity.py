@@ -61,7 +61,9 @@ def test_a_secret_that_is_lost_while_running_is_named_and_never_refilled_with_ke
     eventually(lambda: "a restart will make a new device" in container.get("/readyz").text)
     assert container.get("/healthz").status == 200
     if loss == "emptied":
-        eventually(lambda: pod.secret.read().keys() == {"device_id", "pod_uid", "tailscale_capver"})
+        eventually(
+            lambda: pod.secret.read().keys() - {"containerboot_status"} == {"device_id", "pod_uid", "tailscale_capver"}
+        )
 
 
 def test_a_state_file_that_is_removed_while_running_is_named(lab):

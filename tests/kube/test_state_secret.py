@@ -209,7 +209,7 @@ def test_prefs_that_a_reload_could_not_store_are_stored_after_the_outage(lab, ve
     container = pod.start()
     with pod.api_outage():
         pod.configure(AdvertiseServices=["svc:db"])
-        container.await_log("Advertised Services: svc:db").await_log("not fully in force")
+        container.await_log("Now advertising svc:db").await_log("not fully in force")
     eventually(lambda: pod.secret.json(pod.secret["_current-profile"])["AdvertiseServices"] == ["svc:db"])
     container.await_ready()
 

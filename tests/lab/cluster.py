@@ -149,6 +149,19 @@ class Namespace:
         )
         return {"token": issued["status"]["token"], "namespace": self.name, "ca.crt": self.cluster.ca.read_text()}
 
+    def kubeconfig(self, token=ADMIN_TOKEN):
+        """A file, as a person has on a workstation."""
+        path = self.cluster.world.directory / f"kubeconfig-{self.cluster.world.number()}"
+        server = {"server": f"https://{BRIDGE4}", "certificate-authority": str(self.cluster.ca)}
+        context = {"cluster": "lab", "user": "me", "namespace": self.name}
+        document = {"apiVersion": "v1", "kind": "Config", "current-context": "lab"}
+        document["clusters"], document["users"] = (
+            [{"name": "lab", "cluster": server}],
+            [{"name": "me", "user": {"token": token}}],
+        )
+        path.write_text(json.dumps(document | {"contexts": [{"name": "lab", "context": context}]}))
+        return path
+
     def events(self):
         return self.cluster.get(f"{self.path}/events")["items"]
 

@@ -169,9 +169,16 @@ class Container(Logged):
     def serve_config(self):
         return self.localapi("serve-config") or {}
 
-    def get(self, path, port=9002):
+    def get(self, path, port=9002, timeout=5):
         """From inside the Pod, since an egress proxy forwards all that comes from outside."""
-        return traffic.request(self.pod, "127.0.0.1", port, path)
+        return traffic.request(self.pod, "127.0.0.1", port, path, timeout=timeout)
+
+    def metrics(self):
+        """Our samples, by name and labels, without our prefix."""
+        lines = (
+            line for line in self.get("/metrics", timeout=10).text.splitlines() if line.startswith("containerboot_")
+        )
+        return {name: float(value) for name, value in (line[len("containerboot_") :].rsplit(" ", 1) for line in lines)}
 
     def await_ready(self, timeout=45):
         def is_ready():

@@ -166,17 +166,46 @@ def kubernetes():
     """Holds kube-apiserver and etcd."""
     if assets := os.environ.get("KUBEBUILDER_ASSETS"):
         return Path(assets)
-    directory = CACHE / "kubernetes"
-    with _locked("kubernetes"):
-        if not (directory / "bin/kube-apiserver").exists():
+    fix = "Set KUBEBUILDER_ASSETS to a directory that holds it and etcd"
+    return _from_conda("kubernetes", "kube-apiserver", ["kubernetes-server=1.34", "etcd"], fix)
+
+
+def _from_conda(name, program, packages, fix):
+    directory = CACHE / name
+    with _locked(name):
+        if not (directory / "bin" / program).exists():
             if not shutil.which("micromamba"):
-                raise Missing(
-                    "kube-apiserver and etcd are missing. Set KUBEBUILDER_ASSETS to a directory that holds them,"
-                    " or put micromamba on PATH and they are installed for you."
-                )
-            packages = ["-c", "conda-forge", "kubernetes-server=1.34", "etcd"]
-            step("Installing kube-apiserver and etcd", ["micromamba", "create", "-y", "-p", directory, *packages])
+                raise Missing(f"{program} is missing. {fix}, or put micromamba on PATH and it is installed for you.")
+            step(
+                f"Installing {program}", ["micromamba", "create", "-y", "-p", directory, "-c", "conda-forge", *packages]
+            )
     return directory / "bin"
+
+
+@cache
+def prometheus():
+    """Holds prometheus and promtool. Debian's package is only unpacked, since installing it starts a service."""
+    if (found := shutil.which("promtool")) and shutil.which("prometheus", path=Path(found).parent):
+        return Path(found).parent
+    directory = CACHE / "prometheus"
+    with _locked("apt"):
+        if not (directory / "usr/bin/promtool").exists():
+            if not shutil.which("apt-get"):
+                raise Missing("prometheus and promtool are missing. Put them on PATH.")
+            directory.mkdir(exist_ok=True)
+            # From Debian 13 on, promtool is a package of its own.
+            script = "apt-get update && apt-get download prometheus && { apt-get download promtool || true; }"
+            script += ' && for each in *.deb; do dpkg -x "$each" . && rm "$each"; done'
+            step("Fetching Prometheus", ["sh", "-c", script], cwd=directory)
+    return directory / "usr/bin"
+
+
+@cache
+def compose():
+    """It only reads files here, so it needs no engine."""
+    if found := shutil.which("docker-compose"):
+        return Path(found)
+    return _from_conda("compose", "docker-compose", ["docker-compose"], "Put it on PATH") / "docker-compose"
 
 
 def prepare(*, everything=True):
@@ -190,6 +219,8 @@ def prepare(*, everything=True):
             operator(version)
             operator_manifest(version)
         pebble()
+        prometheus()
+        compose()
 
 
 if __name__ == "__main__":

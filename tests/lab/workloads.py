@@ -41,7 +41,7 @@ class RunningPod:
         self._object = self._cluster.call("PATCH", f"{self.path}/status", {"status": status})
         spec = self._object["spec"]
         self._spec = spec["containers"][0]
-        self.image = self._spec["image"]
+        self.image, self._starts, self.is_outdated = self._spec["image"], 0, False
         pod.volume(SERVICE_ACCOUNT).set(namespace.account_files(spec["serviceAccountName"]))
         sources = {volume["name"]: volume for volume in spec["volumes"] if "projected" not in volume}
         mounts = [mount for mount in self._spec["volumeMounts"] if mount["name"] in sources]
@@ -59,7 +59,15 @@ class RunningPod:
 
     def start(self, program=None):
         self.container = self.pod.run(program or (self.pod.upstream if self.image == UPSTREAM_IMAGE else OURS))
+        self._starts += 1
+        self.report({"running": {}})
         return self
+
+    def report(self, state):
+        """As the kubelet does."""
+        status = {"name": self._spec["name"], "image": self.image, "imageID": "", "restartCount": self._starts - 1}
+        status |= {"state": state, "ready": "running" in state}
+        self._cluster.call("PATCH", f"{self.path}/status", {"status": {"containerStatuses": [status]}})
 
     def _environment(self):
         env = {}
@@ -99,6 +107,7 @@ class StatefulSets:
     def __init__(self, lab, namespace, version):
         self._lab, self._namespace, self._version = lab, namespace, version
         self.replicas, self.exit_codes = {}, []
+        self.backing_off = set()  # The names of those that are not started again after a crash.
         self._stopping, self._failure = None, None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -109,6 +118,13 @@ class StatefulSets:
         self._thread.join()
         if self._failure:
             raise self._failure
+
+    def restart(self):
+        """As `kubectl rollout restart` does. Returns the test for when it is over."""
+        old = list(self.replicas.values())
+        for replica in old:
+            replica.is_outdated = True
+        return lambda: not set(old) & set(self.replicas.values())
 
     def _run(self):
         try:
@@ -124,6 +140,9 @@ class StatefulSets:
 
     def _keep(self, name, template):
         replica = self.replicas.get(name)
+        if replica and not replica.container.is_running and name in self.backing_off:
+            replica.report({"waiting": {"reason": "CrashLoopBackOff"}})
+            return
         if replica and not replica.container.is_running:
             self.exit_codes.append(replica.container.wait())
             if self._stopping != name:
@@ -142,7 +161,8 @@ class StatefulSets:
             return
         replica.project_volumes()
         # These Pods have no probes, so the next one goes as soon as the last one's container has started.
-        if replica.image != template["spec"]["containers"][0]["image"] and not self._stopping:
+        is_outdated = replica.is_outdated or replica.image != template["spec"]["containers"][0]["image"]
+        if is_outdated and not self._stopping:
             self._stopping = name
             replica.container.signal()
 

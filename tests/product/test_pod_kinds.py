@@ -177,7 +177,7 @@ def test_proxygroup_ingress_forwards_and_then_reports(lab, version, firewall):
     eventually(lambda: pod.secret.json("ingress-config.json") == status)
     assert pod.mentions(backend.ipv4)
     pod.configure(AdvertiseServices=["svc:db"])
-    container.await_log("Advertised Services: svc:db")
+    container.await_log("Now advertising svc:db")
     lab.control.approve_routes(pod.device, services={"svc:db": list(SERVICE.values())})
     for address in SERVICE.values():
         assert_reaches(client, address, backend)

@@ -154,7 +154,7 @@ def test_a_watch_that_overflowed_misses_no_change(lab, version):
     for number in range(600):
         container.localapi("prefs", "PATCH", {"AdvertiseServices": [f"svc:s{number}"], "AdvertiseServicesSet": True})
     container.supervisor.resume()
-    container.await_log("Watching tailscaled's events again").await_log("Advertised Services: svc:s599")
+    container.await_log("Watching tailscaled's events again").await_log("Now advertising svc:s599")
 
 
 def test_a_bus_that_refuses_for_a_minute_is_fatal(lab):

@@ -2,20 +2,16 @@
 
 import re
 import subprocess
-from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
 from tests.lab.pod import ALL_VERBS
 from tests.lab.tailnet import DOMAIN
+from tests.support.certificates import ending_in
 from tests.support.configs import site
 from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
@@ -96,25 +92,10 @@ def test_an_emptied_secret_gets_a_new_certificate_and_readers_say_when_there_is_
     eventually(lambda: "cannot be obtained" in container.get("/readyz").text)
 
 
-def with_12_hours_left(domain):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string(f"CN={domain}")
-    start, end = (datetime.now(UTC) + timedelta(days=days) for days in (-89.5, 0.5))
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), 1, start.replace(tzinfo=None), end.replace(tzinfo=None)
-    )
-    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(domain)]), False).sign(key, SHA256())
-    return {
-        "tls.crt": certificate.public_bytes(Encoding.PEM).decode(),
-        "tls.key": key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()).decode(),
-    }
-
-
 def test_a_certificate_near_its_end_that_the_ca_will_not_renew_is_a_trouble(lab, version):
-    ca, old = lab.own(CertificateAuthority(lab)), with_12_hours_left(WIKI)
-    with open(ca.env["SSL_CERT_FILE"], "a") as trusted:
-        trusted.write(old["tls.crt"])
+    ca = lab.own(CertificateAuthority(lab))
     lab.control.call("dns", {"CertDomains": [WIKI]})
-    Secret(lab.namespace, WIKI).create(old)
+    Secret(lab.namespace, WIKI).create(ending_in(0.5, WIKI, ca))
     ca.refused.add(WIKI)
     pod = replica(lab, ca, "ingress-0", version, WIKI)
 

@@ -26,7 +26,7 @@ def test_a_restart_without_the_files_directory_keeps_the_stored_config(lab, vers
 
 def test_a_restart_with_a_refused_file_advertises_the_stored_service_again(lab, version):
     pod = serving(lab, WIKI, version, CONTAINERBOOT_DRAIN="0")
-    pod.start().await_log("Advertised Services: svc:wiki").stop()
+    pod.start().await_log("Now advertising svc:wiki").stop()
     pod.files.put("serve.json", {"TCP": {"80": {"TCPForward": 5}}})
     container = pod.start().await_log("tailscaled refused")
     eventually(lambda: container.advertised == ["svc:wiki"])
@@ -35,12 +35,12 @@ def test_a_restart_with_a_refused_file_advertises_the_stored_service_again(lab, 
 
 def test_a_service_that_leaves_the_file_is_withdrawn(lab, version):
     pod = serving(lab, WIKI, version)
-    container = pod.start().await_log("Advertised Services: svc:wiki")
+    container = pod.start().await_log("Now advertising svc:wiki")
     pod.files.put("serve.json", {})
     eventually(lambda: container.advertised == [])
 
     pod.files.put("serve.json", WIKI)
-    container.await_log("Advertised Services: svc:wiki", times=2).kill()
+    container.await_log("Now advertising svc:wiki", times=2).kill()
     pod.files.put("serve.json", {})
     container = pod.start()
     eventually(lambda: container.advertised == [])

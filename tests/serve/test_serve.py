@@ -184,7 +184,7 @@ def test_https_is_declined_until_the_tailnet_issues_certificates(lab, version):
 
 
 def test_services_are_advertised_from_the_serve_file_but_not_under_a_config_file(lab, version):
-    container = serving(lab, WIKI, version).start().await_log("Advertised Services: svc:wiki")
+    container = serving(lab, WIKI, version).start().await_log("Now advertising svc:wiki")
     container.localapi("prefs", "PATCH", {"AdvertiseServices": ["svc:mine"], "AdvertiseServicesSet": True})
 
     replica = lab.ingress_replica(version=version, TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=None)
@@ -198,11 +198,11 @@ def test_a_config_stored_by_the_cli_is_left_alone_and_advertised_again(lab, vers
     first = pod.start()
     first.localapi("serve-config", "POST", WIKI)
     first.stop()
-    assert pod.start().await_log("Advertised Services: svc:wiki").serve_config == WIKI
+    assert pod.start().await_log("Now advertising svc:wiki").serve_config == WIKI
 
 
 def test_outside_kubernetes_the_drain_ends_with_a_clean_daemon_stop(lab, version):
-    container = serving(lab, WIKI, version).start().await_log("Advertised Services: svc:wiki")
+    container = serving(lab, WIKI, version).start().await_log("Now advertising svc:wiki")
     container.signal()
     container.await_log("Serving for 5 s more")
     container.signal(signal.SIGINT)

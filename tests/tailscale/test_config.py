@@ -12,7 +12,7 @@ def test_a_config_file_is_reloaded_only_when_it_changes(lab, version):
     container = pod.start()
     pod.config.put("serve-config", "{}")
     pod.configure(AdvertiseServices=["svc:a"])
-    container.await_log("Advertised Services: svc:a").await_ready()
+    container.await_log("Now advertising svc:a").await_ready()
     pod.config.put("serve-config", "{ }")
     throughout(lambda: container.log.count("Config file reloaded") == 1, 1)
 
@@ -30,7 +30,7 @@ def test_a_broken_config_file_keeps_the_last_good_one_even_through_a_crash(lab, 
     container.await_log("Startup complete", times=2)
     assert container.advertised == ["svc:a"]
     pod.configure(AdvertiseServices=["svc:b"])
-    container.await_log("Advertised Services: svc:b").await_ready()
+    container.await_log("Now advertising svc:b").await_ready()
 
 
 def test_a_config_file_with_a_byte_order_mark_boots_and_reloads(lab, version):
@@ -40,7 +40,7 @@ def test_a_config_file_with_a_byte_order_mark_boots_and_reloads(lab, version):
     )
     container = pod.start()
     pod.config.put("cap-106.hujson", f"\ufeff{json.dumps(pod.config_fields | {'AdvertiseServices': ['svc:a']})}")
-    container.await_log("Advertised Services: svc:a")
+    container.await_log("Now advertising svc:a")
 
 
 def test_a_good_config_that_was_broken_before_its_reload_loads_when_it_is_back(lab):
@@ -53,4 +53,4 @@ def test_a_good_config_that_was_broken_before_its_reload_loads_when_it_is_back(l
     container.daemon.resume()
     container.await_log("changed again")
     pod.configure()
-    container.await_log("Advertised Services: svc:a").await_ready()
+    container.await_log("Now advertising svc:a").await_ready()

@@ -1,16 +1,20 @@
 """Each form of the event bus, into the same neutral news."""
 
+from datetime import datetime
+
 import msgspec
 from msgspec import Struct, field
 
 from containerboot.base.addresses import Address, host_prefix
 from containerboot.base.errors import Transient
 from containerboot.tailscale.generations import RATE_LIMITED
-from containerboot.tailscale.tailnet import Dns, Health, News, Node, Peer, Prefs, Record, State, addresses_of
+from containerboot.tailscale.tailnet import Dns, Health, News, Node, Peer, Prefs, Record, Standing, State, addresses_of
 
 
 class _SelfNode(Peer, frozen=True, gc=False):
     stable_id: str = field(name="StableID", default="")
+    key_expiry: datetime | None = field(name="KeyExpiry", default=None)
+    grants: dict[str, object] | None = field(name="CapMap", default=None)
 
 
 class _NetMap(Struct, rename="pascal"):
@@ -31,8 +35,13 @@ class _StatusNode(Struct, gc=False):
         return Peer(self.id, self.name, tuple(map(host_prefix, self.addresses or ())) or None, self.routes)
 
 
+class _StatusSelf(_StatusNode, gc=False):
+    key_expiry: datetime | None = field(name="KeyExpiry", default=None)
+    grants: dict[str, object] | None = field(name="CapMap", default=None)
+
+
 class _Status(Struct, rename="pascal"):
-    own: _StatusNode | None = field(name="Self", default=None)
+    own: _StatusSelf | None = field(name="Self", default=None)
     peer: dict[str, _StatusNode] | None = None
     cert_domains: tuple[str, ...] | None = None
     extra_records: tuple[Record, ...] | None = None
@@ -60,6 +69,9 @@ class _Message(Struct, rename="pascal"):
 
 _DECODER = msgspec.json.Decoder(_Message)
 _STATES = {state.value: state for state in State}
+_FUNNEL_PORTS = "https://tailscale.com/cap/funnel-ports?ports="
+# These ask nothing of a person, or repeat the node's state.
+_NO_NEWS = ("warming-up", "wantrunning-false", "update-available", "is-using-unstable-version")
 _SLOW_WATCH = "IPN bus consumer fell behind"
 
 
@@ -84,13 +96,15 @@ def _read_map(message: _Message, news: News) -> None:
     if whole := message.net_map:
         news.node = _node(whole.self_node, whole.self_node.stable_id) if whole.self_node else None
         news.all_peers, news.dns = whole.peers or (), whole.dns or Dns()
+        news.standing = _standing(whole.self_node) if whole.self_node else None
     elif status and status.own and status.own.in_map:  # Before the first map, its nulls mean unknown.
         news.node = _node(status.own.as_peer(), status.own.stable_id)
         # Those that are not in the map are known only to the WireGuard engine.
         news.all_peers = [each.as_peer() for each in (status.peer or {}).values() if each.in_map]
-        news.dns = Dns(status.cert_domains, status.extra_records)
+        news.dns, news.standing = Dns(status.cert_domains, status.extra_records), _standing(status.own)
     elif own := message.self_change:  # It comes with every peer, but without the map's DNS part.
         news.node, news.all_peers, news.outdates_dns = _node(own, own.stable_id), message.peers_changed or (), True
+        news.standing = _standing(own)
     else:
         news.changed_peers, news.removed_peers = message.peers_changed or (), message.peers_removed or ()
 
@@ -99,6 +113,20 @@ def _node(own: Peer, stable_id: str) -> Node:
     return Node(stable_id, own.name, addresses_of(own))
 
 
+def _standing(own: _SelfNode | _StatusSelf) -> Standing:
+    grants = own.grants or {}
+    hosted = listed if isinstance(listed := grants.get("service-host"), list) else []
+    ports = (name.removeprefix(_FUNNEL_PORTS) for name in grants if name.startswith(_FUNNEL_PORTS))
+    return Standing(
+        key_expires=own.key_expiry.timestamp() if own.key_expiry and own.key_expiry.year > 1 else None,
+        routes=frozenset(own.routes or ()),
+        services=frozenset(name for each in hosted if isinstance(each, dict) for name in each),
+        may_funnel="funnel" in grants,
+        funnel_ports=next(ports, ""),
+    )
+
+
 def _health(health: _Health) -> Health:
-    texts = {code: warning.text or code for code, warning in (health.warnings or {}).items()}
-    return Health(texts.get("login-state", ""), texts.get("state-store-health", ""), "node-removed" in texts)
+    texts = {code: each.text or code for code, each in (health.warnings or {}).items() if code not in _NO_NEWS}
+    login, store, removal = (texts.pop(code, "") for code in ("login-state", "state-store-health", "node-removed"))
+    return Health(login, store, bool(removal), texts)

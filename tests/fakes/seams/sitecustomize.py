@@ -24,6 +24,11 @@ TIMERS = {
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
     "secret audit": {"containerboot.kube.apply:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.events:LASTING_SECONDS": 0.1, "containerboot.kube.events:PASS_SECONDS": 0.1},
+    "notices": {
+        "containerboot.run.noticing:PASS_SECONDS": 0.1,
+        "containerboot.run.noticing:APPROVAL_SECONDS": 0,
+        "containerboot.kube.publish:PASS_SECONDS": 0.1,
+    },
     "reissue": {
         "containerboot.kube.reissue:REISSUE_SECONDS": 0.5,
         "containerboot.run.shutdown:LOGIN_IN_FLIGHT_SECONDS": 0.2,
@@ -151,7 +156,8 @@ def _guard(event, args):
         address = args[1] if isinstance(args[1], str) else args[1][0]
         if address.startswith(("127.", "::1", os.path.dirname(ROOT))):
             return
-        if args[0].type == _socket.SOCK_DGRAM:  # A question about addresses or routes.
+        # A question about addresses or routes, or a probe of a ClusterIP.
+        if args[0].type == _socket.SOCK_DGRAM or address.startswith("10.43."):
             raise OSError(errno.ENETUNREACH, "the stand-in kernel has only loopback")
         _escape(f"{event} to {args[1]}")
     elif event == "subprocess.Popen":

@@ -90,7 +90,8 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Name              string
 		Expired, Approved *bool
 		Deleted           bool
-		CachesMap         bool
+		CachesMap, Funnel bool
+		KeySecondsLeft    time.Duration
 	}) any {
 		n := l.node(in.ID)
 		if in.Name != "" {
@@ -104,6 +105,13 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 			if *in.Expired {
 				n.KeyExpiry = time.Unix(1, 0)
 			}
+		}
+		if in.KeySecondsLeft != 0 {
+			n.KeyExpiry = time.Now().Add(in.KeySecondsLeft * time.Second)
+		}
+		if in.Funnel {
+			grant(n.Key, tailcfg.NodeAttrFunnel)
+			grant(n.Key, tailcfg.CapabilityFunnelPorts+"?ports=443,8443,10000")
 		}
 		if in.CachesMap {
 			grant(n.Key, tailcfg.NodeAttrCacheNetworkMaps)
@@ -151,9 +159,11 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Changed   []peer
 		Removed   []tailcfg.NodeID
 		Addresses []netip.Prefix
+		Online    map[tailcfg.NodeID]bool
+		Warnings  map[tailcfg.DisplayMessageID]*tailcfg.DisplayMessage
 	}) any {
 		n := l.node(in.To)
-		delta := &tailcfg.MapResponse{PeersRemoved: in.Removed}
+		delta := &tailcfg.MapResponse{PeersRemoved: in.Removed, OnlineChange: in.Online, DisplayMessages: in.Warnings}
 		for _, p := range in.Changed {
 			delta.PeersChanged = append(delta.PeersChanged, mapOnly(p))
 		}

@@ -1,0 +1,119 @@
+"""From what is known to notices, and the looks at the outside that only notices need."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from containerboot.base.converge import until_tick
+from containerboot.base.errors import Problem
+from containerboot.base.facts import Changes
+from containerboot.base.notices import Kind
+from containerboot.base.tasks import first_to_end
+from containerboot.run.reporting import certificates, serve_config_shown
+from containerboot.run.stores import Lasting, Parts
+from containerboot.settings.flags import daemon_flag
+from containerboot.tailscale import standing
+from containerboot.tailscale.localapi import Status
+
+PASS_SECONDS = 12
+APPROVAL_SECONDS = 5  # An automatic approval, or a new name, takes a moment.
+WARNING_SECONDS = 60  # Most of tailscaled's warnings pass by themselves.
+LOOK_SECONDS = 600  # It falls together with the Secret's audit.
+ANSWER_SECONDS = 2.5
+
+
+async def keep_noticing(parts: Parts, lasting: Lasting) -> None:
+    await first_to_end(_keep_current(parts, lasting), _keep_looking(parts, lasting))
+
+
+async def _keep_current(parts: Parts, lasting: Lasting) -> NoReturn:
+    life = lasting.life
+    facts = life.bus.node, life.bus.prefs, life.bus.standing, life.served, life.served_by_hand
+    while True:
+        changes = Changes(*facts, lasting.probes, lasting.expiries)
+        update_notices(parts, lasting)
+        await changes.wait(until_tick(PASS_SECONDS))
+
+
+def update_notices(parts: Parts, lasting: Lasting) -> None:
+    """While the node is down, what was last known stays."""
+    tailnet, report, now = lasting.life.bus.tailnet.value, lasting.notices.report, time.time()
+    if not (tailnet and (node := tailnet.running_node)) or lasting.stopping.value:
+        return
+    prefs, granted = tailnet.prefs, tailnet.standing
+    report(Kind.KEY_EXPIRY, standing.expiring_key(granted, now))
+    report(Kind.ROUTE_APPROVAL, standing.unapproved_routes(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.EXIT_NODE_APPROVAL, standing.unapproved_exit_node(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.SERVICE_APPROVAL, standing.unapproved_services(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.NAME, standing.other_name(prefs, node, socket.gethostname()), APPROVAL_SECONDS)
+    report(Kind.DAEMON_HEALTH, standing.daemon_warnings(tailnet.health), WARNING_SECONDS)
+    config, expiries = serve_config_shown(parts, lasting), {each.domain: each.expires for each in certificates(lasting)}
+    if config or expiries:
+        from containerboot.serve import notices
+
+        ends = {domain: at for domain, at in expiries.items() if at}
+        report(Kind.CERTIFICATE_EXPIRY, notices.expiring_certificates(ends, now, parts.settings.cert_share))
+        if config:
+            report(Kind.BACKEND, notices.dead_backends(config, lasting.probes.value))
+            report(Kind.FUNNEL, notices.closed_funnels(config, granted), APPROVAL_SECONDS)
+
+
+async def _keep_looking(parts: Parts, lasting: Lasting) -> NoReturn:
+    life = lasting.life
+    while True:
+        await _read_served_by_hand(parts, lasting)
+        changes = Changes(life.served, life.served_by_hand, lasting.inquiry)
+        if not parts.settings.cert_share and (config := serve_config_shown(parts, lasting)):
+            await _read_expiries(parts, lasting, config.tls_domains())
+        await changes.wait(until_tick(LOOK_SECONDS))
+
+
+async def _read_served_by_hand(parts: Parts, lasting: Lasting) -> None:
+    if parts.settings.serve_config:
+        return
+    with suppress(Problem):
+        raw = await parts.api.serve_config()
+        if len(raw) > len("null\n") or lasting.life.served_by_hand.value:
+            from containerboot.serve.model import ServeConfig, parse_serve
+
+            lasting.life.served_by_hand.set(await asyncio.to_thread(parse_serve, raw) or ServeConfig({}))
+
+
+async def _read_expiries(parts: Parts, lasting: Lasting, domains: set[str]) -> None:
+    if not domains:
+        lasting.expiries.set({})
+        return
+    from containerboot.serve.expiry import expiries_in, expiries_under
+
+    if not parts.secret:
+        state_dir = daemon_flag(parts.settings.daemon_args, "statedir") or parts.settings.state_dir or "/tmp"
+        lasting.expiries.set(await expiries_under(state_dir, domains))
+    elif (stored := await parts.secret.keys_for_audit()) is not None:
+        lasting.expiries.set(expiries_in(stored, domains))
+
+
+async def look_now(parts: Parts, lasting: Lasting) -> Status | None:
+    """For `status` and /metrics: probe the backends, and give tailscaled's status if it answers in time."""
+    life = lasting.life
+
+    def backends() -> set[str]:
+        config = serve_config_shown(parts, lasting)
+        return {route.backend for route in config.routes()} if config else set()
+
+    async def probe() -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await _read_served_by_hand(parts, lasting)
+                if parts.settings.probes_backends and backends():
+                    from containerboot.serve.backends import Prober
+
+                    lasting.prober = lasting.prober or Prober(backends, lasting.probes)
+                    await lasting.prober.ask()
+
+    if life.bus.tailnet.value is None:
+        return None
+    status, _ = await asyncio.gather(life.pulse.take(ANSWER_SECONDS), probe())
+    update_notices(parts, lasting)
+    return status if isinstance(status, Status) else None

@@ -1,0 +1,47 @@
+"""Notices on what is served. Each function gives reasons by subject."""
+
+from collections.abc import Mapping
+
+from containerboot.base.errors import shown
+from containerboot.serve.model import ServeConfig
+from containerboot.tailscale.standing import WARNING_SECONDS, moment
+from containerboot.tailscale.tailnet import Standing
+
+
+def dead_backends(config: ServeConfig, probes: Mapping[str, str]) -> dict[str, str]:
+    return {
+        route.service: f"The backend of {route.service}, {shown(route.backend)}, takes no connection: {why}."
+        " Start it, or correct its address."
+        for route in (config.routes() if any(probes.values()) else ())
+        if (why := probes.get(route.backend))
+    }
+
+
+def closed_funnels(config: ServeConfig, standing: Standing) -> dict[str, str]:
+    reasons = {}
+    for host in sorted(config.funnel):
+        if not standing.may_funnel:
+            fix = 'Give this node the attribute "funnel" under nodeAttrs in the tailnet\'s policy file.'
+        elif standing.funnel_ports and not _is_among(host.rpartition(":")[2], standing.funnel_ports):
+            fix = f"Serve it on one of the ports {standing.funnel_ports}."
+        else:
+            continue
+        reasons[host] = f"Funnel is set for {host} but not allowed, so only the tailnet reaches it. {fix}"
+    return reasons
+
+
+def _is_among(port: str, listed: str) -> bool:
+    # Of two numbers, the longer is the greater.
+    spans = (sorted((len(end), end) for end in span.split("-")) for span in listed.split(","))
+    return any(ends[0] <= (len(port), port) <= ends[-1] for ends in spans)
+
+
+def expiring_certificates(expiries: Mapping[str, float], now: float, cert_share: str) -> dict[str, str]:
+    fix = "tailscaled renews it when the site is visited: visit it, then read the log if this stays."
+    if cert_share:
+        fix = "Replica 0 renews it: read that Pod's log, and restart this one if its Secret has a newer one."
+    return {
+        domain: f"The certificate for {domain} {'expires' if at > now else 'expired'} on {moment(at)}. {fix}"
+        for domain, at in sorted(expiries.items())
+        if at - now <= WARNING_SECONDS
+    }

@@ -1,0 +1,74 @@
+"""What troubles and notices put in the log."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from containerboot.base import log
+from containerboot.base.notices import Kind, Notices
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.serve.model import ServeConfig
+from containerboot.serve.notices import closed_funnels, dead_backends
+from containerboot.tailscale.standing import other_name
+from containerboot.tailscale.tailnet import Node, Prefs, Standing
+from tests.support.configs import site
+
+
+@pytest.fixture
+def lines(monkeypatch):
+    written = []
+    monkeypatch.setattr(log, "_write", lambda level, text, **_: written.append(text))
+    return written
+
+
+def test_a_retry_is_logged_once_whatever_its_words_and_another_trouble_once_for_each(lines):
+    troubles = Troubles()
+    for reason in "ABABAB":
+        troubles.set(Source(Topic.SECRET), f"retry {reason}", gist="behind")
+        troubles.set(Source(Topic.SERVE), f"file {reason}")
+    assert lines == ["retry A", "file A", "file B"]
+    assert [each.reason for each in troubles.current()] == ["retry B", "file B"]
+    troubles.set(Source(Topic.SECRET), "")
+    troubles.set(Source(Topic.SECRET), "retry C", gist="behind")
+    assert lines[3:] == ["No longer in trouble: secret", "retry C"]
+
+
+def test_a_notice_that_passes_in_time_is_never_given(lines):
+    notices = Notices()
+    notices.report(Kind.NAME, {"": "passing"}, 60)
+    notices.report(Kind.NAME, {}, 60)
+    assert (notices.current(), lines) == ([], [])
+
+
+def test_a_change_to_a_long_list_is_a_short_line(lines):
+    before = {f"svc:{number}" for number in range(1000)}
+    log.change("Now", "No longer", before, before - {"svc:7"} | {f"new{number}" for number in range(7)})
+    assert lines == ["Now new0, new1, new2, new3, new4 and 2 more", "No longer svc:7"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "machine", "named", "is_noticed"),
+    [
+        ("App", "", "app", False),
+        ("my.app.local", "", "my-app", False),
+        ("app", "", "app-1", True),
+        ("app", "", "shop", True),
+        ("", "app", "app-12", True),
+        ("", "3f2a9c", "shop", False),
+    ],
+)
+def test_a_name_is_compared_as_the_control_server_spells_it(asked, machine, named, is_noticed):
+    assert bool(other_name(Prefs(hostname=asked), Node("", f"{named}.x.ts.net.", ()), machine)) == is_noticed
+
+
+@given(st.integers(1, 65535) | st.integers(900, 1100))
+def test_funnel_is_noticed_on_exactly_the_ports_that_are_not_allowed(port):
+    standing = Standing(may_funnel=True, funnel_ports="443,990-1010")
+    noticed = closed_funnels(ServeConfig({"AllowFunnel": {f"a:{port}": True, "a:1": False}}), standing)
+    assert bool(noticed) != (port == 443 or 990 <= port <= 1010)
+
+
+def test_a_password_in_a_backends_url_is_never_shown():
+    config = ServeConfig(site("me:hush@10.0.0.1"))
+    (reason,) = dead_backends(config, {route.backend: "refused" for route in config.routes()}).values()
+    assert "'http://10.0.0.1:8080/'" in reason
