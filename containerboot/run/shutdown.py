@@ -9,11 +9,12 @@ from containerboot.base.errors import Problem
 from containerboot.run.stores import Lasting, Parts
 from containerboot.tailscale.state import state_is_whole
 from containerboot.tailscale.supervised import Supervised
-from containerboot.tailscale.tailnet import State
+from containerboot.tailscale.tailnet import State, Tailnet
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
+AFTER_DRAIN_SECONDS = 2
 
 
 class Shutdown:
@@ -23,15 +24,16 @@ class Shutdown:
         self._parts, self._lasting = parts, lasting
         self._term_seconds, self._kill_seconds = KUBERNETES_LIMITS if parts.settings.api_server else DOCKER_LIMITS
         # Whoever asks for a longer drain has also given the container longer to stop.
-        self._started = time.monotonic() + max(0, parts.settings.drain_seconds + 2 - self._term_seconds)
+        self._started = time.monotonic() + max(
+            0, parts.settings.drain_seconds + AFTER_DRAIN_SECONDS - self._term_seconds
+        )
 
     async def wind_down(self) -> None:
         daemon, tailnet = self._lasting.live_daemon, self._lasting.life.bus.tailnet.value
         if daemon is None:
             return
         if tailnet:
-            drain = self._drain(daemon, has_clients=tailnet.running_node is not None)
-            await self._step("withdraw Services", drain, self._term_seconds)
+            await self._step("withdraw Services", self._drain(daemon, tailnet), self._term_seconds)
         if self._parts.writable_secret:
             # Before a login, tailscaled stores only its machine key, and no wait would make that whole.
             is_logged_in = tailnet and tailnet.state not in (State.NoState, State.NeedsLogin)
@@ -50,13 +52,12 @@ class Shutdown:
         except (Problem, TimeoutError) as error:
             log.warning(f"Could not {what} before stopping: {str(error) or 'time ran out'}")
 
-    async def _drain(self, daemon: Supervised, *, has_clients: bool) -> None:
-        api, seconds = self._parts.api, self._parts.settings.drain_seconds
-        if advertised := ", ".join(sorted((await api.prefs()).advertised)):
-            await api.set_prefs(AdvertiseServices=[])
-            if has_clients:
-                log.info(f"Withdrew {advertised}. Serving for {seconds:g} s more, while clients fail over.")
-                await daemon.exit(seconds)
+    async def _drain(self, daemon: Supervised, tailnet: Tailnet) -> None:
+        if services := (await self._parts.api.prefs()).advertised:
+            from containerboot.run.drain import drain  # Most nodes have no Service.
+
+            end = self._started + self._term_seconds - AFTER_DRAIN_SECONDS
+            await drain(self._parts, self._lasting, daemon, services, end, has_clients=bool(tailnet.running_node))
 
     async def _await_whole_state(self, daemon: Supervised) -> None:
         assert self._parts.secret
