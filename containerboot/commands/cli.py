@@ -1,6 +1,7 @@
 """The command line. Each command imports its own code, so `health` stays quick."""
 
 import sys
+from typing import Any
 
 import click
 
@@ -22,11 +23,18 @@ def cli() -> None:
 
 @cli.command()
 @as_json
-def check(as_json: bool) -> None:
+@click.option(
+    "--proxyclass", metavar="FILE", help="Validate this ProxyClass's variables instead, for each kind of Pod."
+)
+def check(as_json: bool, proxyclass: str | None) -> None:
     """Validate settings and files, and show what would follow.
 
     It changes nothing, and needs no root, tailscaled or cluster. Exit 0 if all is valid, 1 if not.
     """
+    if proxyclass:
+        from containerboot.commands import proxy_class
+
+        sys.exit(proxy_class.run(proxyclass, as_json=as_json))
     from containerboot.commands import check
 
     sys.exit(check.run(as_json=as_json))
@@ -68,3 +76,21 @@ def health(as_json: bool, ready: bool) -> None:
     from containerboot.commands import health
 
     sys.exit(health.run(as_json=as_json, ready=ready))
+
+
+@cli.command()
+@as_json
+@click.option("--kubeconfig", metavar="FILE", help="As in kubectl.")
+@click.option("--context", help="As in kubectl.")
+@click.option("-n", "--namespace", help="The operator's. As in kubectl, the default is the context's.")
+@click.option("-A", "--all-namespaces", "everywhere", is_flag=True, help="Look in every namespace.")
+@click.option("--since", metavar="FILE", help="Compare with what --json printed earlier.")
+def fleet(**options: Any) -> None:
+    """List the operator's proxies, from a workstation.
+
+    It only lists Pods and Secrets. Exit 0; with --since, 1 if a device changed its name or ID, or a proxy is gone or no
+    longer well; 3 if there is no cluster, no permission or no proxy.
+    """
+    from containerboot.commands import fleet
+
+    sys.exit(fleet.run(**options))

@@ -1,37 +1,37 @@
 """The real operator of each version, with our entrypoint in its Pods, chosen by the example ProxyClass."""
 
-from contextlib import closing
+import json
 
 import pytest
 import yaml
 
+from containerboot import __version__
 from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
-from tests.lab.cluster import Cluster, Namespace, Secret
-from tests.lab.lab import Lab
+from tests.lab.cluster import Secret
+from tests.lab.operator import (
+    OUR_CLASS,
+    OUR_IMAGE,
+    PROXY_CLASS,
+    Operator,
+    gap_of_a_roll,
+    own_lab,
+    publish_https_ingress,
+    until,
+)
 from tests.lab.tailnet import DOMAIN
-from tests.lab.traffic import PORT, Backend, assert_reaches, request, tcp_name
-from tests.lab.workloads import UPSTREAM_IMAGE, StatefulSets, create, start_operator
-from tests.lab.world import World
-from tests.support.waiting import eventually
+from tests.lab.traffic import PORT, assert_reaches, request, tcp_name
+from tests.lab.workloads import UPSTREAM_IMAGE
+from tests.support.fleet import fleet
 
 pytestmark = pytest.mark.timeout(600)
 
-PROXY_CLASS = (parts.CHECKOUT / "examples/proxyclass.yaml").read_text()
-OUR_IMAGE = yaml.safe_load(PROXY_CLASS)["spec"]["statefulSet"]["pod"]["tailscaleContainer"]["image"]
-OUR_CLASS = {"tailscale.com/proxy-class": "containerboot"}
 since_v1_102 = pytest.mark.parametrize("version", parts.versions_since("1.102.0"))
-
-
-def until(condition):
-    return eventually(condition, 120, 0.3)
 
 
 @pytest.fixture
 def lab():
-    """A cluster of its own, since the operator takes the whole of one."""
-    parts.system_tools()
-    with closing(World()) as world, closing(Cluster(world)) as cluster, closing(Lab(world, lambda: cluster)) as lab:
+    with own_lab() as lab:
         yield lab
 
 
@@ -39,56 +39,6 @@ def lab():
 def version(request):
     """Of the operator, and of the daemon and the Go entrypoint in its Pods."""
     return request.param
-
-
-class Operator:
-    def __init__(self, lab, version):
-        self.lab, self.cluster, self.version = lab, lab.namespace.cluster, version
-        documents = list(filter(None, yaml.safe_load_all(parts.operator_manifest(version).read_text())))
-        for document in documents:
-            create(self.cluster, document, "tailscale")
-        self.namespace = Namespace(self.cluster, "tailscale")
-        start_operator(lab, self.namespace, documents, version).container.await_log("Startup complete", 120)
-        self.workloads = StatefulSets(lab, self.namespace, version)
-
-    def create(self, version, kind, name, spec, **metadata):
-        document = {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
-        return create(self.cluster, document, self.lab.namespace.name)
-
-    def proxy_class(self, image=OUR_IMAGE, env=None):
-        document = yaml.safe_load(PROXY_CLASS.replace(OUR_IMAGE, image))
-        variables = [{"name": name, "value": value} for name, value in (env or {}).items()]
-        document["spec"]["statefulSet"]["pod"]["tailscaleContainer"]["env"] = variables
-        path = create(self.cluster, document, "")
-        until(lambda: self.holds(path, "ProxyClassReady"))
-        return path
-
-    def proxy_group(self, kind, replicas=2):
-        spec = {"type": kind, "replicas": replicas, "proxyClass": "containerboot"}
-        path = self.create("tailscale.com/v1alpha1", "ProxyGroup", kind, spec)
-        until(lambda: self.holds(path, "ProxyGroupAvailable") and self.holds(path, "ProxyGroupReady"))
-        return path
-
-    def service(self, name, labels=None, **spec):
-        """A Service whose ClusterIP answers, on the bridge."""
-        path = self.create("v1", "Service", name, {"ports": [{"port": PORT}], **spec}, labels=labels)
-        address = self.cluster.get(path)["spec"]["clusterIP"]
-        self.lab.world.sh(f"ip addr add {address} dev bridge")
-        return path, self.lab.own(Backend(self.lab.world, name, [address]))
-
-    def holds(self, path, condition):
-        conditions = self.cluster.get(path)["status"]["conditions"]
-        return any((each["type"], each["status"]) == (condition, "True") for each in conditions)
-
-    def published(self, path):
-        return self.cluster.get(path)["status"]["loadBalancer"]["ingress"]
-
-    def assert_all_run_ours(self):
-        for replica in self.workloads.replicas.values():
-            assert {replica.image, *replica.init_images} == {OUR_IMAGE}
-            assert "containerboot " in replica.container.own_lines[0]
-            assert replica.container.localapi("status")["Version"] == self.version
-        assert set(self.workloads.exit_codes) <= {0}
 
 
 @pytest.fixture
@@ -138,23 +88,6 @@ def test_an_egress_service_reaches_a_tailnet_host_alone_and_through_a_group(lab,
     operator.assert_all_run_ours()
 
 
-def publish_https_ingress(operator, name):
-    """Create it, and return its domain once the operator has published that."""
-    operator.service(name)
-    spec = {
-        "ingressClassName": "tailscale",
-        "tls": [{"hosts": [name]}],
-        "defaultBackend": {"service": {"name": name, "port": {"number": PORT}}},
-    }
-    path = operator.create(
-        "networking.k8s.io/v1", "Ingress", name, spec, annotations={"tailscale.com/proxy-group": "ingress"}
-    )
-    domain = f"{name}.{DOMAIN}"
-    assert until(lambda: operator.published(path))[0]["hostname"] == domain
-    assert "BEGIN CERTIFICATE" in Secret(operator.namespace, domain)["tls.crt"]
-    return domain
-
-
 def assert_each_replica_serves(lab, operator, ca, client, name, address):
     for ordinal in range(2):
         container = operator.workloads.replicas[f"ingress-{ordinal}"].container
@@ -188,6 +121,9 @@ def test_swapping_a_groups_image_makes_no_new_device_and_it_stays_available(lab,
         replicas = list(operator.workloads.replicas.values())
         return all(each.image == OUR_IMAGE and "Startup complete" in each.container.log for each in replicas)
 
+    before = lab.directory / "before.json"
+    before.write_text(fleet(operator.namespace, "--json").stdout)
+    assert [(each["well"], each["version"]) for each in json.loads(before.read_text())["proxies"]] == [(True, "")] * 2
     versions = []
     watched = f"{group.rpartition('/')[0]}?fieldSelector=metadata.name=ingress"
     with operator.cluster.watch(watched, versions.append):
@@ -205,6 +141,38 @@ def test_swapping_a_groups_image_makes_no_new_device_and_it_stays_available(lab,
     assert {device.id: device.fqdn for device in lab.control.devices()} == devices
     assert_each_replica_serves(lab, operator, ca, client, "wiki", "100.100.9.1")
     assert ca.orders == {domain: 1}
+    operator.assert_all_run_ours()
+
+    def compared():
+        done = fleet(operator.namespace, "--json", "--since", before)
+        return done.returncode, json.loads(done.stdout)
+
+    until(lambda: compared()[0] == 0)
+    for each in compared()[1]["proxies"]:
+        assert (each["serves"], each["services"]) == ("ProxyGroup ingress", ["svc:wiki"])
+        assert (each["image"], each["version"], each["device_name"]) == (
+            OUR_IMAGE,
+            __version__,
+            devices[each["device_id"]][:-1],
+        )
+
+    lab.control.edit(lab.control.device("ingress-0"), Name="ingress-0-1")
+    operator.workloads.backing_off.add("ingress-1")
+    operator.workloads.replicas["ingress-1"].container.kill()
+    changes = [
+        f"ingress-0: its device's name changed from ingress-0.{DOMAIN} to ingress-0-1.{DOMAIN}.",
+        "ingress-1 is no longer well: its Pod's state is CrashLoopBackOff.",
+    ]
+    until(lambda: compared()[1]["changes"] == changes)
+    assert compared()[0] == 1
+
+
+@pytest.mark.parametrize("version", [parts.NEW])
+def test_a_roll_of_two_replicas_leaves_no_moment_with_none_advertising(lab, operator):
+    operator.proxy_class(env=lab.own(CertificateAuthority(lab)).env)
+    operator.proxy_group("ingress")
+    publish_https_ingress(operator, "wiki")
+    assert gap_of_a_roll(operator, "svc:wiki") == 0
     operator.assert_all_run_ours()
 
 

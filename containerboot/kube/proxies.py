@@ -1,0 +1,197 @@
+"""The operator's proxies, from its Pods and state Secrets. A Proxy holds no key material."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from containerboot.kube.plan import EGRESS_STATUS
+from containerboot.kube.summary import KEY, Summary
+from containerboot.tailscale.state import stored_prefs
+
+POD_SELECTOR = "tailscale.com/managed=true"
+SECRET_SELECTOR = f"{POD_SELECTOR},tailscale.com/secret-type notin (config,certs)"
+RUNNING = "Running"
+_PARENT = "tailscale.com/parent-resource"
+_KINDS = {
+    "svc": "Service",
+    "ingress": "Ingress",
+    "connector": "Connector",
+    "proxygroup": "ProxyGroup",
+    "peerrelay": "PeerRelay",
+}
+
+
+class _Metadata(Struct, rename="camel"):
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    labels: dict[str, str] = {}
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+
+class _Variable(Struct):
+    name: str
+
+
+class _Container(Struct):
+    name: str
+    image: str = ""
+    env: list[_Variable] = []
+
+
+class _Spec(Struct):
+    containers: list[_Container]
+
+
+class _Why(Struct):
+    reason: str = ""
+
+
+class _ContainerStatus(Struct, rename="camel"):
+    name: str
+    ready: bool = False
+    restart_count: int = 0
+    state: dict[str, _Why] = {}
+
+
+class _PodStatus(Struct, rename="camel"):
+    phase: str = "Pending"
+    container_statuses: list[_ContainerStatus] = []
+
+
+class Pod(Struct):
+    metadata: _Metadata
+    spec: _Spec
+    status: _PodStatus = msgspec.field(default_factory=_PodStatus)
+
+
+class Secret(Struct):
+    metadata: _Metadata
+    data: dict[str, bytes] = {}
+
+
+class Proxy(Struct, frozen=True, kw_only=True):
+    namespace: str
+    name: str
+    serves: str = ""  # The resource that it was made for.
+    services: tuple[str, ...] = ()  # The Services and routes that it advertises, or its egress Services.
+    image: str = ""
+    device_name: str = ""
+    device_id: str = ""
+    pod_state: str = ""
+    pod_uid: str = ""
+    restarts: int = 0
+    well: bool
+    version: str = ""  # Empty under Tailscale's entrypoint.
+    troubles: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+
+
+def list_proxies(pods: Sequence[Pod], secrets: Sequence[Secret]) -> list[Proxy]:
+    """A state Secret is named as its Pod is, and outlasts it."""
+    states = {(each.metadata.namespace, each.metadata.name): each for each in secrets}
+    proxies = []
+    for pod in pods:
+        secret = states.pop((pod.metadata.namespace, pod.metadata.name), None)
+        # The operator's recorders and API server proxies run other programs.
+        if container := next(filter(_runs_an_entrypoint, pod.spec.containers), None):
+            proxies.append(_with_pod(pod, container, secret.data if secret else {}))
+    proxies += [_stored(each.metadata, each.data) for (_, name), each in states.items() if re.search(r"-\d+$", name)]
+    return sorted(proxies, key=lambda proxy: (proxy.namespace, proxy.name))
+
+
+def _runs_an_entrypoint(container: _Container) -> bool:
+    return any(each.name == "TS_KUBE_SECRET" for each in container.env)
+
+
+def _stored(metadata: _Metadata, stored: Mapping[str, bytes]) -> Proxy:
+    labels = metadata.labels
+    kind, parent = labels.get(f"{_PARENT}-type", ""), (labels.get(f"{_PARENT}-ns"), labels.get(_PARENT))
+    return Proxy(
+        namespace=metadata.namespace,
+        name=metadata.name,
+        serves=f"{_KINDS.get(kind, kind)} {'/'.join(filter(None, parent))}".strip(),
+        services=tuple(_services(stored)),
+        device_name=_text(stored, "device_fqdn").rstrip("."),
+        device_id=_text(stored, "device_id"),
+        pod_state="NoPod",
+        well=False,
+    )
+
+
+def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> Proxy:
+    status = next((each for each in pod.status.container_statuses if each.name == container.name), None)
+    state, summary = _pod_state(pod, status), _summary(pod.metadata, stored)
+    has_claimed = stored.get("device_fqdn") and _text(stored, "pod_uid") in ("", pod.metadata.uid)
+    if state == RUNNING and not has_claimed:
+        state = "NotInService"
+    return msgspec.structs.replace(
+        _stored(pod.metadata, stored),
+        image=container.image,
+        pod_state=state,
+        pod_uid=pod.metadata.uid,
+        restarts=status.restart_count if status else 0,
+        well=state == RUNNING and not summary.troubles,
+        version=summary.version,
+        troubles=summary.troubles,
+        notices=summary.notices,
+    )
+
+
+def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:
+    if pod.metadata.deletion_timestamp:
+        return "Terminating"
+    if status is None:
+        return pod.status.phase if pod.status.phase != RUNNING else "NotReady"
+    if why := status.state.get("waiting") or status.state.get("terminated"):
+        return why.reason or "Stopped"
+    return RUNNING if status.ready else "NotReady"
+
+
+def _summary(pod: _Metadata, stored: Mapping[str, bytes]) -> Summary:
+    """An earlier Pod's is ignored: this one may run Tailscale's entrypoint, which leaves our key as it is."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        summary = msgspec.json.decode(stored.get(KEY, b""), type=Summary)
+        made = pod.creation_timestamp.timestamp() if pod.creation_timestamp else 0
+        if summary.pod_uid == pod.uid if summary.pod_uid else summary.started >= made:
+            return summary
+    return Summary("")
+
+
+def _services(stored: Mapping[str, bytes]) -> Iterator[str]:
+    if prefs := stored_prefs(stored):
+        yield from sorted(prefs.advertised)
+        yield from prefs.advertise_routes or ()
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        yield from sorted(msgspec.json.decode(stored.get(EGRESS_STATUS, b"{}"), type=_EgressStatus).services or ())
+
+
+class _EgressStatus(Struct):
+    services: dict[str, msgspec.Raw] | None = None
+
+
+def _text(stored: Mapping[str, bytes], key: str) -> str:
+    return stored.get(key, b"").decode(errors="replace")
+
+
+def worsenings(before: Sequence[Proxy], after: Sequence[Proxy]) -> Iterator[str]:
+    """A name or an ID that is absent is unknown, not changed."""
+    now = {(each.namespace, each.name): each for each in after}
+    for old in before:
+        if (new := now.get((old.namespace, old.name))) is None:
+            yield f"{old.name} ({old.serves}) is gone."
+            continue
+        for what, was, is_now in (("name", old.device_name, new.device_name), ("ID", old.device_id, new.device_id)):
+            if was and is_now and was != is_now:
+                yield f"{old.name}: its device's {what} changed from {was} to {is_now}."
+        restarts = new.restarts - old.restarts * (new.pod_uid == old.pod_uid)
+        if old.well and not new.well:
+            why = new.troubles[0] if new.pod_state == RUNNING else f"its Pod's state is {new.pod_state}."
+            yield f"{old.name} is no longer well: {why}"
+        elif old.well and restarts > 0:  # One that keeps crashing looks well between two crashes.
+            yield f"{old.name} is no longer well: its container's restarts rose by {restarts}. Read its previous log."

@@ -1,0 +1,40 @@
+"""`fleet` against the lab's API server, and the objects that it reads."""
+
+import base64
+import json
+import subprocess
+
+from tests.lab.container import CONTROL
+
+
+def fleet(namespace, *argv, token=None):
+    path = namespace.kubeconfig(*filter(None, [token]))
+    command = [*namespace.cluster.world.enter(), CONTROL, "fleet", *map(str, argv)]
+    env = {"KUBECONFIG": str(path), "PATH": namespace.cluster.world.path}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+
+def add_proxy(namespace, name):
+    """A running Pod and its state Secret, with the operator's labels and about the size that they have."""
+    labels = {"tailscale.com/managed": "true", "tailscale.com/parent-resource-type": "ingress"}
+    labels |= {"tailscale.com/parent-resource": name, "tailscale.com/parent-resource-ns": "apps"}
+    env = [{"name": variable, "value": name} for variable in ("TS_KUBE_SECRET", *(f"OTHER_{n}" for n in range(12)))]
+    metadata, spec = (
+        {"name": f"{name}-0", "labels": labels},
+        {"containers": [{"name": "ts", "image": "ours", "env": env}]},
+    )
+    call = namespace.cluster.call
+    if namespace.cluster.request("GET", f"{namespace.path}/serviceaccounts/default").status == 404:
+        namespace.create("serviceaccounts", "default")
+    uid = call("POST", f"{namespace.path}/pods", {"metadata": metadata, "spec": spec})["metadata"]["uid"]
+    running = {"name": "ts", "image": "ours", "imageID": "", "restartCount": 0, "ready": True, "state": {"running": {}}}
+    call("PATCH", f"{namespace.path}/pods/{name}-0/status", {"status": {"containerStatuses": [running]}})
+    stored = {
+        "pod_uid": uid,
+        "device_id": f"id-{name}",
+        "device_fqdn": f"{name}.lab.ts.net.",
+        "_machinekey": "privkey:",
+    }
+    stored |= {"containerboot_status": json.dumps({"version": "0.1.0", "pod_uid": uid}), "tls.key": "PRIVATE" * 1000}
+    data = {key: base64.b64encode(value.encode()).decode() for key, value in stored.items()}
+    call("POST", f"{namespace.path}/secrets", {"metadata": metadata, "data": data})
