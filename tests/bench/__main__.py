@@ -32,7 +32,7 @@ COMPARED = {
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
 IDLE_START_SECONDS = 10
-SECTIONS = (*STACKS, "scale", "idle", "image")
+SECTIONS = (*STACKS, "scale", "rolls", "fleet", "idle", "image")
 
 
 def compare(run, stack, names, rounds):
@@ -67,6 +67,14 @@ def scale(run, rounds):
     }
 
 
+def rolls(replicas, rounds):
+    click.echo(f"  rolls: {replicas} replicas", err=True)
+    return {
+        who: report.summary([scenarios.roll(Setup(who == "ours", *STACKS["main"]), replicas) for _ in range(rounds)])
+        for who in ("ours", "go")
+    }
+
+
 @click.command()
 @click.option(
     "--rounds", default=3, show_default=True, help="For the main table. The others get a third, at least one."
@@ -97,6 +105,10 @@ def main(rounds, sections, names, output):
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
             results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))
+        if "rolls" in sections:
+            results["rolls"] = {replicas: rolls(replicas, max(1, rounds // 3)) for replicas in (1, 2)}
+        if "fleet" in sections:
+            results["fleet"] = report.summary(run(scenarios.fleet_of_500, Setup(True, *STACKS["main"])))
         if idle:
             results.setdefault("main", {})["idle"] = report.comparison(*(each.result()["idle"] for each in idle))
     if "image" in sections:

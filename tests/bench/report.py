@@ -26,12 +26,15 @@ MEASURES = {
     "idle": ("Idle ingress replica, 20 services", "% of a core", None),
 }
 IDLE_PERCENT, HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.2, 0.25, 1
+GAP_SECONDS = {1: 4, 2: 0}  # By the number of replicas.
+FLEET_SECONDS = 5
+
+
+def summary(samples):
+    return {"median": median(samples), "least": min(samples), "most": max(samples), "samples": samples}
 
 
 def comparison(ours, go):
-    def summary(samples):
-        return {"median": median(samples), "least": min(samples), "most": max(samples), "samples": samples}
-
     return {"ours": summary(ours), "go": summary(go), "ratio": median(ours) / median(go)}
 
 
@@ -61,6 +64,14 @@ def tables(results, stacks):
     if churn := results.get("churn"):
         rate, slowest = churn["swaps_a_second"], churn["slowest_healthz_seconds"] * 1000
         lines += ["", f"4,000 services swapped {rate:.0f} times a second: the slowest /healthz took {slowest:.0f} ms"]
+    if "rolls" in results:
+        lines += ["", "| Replicas | None advertising, ours | Go | Ceiling |", "|---|---|---|---|"]
+        lines += [
+            f"| {replicas} | {_cell(row['ours'], 's')} | {_cell(row['go'], 's')} | {GAP_SECONDS[replicas]} s |"
+            for replicas, row in results["rolls"].items()
+        ]
+    if "fleet" in results:
+        lines += ["", f"fleet with 500 proxies: {_cell(results['fleet'], 's')}"]
     if "image_mb" in results:
         lines += ["", f"Image: {results['image_mb']:.0f} MB unpacked"]
     return "\n".join(lines) + "\n"
@@ -73,6 +84,11 @@ def misses(results):
             yield f"{label}: {row['ratio']:.3g} is over {ceiling}"
         if key == "idle" and row["ours"]["median"] >= IDLE_PERCENT:
             yield f"{label}: {row['ours']['median']:.3g} % is over {IDLE_PERCENT} %"
+    for replicas, row in results.get("rolls", {}).items():
+        if row["ours"]["most"] > GAP_SECONDS[replicas]:
+            yield f"A roll of {replicas} replicas left {row['ours']['most']:.3g} s with none advertising"
+    if "fleet" in results and results["fleet"]["median"] >= FLEET_SECONDS:
+        yield f"fleet took over {FLEET_SECONDS} s"
     if "churn" in results and results["churn"]["slowest_healthz_seconds"] > CHURN_HEALTHZ_SECONDS:
         yield f"/healthz took over {CHURN_HEALTHZ_SECONDS} s while a file was swapped"
     for kind, rows in results.get("scale", {}).items():

@@ -4,15 +4,19 @@ import json
 import queue
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from tests.bench.usage import await_rest, cpu_seconds, memory_mib
+from tests.lab.acme import CertificateAuthority
 from tests.lab.container import OURS
+from tests.lab.operator import OUR_IMAGE, Operator, gap_of_a_roll, own_lab, publish_https_ingress
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
+from tests.lab.workloads import UPSTREAM_IMAGE
 from tests.support.churn import Churn
 from tests.support.configs import ingress_entry, many_egress, many_ingress, site
+from tests.support.fleet import add_proxy, fleet
 from tests.support.waiting import eventually
 
 SETTLE_SECONDS = 1  # Start-up's tail is not part of what follows it.
@@ -188,6 +192,29 @@ def churn(lab, setup):
         time.sleep(10)
     assert not probes.errors
     return {"slowest_healthz_seconds": max(probes.results), "swaps_a_second": len(swaps.results) / 10}
+
+
+def roll(setup, replicas):
+    """Under the real operator: the longest time with no replica advertising, while all are restarted."""
+    with own_lab() as lab, closing((operator := Operator(lab, setup.version)).workloads):
+        operator.proxy_class(OUR_IMAGE if setup.ours else UPSTREAM_IMAGE, lab.own(CertificateAuthority(lab)).env)
+        operator.proxy_group("ingress", replicas)
+        publish_https_ingress(operator, "wiki")
+        for replica in list(operator.workloads.replicas.values()):
+            await_rest(replica.container)
+        return gap_of_a_roll(operator, "svc:wiki")
+
+
+def fleet_of_500(lab, setup):
+    for number in range(500):
+        add_proxy(lab.namespace, f"site-{number}")
+
+    def timed():
+        started = time.perf_counter()
+        assert "500 of 500 well" in fleet(lab.namespace).stdout
+        return time.perf_counter() - started
+
+    return [timed() for _ in range(5)]
 
 
 def idle(lab, setup):
