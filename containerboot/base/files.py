@@ -67,6 +67,23 @@ def replace_file(path: str, content: bytes | None) -> None:
         raise Refused(f"{path} cannot be written: {error.strerror}") from None
 
 
+def leave_note(path: str, content: bytes | None) -> None:
+    """Write or remove a file that we can do without, in a directory that others may write to."""
+    with suppress(OSError):
+        os.unlink(path)
+    if content is not None:
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+
+
+def read_note(path: str) -> bytes:
+    """Nothing, unless our own user left it."""
+    with suppress(OSError, Refused):
+        if os.lstat(path).st_uid == os.geteuid():
+            return read_file(path, 64 * limits.KIB) or b""
+    return b""
+
+
 def can_write_in(directory: str) -> bool:
     """Whether the directory takes new files, or can be made."""
     directory = os.path.abspath(directory)

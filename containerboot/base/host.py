@@ -9,9 +9,10 @@ from containerboot.base.errors import Refused
 TUN = "/dev/net/tun"
 CLI_SOCKET = "/var/run/tailscale/tailscaled.sock"
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+RESOLV_CONF, RESOLV_BACKUP = "/etc/resolv.conf", "/etc/resolv.pre-tailscale-backup.conf"  # The second is tailscaled's.
 TERMINATION_LOG = "/dev/termination-log"
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
-NET_ADMIN, NET_RAW, MKNOD = 12, 13, 27
+CHOWN, NET_ADMIN, NET_RAW, MKNOD = 0, 12, 13, 27
 _RTF_REJECT, _RTF_ADDRCONF = 0x200, 0x40000
 
 
@@ -43,6 +44,10 @@ def sysctl(name: str) -> str | None:
             return file.read().strip()
     except OSError:
         return None
+
+
+def has_link(name: str) -> bool:
+    return os.path.isdir(f"/proc/sys/net/ipv4/conf/{name}")
 
 
 def why_no_ipv6() -> str:

@@ -3,6 +3,7 @@
 import os
 import shlex
 
+import msgspec
 from msgspec import Struct
 
 from containerboot.base import log
@@ -10,21 +11,28 @@ from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
 from containerboot.commands.mounted import Mounted
-from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
+from containerboot.forward.guard_rules import Guard, guard_listing
 from containerboot.forward.plan import FirewallPlan, Known, plan_firewall
-from containerboot.forward.syntax import iptables_listing, nft_script
+from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
+from containerboot.forward.traces import guard_table
 from containerboot.settings import load as inputs
 from containerboot.settings.daemon_flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings
-from containerboot.settings.modes import describe_mode, describe_state
+from containerboot.settings.modes import describe_extras, describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
+from containerboot.tailscale.resolv_conf import IN_USERSPACE
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 # Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
 OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))
 NAMED = (parse_address("192.0.2.2"), parse_address("2001:db8::2"))
-STAND_INS = f"{' and '.join(OWN)} stand for this node's addresses, {' and '.join(NAMED)} for a name's."
+OWN_SUBNETS = ("198.51.100.0/24",)
+STAND_INS = (
+    f"{' and '.join(OWN)} stand for this node's addresses, {' and '.join(NAMED)} for a name's, and {OWN_SUBNETS[0]}"
+    " for the container's subnets."
+)
 
 
 class Verdict(Struct):
@@ -37,6 +45,7 @@ class Verdict(Struct):
     sysctls: list[str] = []
     rules: list[str] = []
     serve: object = None
+    extras: dict[str, str] = {}
 
 
 def run(*, as_json: bool) -> int:
@@ -69,6 +78,12 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
         verdict.problems += plan.problems.values()
     if settings.has_rules and isinstance(plan, FirewallPlan):
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
+    verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
+    if settings.kill_switch:
+        guard = Guard(settings.tunnel, guard_table(settings.tunnel), (*OWN_SUBNETS, *settings.bypass), has_group=True)
+        verdict.rules += guard_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
+    if mounted.config.accepts_dns if mounted.config else settings.login.flags["accept-dns"] == "true":
+        verdict.warnings += [IN_USERSPACE] * settings.userspace
 
 
 def _login_commands(settings: Settings) -> list[list[str]]:
@@ -87,7 +102,8 @@ def _with_stand_ins(settings: Settings, mounted: Mounted) -> Known:
     prefixes = tuple(map(host_prefix, NAMED))
     peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
     backends = frozenset(NAMED) if settings.dest_dns_name else None
-    return Known(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends)
+    targets = {word.host: frozenset(NAMED) for word in settings.udp_words}
+    return Known(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
 
 
 def _print(verdict: Verdict) -> None:
@@ -96,6 +112,9 @@ def _print(verdict: Verdict) -> None:
         print_row("State", verdict.state)
     for label, argv in zip(("Daemon", "First login", "Later starts"), verdict.commands, strict=False):
         print_row(label, shlex.join(argv))
+    print_extras(verdict.extras)
+    if "serve" in verdict.extras and verdict.serve:
+        print_rows("Serve config", msgspec.json.format(msgspec.json.encode(verdict.serve)).decode().splitlines())
     print_rows("Sysctls", verdict.sysctls)
     print_rows("Rules", verdict.rules and [*verdict.rules, f"({STAND_INS})"])
     for warning in verdict.warnings:

@@ -68,14 +68,20 @@ def doctor(as_json: bool) -> None:
 @cli.command()
 @as_json
 @click.option("--ready", is_flag=True, help="Ask what /readyz asks, not what /healthz does.")
-def health(as_json: bool, ready: bool) -> None:
+@click.option("--wait", metavar="DURATION", help="Wait this long for a yes, such as 60s, unless the entrypoint fails.")
+def health(as_json: bool, ready: bool, wait: str | None) -> None:
     """Say whether the node is healthy, for a HEALTHCHECK.
 
     It needs no port. Exit 0 if healthy, 1 if not.
     """
     from containerboot.commands import health
+    from containerboot.settings.values import parse_seconds
 
-    sys.exit(health.run(as_json=as_json, ready=ready))
+    try:
+        wait_seconds = parse_seconds(wait) if wait else 0
+    except ValueError as error:
+        raise click.BadParameter(f"{wait!r} {error}.", param_hint="--wait") from None
+    sys.exit(health.run(as_json=as_json, ready=ready, wait_seconds=wait_seconds))
 
 
 @cli.command()

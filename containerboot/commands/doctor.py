@@ -54,7 +54,7 @@ def _examine() -> Iterator[Finding]:
     except Transient:
         report = None
     mounted = Mounted(settings)
-    problems = [*mounted.problems, *preflight.missing_programs()]
+    problems = [*mounted.problems, *preflight.missing_programs(), *preflight.cert_dir_problems(settings)]
     warnings = [
         each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning(settings)
     ]
@@ -172,9 +172,9 @@ async def _rbac(settings: Settings) -> list[Finding]:
 def _state(settings: Settings) -> str:
     if problems := [*preflight.socket_problems(settings), *preflight.state_problems(settings)]:
         raise Refused(" ".join(problems))
-    if settings.state_is_in_memory:
+    if settings.state_is_in_memory and not settings.logs_out:
         raise Refused(inputs.memory_state_warning(settings))
-    if settings.state_dir and not settings.kube_secret:
+    if settings.state_dir and not (settings.kube_secret or settings.logs_out):
         mount_point, kind = host.mount_of(settings.state_dir)
         if mount_point == "/" or kind in ("tmpfs", "ramfs"):
             raise Refused(

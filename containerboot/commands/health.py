@@ -1,21 +1,46 @@
 """`containerbootctl health`."""
 
+import os
+import time
+
 import click
 
 from containerboot.base.errors import Transient
+from containerboot.base.files import read_note
 from containerboot.commands.output import print_json
-from containerboot.commands.running import fetch_report
+from containerboot.commands.running import NotRunning, fetch_report
 from containerboot.run.report import Depth
+from containerboot.settings.model import failure_note, socket_path
+
+POLL_SECONDS = 0.1
+START_SECONDS = 1  # An entrypoint that was started along with us may not have removed the last one's note yet.
 
 
-def run(*, as_json: bool, ready: bool) -> int:
-    try:
-        report = fetch_report(Depth.READY if ready else Depth.HEALTH)
-        reasons = [trouble.reason for trouble in report.waiting] if ready else list(filter(None, [report.unhealthy]))
-    except Transient as error:
-        reasons = [str(error)]
+def run(*, as_json: bool, ready: bool, wait_seconds: float = 0) -> int:
+    reasons = _await_health(ready, wait_seconds)
     if as_json:
         print_json({"ok": not reasons, "reasons": reasons})
     else:
         click.echo("\n".join(reasons) or "ok")
     return 1 if reasons else 0  # Docker reserves every other code.
+
+
+def _await_health(ready: bool, wait_seconds: float) -> list[str]:
+    """Why not, once there is no time or no hope left."""
+    started, note_path, has_run = time.monotonic(), failure_note(socket_path(os.environ)), False
+    while True:
+        waited = time.monotonic() - started
+        try:
+            report, has_run = fetch_report(Depth.READY if ready else Depth.HEALTH), True
+            reasons = [each.reason for each in report.waiting] if ready else list(filter(None, [report.unhealthy]))
+        except NotRunning as error:
+            reasons, note = [str(error)], read_note(note_path).decode(errors="replace")
+            if note and (has_run or waited >= min(START_SECONDS, wait_seconds)):
+                return [f"containerboot has failed: {line}" for line in note.splitlines()]
+            if has_run:
+                return reasons
+        except Transient as error:
+            reasons = [str(error)]
+        if not reasons or waited >= wait_seconds:
+            return reasons
+        time.sleep(POLL_SECONDS)

@@ -3,10 +3,11 @@
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
 from containerboot.forward.load import egress_file, ingress_file, pings_file
-from containerboot.run.preflight import collect
+from containerboot.run.preflight import collect, kill_switch_problems
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig
+from containerboot.serve.shorthand import as_config
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_file import load_config_file
@@ -33,9 +34,13 @@ class Mounted:
             self.serve = self._load(serve_file(settings))
         if self.serve:
             self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(self.serve)]
+        if settings.serve_words:
+            self.serve = as_config(settings.serve_words)
+        self.problems += kill_switch_problems(settings, self.config)
         if self.serve and self.config and self.config.locked:
+            setting = "TS_SERVE_CONFIG" if settings.serve_config else "CONTAINERBOOT_SERVE"
             self.problems.append(
-                f'TS_SERVE_CONFIG cannot be applied while {self.config_path} is locked. Add "Locked": false.'
+                f'{setting} cannot be applied while {self.config_path} is locked. Add "Locked": false.'
             )
         self.ingress = self._load(ingress_file(settings)) if settings.ingress_path else None
         self.egress = self._load(egress_file(settings)) if settings.egress_dir else None

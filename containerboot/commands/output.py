@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 import msgspec
@@ -35,6 +35,11 @@ def print_row(label: str, text: str, colour: str | None = None, *, wrap: bool = 
 def print_rows(label: str, lines: Sequence[str], colour: str | None = None, *, wrap: bool = False) -> None:
     for number, line in enumerate(lines):
         print_row("" if number else label, line, colour, wrap=wrap)
+
+
+def print_extras(extras: Mapping[str, str], *, wrap: bool = False) -> None:
+    for name, text in extras.items():
+        print_row(name.replace("_", " ").capitalize(), text, wrap=wrap)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

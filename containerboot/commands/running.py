@@ -12,6 +12,10 @@ from containerboot.settings.model import report_socket, socket_path
 TIMEOUT_SECONDS = 5
 
 
+class NotRunning(Transient):
+    pass
+
+
 def fetch_report(depth: Depth) -> Report:
     path = report_socket(socket_path(os.environ))
     try:
@@ -26,7 +30,7 @@ def fetch_report(depth: Depth) -> Report:
     except TimeoutError:
         raise Transient(f"containerboot did not answer in {TIMEOUT_SECONDS} s. Read the container's log.") from None
     except (OSError, msgspec.DecodeError):
-        raise Transient(
+        raise NotRunning(
             f"containerboot is not running here: nothing answers on {path}."
             " Run this inside its container, with the same TS_SOCKET."
         ) from None

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from containerboot.base.errors import Transient
 from containerboot.base.notices import Kind
-from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_rows
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
 from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts
 from containerboot.run.report import Depth, Report
@@ -98,6 +98,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     rows("Notices", [each.reason for each in report.notices], DOUBTFUL)
     rows("Node", [f"{node.fqdn.rstrip('.')}  {'  '.join(node.addresses)}  ID {node.id}" if node else report.state])
     rows("Mode", [report.mode])
+    print_extras(report.extras, wrap=True)
     rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
     unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
     listed("Routes", (_marked(route, "not approved" * (route in unapproved)) for route in report.routes))

@@ -1,6 +1,7 @@
 """Rules into the kernel. A mode without rules earns its receipt without touching it."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from containerboot.base import log
@@ -39,15 +40,16 @@ class FirewallApplier(Applier[FirewallPlan]):
         ingress: Fact[Loaded[Services[IngressService]]],
         egress: Fact[Loaded[Services[EgressService]]],
         backends: Fact[frozenset[Address] | None],
+        targets: Fact[Mapping[str, frozenset[Address]] | None],
         commit: Fact[Commit | None],
         receipt: Fact[FirewallPlan | None],
     ) -> None:
         """`commit` is what the kernel holds, which outlives tailscaled. `receipt` is what this life has proved."""
-        self.inputs = tailnet, ingress, egress, backends
+        self.inputs = tailnet, ingress, egress, backends, targets
         self.audit_seconds = tables.audit_seconds if tables else None
         self._settings, self._tables, self._troubles = settings, tables, troubles
         self._tailnet, self._ingress, self._egress, self._backends = tailnet, ingress, egress, backends
-        self._commit, self._receipt = commit, receipt
+        self._targets, self._commit, self._receipt = targets, commit, receipt
         self._known: Known | None = None
         self._as_printed: Chains | None = None
 
@@ -56,7 +58,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         if tailnet is None or (node := tailnet.running_node) is None:
             return None
         files = self._ingress.value.value, self._egress.value.value
-        known = Known(node, tailnet.peers, tailnet.dns, *files, self._backends.value)
+        known = Known(node, tailnet.peers, tailnet.dns, *files, self._backends.value, self._targets.value)
         if known == self._known:  # Thousands of services are not planned again for a health message.
             return None
         self._known = known

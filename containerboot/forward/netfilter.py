@@ -4,8 +4,7 @@ We own whole chains, replace them whole, and touch no other rule.
 """
 
 import re
-import socket
-import struct
+from collections.abc import Mapping
 from typing import Protocol
 
 from containerboot.base import programs
@@ -17,14 +16,15 @@ from containerboot.forward.syntax import (
     HOOKS,
     IPTABLES,
     NFTABLES,
+    Place,
     iptables_chain,
     iptables_rules,
     nft_script,
     nft_table,
 )
+from containerboot.forward.traces import nft_generation
 
 _IPTABLES = {4: "iptables-legacy", 6: "ip6tables-legacy"}
-_NETLINK_NETFILTER, _GET_GENERATION, _GENERATION = 12, 0xA10, 0xA0F
 
 
 class Locked(Transient):
@@ -50,6 +50,10 @@ class Backend(Protocol):
 
     def remove(self, tunnel: str) -> bool:
         """Take away all that is ours, and say whether there was anything."""
+
+
+def _placed(by_hook: Mapping[str, list[str]], tunnel: str) -> dict[Place, list[str]]:
+    return {Place(HOOKS[hook], hook, iptables_chain(hook, tunnel)): listed for hook, listed in by_hook.items()}
 
 
 class Iptables:
@@ -78,10 +82,10 @@ class Iptables:
             if before and all(bool(before[hook]) == bool(wanted[hook]) for hook in HOOKS):
                 # The same chains and jumps as before, so there is no need to read the kernel.
                 changed = {hook: listed for hook, listed in wanted.items() if listed != before[hook]}
-                self._restore(each, rules.tunnel, changed, None)
+                self._restore(each, _placed(changed, rules.tunnel), None)
             else:
                 changed = wanted
-                self._write_all(each, rules.tunnel, wanted)
+                self.own_chains(each, _placed(wanted, rules.tunnel))
             self._written[each] = wanted
             rewritten |= {each} if "PREROUTING" in changed else set()
         return rewritten
@@ -98,7 +102,7 @@ class Iptables:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
 
     def remove(self, tunnel: str) -> bool:
-        removed = [self._write_all(each, tunnel, {hook: [] for hook in HOOKS}) for each in FAMILIES]
+        removed = [self.own_chains(each, _placed({hook: [] for hook in HOOKS}, tunnel)) for each in FAMILIES]
         return any(removed)
 
     def _rehearse(self, each: int) -> None:
@@ -118,25 +122,26 @@ class Iptables:
                 raise
             return {}  # A family that does not work holds nothing of ours.
 
-    def _write_all(self, each: int, tunnel: str, wanted: dict[str, list[str]]) -> bool:
+    def own_chains(self, each: int, wanted: Mapping[Place, list[str]]) -> bool:
+        """Give each chain these rules and one jump, or take it away if it has none. False if nothing was done."""
         found = self._read(each, is_needed=any(wanted.values()))
         changed, jumps = {}, {}
-        for hook, listed in wanted.items():
-            table, chain = f"{each} {HOOKS[hook]}", iptables_chain(hook, tunnel)
-            if listed or (table, chain) in found:
-                changed[hook], jumps[hook] = listed, found.get((table, hook), []).count(f"-j {chain}")
-        self._restore(each, tunnel, changed, jumps)
+        for place, listed in wanted.items():
+            table = f"{each} {place.table}"
+            if listed or (table, place.chain) in found:
+                changed[place], jumps[place] = listed, found.get((table, place.hook), []).count(f"-j {place.chain}")
+        self._restore(each, changed, jumps)
         return bool(changed)
 
-    def _restore(self, each: int, tunnel: str, changed: dict[str, list[str]], jumps: dict[str, int] | None) -> None:
+    def _restore(self, each: int, changed: Mapping[Place, list[str]], jumps: Mapping[Place, int] | None) -> None:
         """One atomic commit for each table. Given how many jumps there are, it leaves one, ahead of any other rule."""
         tables: dict[str, list[str]] = {}
-        for hook, listed in changed.items():
-            chain = iptables_chain(hook, tunnel)
-            lines = tables.setdefault(HOOKS[hook], [])
+        for place, listed in changed.items():
+            table, hook, chain = place
+            lines = tables.setdefault(table, [])
             lines += [f":{chain} - [0:0]", *(f"-A {chain} {rule}" for rule in listed)]
             if jumps is not None:
-                lines += [f"-D {hook} -j {chain}"] * jumps[hook]
+                lines += [f"-D {hook} -j {chain}"] * jumps[place]
                 lines.append(f"-I {hook} -j {chain}" if listed else f"-X {chain}")
         if tables:
             script = "".join("\n".join((f"*{table}", *lines, "COMMIT\n")) for table, lines in tables.items())
@@ -160,7 +165,7 @@ class Nftables:
         return set(FAMILIES)
 
     def read(self) -> Chains:
-        generation = _nft_generation()
+        generation = nft_generation()
         if not (generation and self._last and self._last[0] == generation):
             listed = programs.run(["nft", "--stateless", "--terse", "--numeric-priority", "list", "ruleset"])
             self._last = generation, parse_nft(listed)
@@ -175,15 +180,3 @@ class Nftables:
         listed = programs.run(["nft", "list", "table", "inet", nft_table(tunnel)])
         pattern = r"counter packets (\d+) bytes \d+ dnat {} "
         return {each: [*map(int, re.findall(pattern.format(ip), listed))] for each, ip in ((4, "ip"), (6, "ip6"))}
-
-
-def _nft_generation() -> bytes:
-    """A number that every change to any table raises, or nothing. It spares an idle proxy a run of `nft`."""
-    try:
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
-            netlink.settimeout(1)
-            netlink.send(struct.pack("IHHII4x", 20, _GET_GENERATION, 1, 0, 0))
-            answer = netlink.recv(1024)
-    except OSError:
-        return b""
-    return answer[24:28] if struct.unpack_from("4xH", answer) == (_GENERATION,) else b""

@@ -14,7 +14,8 @@ from containerboot.base.helper import answer_calls
 from containerboot.base.sockets import socket_family
 
 _SEEN_REPLY = 2
-_TAILSCALE_TABLE = 52
+_TAILSCALE_TABLE, _MAIN_TABLE = 52, 254
+_BYPASS_PRIORITY = 5151  # tailscaled's own rules begin at 5210.
 
 Sent = tuple[str, int, str, int]  # Source and port, destination and port.
 
@@ -41,6 +42,29 @@ def has_tailscale_rules() -> bool:
     except (NetlinkError, OSError) as error:
         raise Transient(f"the kernel's routing rules cannot be listed: {error}") from None
     return any(rule.get("table") == _TAILSCALE_TABLE for rule in rules)
+
+
+def route_by_main_table(ranges: tuple[str, ...]) -> None:
+    """Ahead of tailscaled's table. These become the only such ranges."""
+    try:
+        with IPRoute() as netlink:
+            rules = [rule for kind in (socket.AF_INET, socket.AF_INET6) for rule in netlink.get_rules(family=kind)]
+            ours = (
+                rule for rule in rules if (rule.get("priority"), rule.get("table")) == (_BYPASS_PRIORITY, _MAIN_TABLE)
+            )
+            present = {f"{rule.get('dst')}/{rule['dst_len']}" for rule in ours if rule["dst_len"]}
+            for each in sorted(present ^ set(ranges)):
+                address, _, bits = each.partition("/")
+                where = {"family": socket_family(address), "dst": address, "dst_len": int(bits)}
+                try:
+                    netlink.rule(
+                        "del" if each in present else "add", priority=_BYPASS_PRIORITY, table=_MAIN_TABLE, **where
+                    )
+                except NetlinkError as error:
+                    if error.code not in (errno.EAFNOSUPPORT, errno.EOPNOTSUPP):  # Then tailscaled has no table either.
+                        raise
+    except (NetlinkError, OSError) as error:
+        raise Transient(f"the kernel's routing rules cannot be changed: {error}") from None
 
 
 async def _dump() -> list[tuple[object, ...]]:
@@ -73,4 +97,4 @@ async def _delete(flows: list[Sent]) -> None:
 
 
 if __name__ == "__main__":
-    answer_calls(udp_flows, forget_flows, has_tailscale_rules)
+    answer_calls(udp_flows, forget_flows, has_tailscale_rules, route_by_main_table)

@@ -1,6 +1,7 @@
 """Facts to firewall rules, and to the claims that those rules make true."""
 
 from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -12,6 +13,9 @@ from containerboot.forward.services import EgressService, IngressService, Port, 
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
+if TYPE_CHECKING:
+    from containerboot.settings.shorthand import Word
+
 
 class Known(Struct, frozen=True):
     """All that a plan depends on. None means unknown, never empty."""
@@ -22,6 +26,7 @@ class Known(Struct, frozen=True):
     ingress: Services[IngressService] | None = None
     egress: Services[EgressService] | None = None
     backends: frozenset[Address] | None = None
+    targets: Mapping[str, frozenset[Address]] | None = None
 
 
 class EgressClaim(Struct, frozen=True, gc=False, rename={"addresses": "tailnetTargetIPs", "target": "tailnetTarget"}):
@@ -54,6 +59,7 @@ def plan_firewall(
         (settings.ingress_path and known.ingress is None)
         or (settings.egress_dir and known.egress is None)
         or (settings.dest_dns_name and known.backends is None)
+        or (any(word.target_name for word in settings.udp_words) and known.targets is None)
         or (settings.follows_peers and known.dns is None)
     )
     if unknown:
@@ -61,6 +67,8 @@ def plan_firewall(
     draft = _Draft(known.node, nat_families, in_force)
     directory = Directory(known.peers, known.dns)
     # Rules match in order, so those for one address come first and those for all traffic last.
+    for word in settings.udp_words:
+        draft.add_udp(word, known.targets or {})
     if settings.cluster_traffic_ip:
         own = draft.own_address_for("POD_IP", settings.cluster_traffic_ip)
         draft.forwards.append(Forward("cluster traffic", own, settings.cluster_traffic_ip))
@@ -141,6 +149,16 @@ class _Draft:
         forwards = [rule for _, own in sorted(self._own.items()) for rule in spread(name, own, backends)]
         self.add(forwards)
         return bool(forwards)
+
+    def add_udp(self, word: "Word", targets: Mapping[str, frozenset[Address]]) -> None:
+        """A name that does not resolve holds nothing back: its container may be waiting for this one's health."""
+        found = targets.get(word.host, ()) if word.target_name else [Address(word.host)]
+        addresses = tuple(sorted(found if word.host else self._own.values()))
+        for version, own in sorted(self._own.items()):
+            if to := of_family(addresses, version):
+                self.forwards.append(Forward(str(word), to, own, "udp", word.port, word.to_port))
+        if addresses and not self.usable(addresses):
+            self.problems[str(word)] = f"CONTAINERBOOT_SERVE has {word}, whose target {_only_unusable(addresses)}."
 
     def add_ingress(self, services: Services[IngressService]) -> dict[str, IngressService]:
         wanted, bad = {}, dict(services.bad)

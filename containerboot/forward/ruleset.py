@@ -22,7 +22,8 @@ class Forward(Struct, frozen=True, gc=False):
 
     @property
     def match(self) -> str:
-        return self.destination or (f"{self.protocol}/{self.port}" if self.port else f"all IPv{family(self.to)}")
+        port = f"{self.protocol}/{self.port}" if self.port else ""
+        return " ".join(filter(None, (self.destination, port))) or f"all IPv{family(self.to)}"
 
 
 class Target(Struct, frozen=True, gc=False):

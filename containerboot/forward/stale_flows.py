@@ -14,14 +14,13 @@ class _Index:
         self._forwards: dict[object, list[Forward]] = {}
         for rule in rules.forwards if rules else ():
             if rule.protocol in ("", "udp"):
-                self._forwards.setdefault(rule.destination or (family(rule.to), rule.port), []).append(rule)
+                self._forwards.setdefault((rule.destination or family(rule.to), rule.port), []).append(rule)
 
     def backends(self, flow: Flow, *, from_tunnel: bool) -> set[tuple[Address, int]]:
         """Where these rules could send the flow."""
         version = family(flow.destination)
-        keys: list[object] = (
-            [flow.destination] if from_tunnel else [flow.destination, (version, flow.port), (version, 0)]
-        )
+        scopes: list[object] = [flow.destination] if from_tunnel else [flow.destination, version]
+        keys = [(scope, port) for scope in scopes for port in (flow.port, 0)]
         matching = next((self._forwards[key] for key in keys if key in self._forwards), [])
         return {(rule.to, rule.to_port or flow.port) for rule in matching}
 

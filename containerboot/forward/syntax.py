@@ -1,5 +1,7 @@
 """A Ruleset in the words of iptables and of nftables."""
 
+from typing import NamedTuple
+
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.settings.model import DEFAULT_TUNNEL
@@ -17,17 +19,25 @@ _NFT_HOOKS = {
 }
 
 
-def _suffix(tunnel: str) -> str:
+class Place(NamedTuple):
+    """A legacy chain of ours, and the built-in one that leads to it."""
+
+    table: str
+    hook: str
+    chain: str
+
+
+def suffix(tunnel: str) -> str:
     """Two nodes on one host's network have different tunnels, and must not own the same chains."""
     return "" if tunnel == DEFAULT_TUNNEL else f"-{tunnel}"
 
 
 def iptables_chain(hook: str, tunnel: str) -> str:
-    return _CHAINS[hook] + _suffix(tunnel)
+    return _CHAINS[hook] + suffix(tunnel)
 
 
 def nft_table(tunnel: str) -> str:
-    return "containerboot" + _suffix(tunnel)
+    return "containerboot" + suffix(tunnel)
 
 
 def iptables_rules(rules: Ruleset, wanted: int) -> dict[str, list[str]]:

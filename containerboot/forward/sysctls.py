@@ -37,7 +37,8 @@ def needs_in_force(
     needs = {
         family(rule.to): rule
         for rule in reversed(rules.forwards if rules else ())
-        if (rule.destination != settings.cluster_traffic_ip if rule.destination else family(rule.to) in inbound)
+        if rule.to != rule.destination
+        and (rule.destination != settings.cluster_traffic_ip if rule.destination else family(rule.to) in inbound)
     }
     by_rules = {each: f"the forward to {rule.to}" for each, rule in needs.items()}
     return _route_needs(routes, ipv6_uplink) | by_rules | target_needs(settings)

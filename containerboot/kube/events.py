@@ -53,7 +53,7 @@ def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iter
     for each in troubles:
         if now - each.since >= LASTING_SECONDS:
             entry = _Entry(each.source, each.subject, each.since, int((now - each.since) // RENEW_SECONDS))
-            yield entry, (f"{each.topic.name.title()}Trouble", each.reason)
+            yield entry, (f"{each.topic.name.title().replace('_', '')}Trouble", each.reason)
     for notice in notices:
         entry = _Entry(
             f"{notice.kind} notice", notice.subject, notice.since, int((now - notice.since) // RENEW_SECONDS)

@@ -4,14 +4,14 @@ import gc
 import os
 
 from containerboot import __version__, init
-from containerboot.base import host, log, sockets
+from containerboot.base import files, host, log, sockets
 from containerboot.base.errors import Problem, shortage
 from containerboot.base.imports import as_if_missing
 from containerboot.kube.start import client_helper
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
-from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, report_socket, socket_path
+from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, failure_note, report_socket, socket_path
 from containerboot.settings.modes import describe_mode, describe_state
 from containerboot.tailscale.process import await_first_answer
 
@@ -52,6 +52,7 @@ def _refuse_second_start() -> int:
 
 
 def _boot() -> int:
+    files.leave_note(failure_note(socket_path(os.environ)), None)
     settings = load_settings(os.environ)
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
     for warning in settings.warnings:
@@ -78,5 +79,7 @@ def _boot() -> int:
 def _fail(*reasons: str) -> int:
     for reason in reasons:
         log.error(reason)
-    host.write_termination_message("\n".join(map(log.clean, reasons)))
+    text = "\n".join(map(log.clean, reasons))
+    host.write_termination_message(text)
+    files.leave_note(failure_note(socket_path(os.environ)), text.encode(errors="replace"))
     return 1

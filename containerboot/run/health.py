@@ -47,17 +47,31 @@ def why_not_running(settings: Settings, life: Life) -> str:
     return "the node is logged out. Set TS_AUTHKEY, or open the login URL in the log"
 
 
-def why_unhealthy(settings: Settings, life: Life) -> str:
+def why_unhealthy(settings: Settings, lasting: Lasting) -> str:
     """Empty while /healthz is 200. The Secret and the control server play no part."""
-    return why_not_running(settings, life) or ("" if life.firewall.value else "forwarding is not set up yet")
+    if reason := why_not_running(settings, lasting.life):
+        return reason
+    return next((why for _, why in _lacks(settings, lasting)), "")
+
+
+def _lacks(settings: Settings, lasting: Lasting) -> Iterator[tuple[Topic, str]]:
+    """What a running node still needs to be healthy."""
+    if lasting.life.firewall.value is None:
+        yield Topic.FIREWALL, "forwarding is not set up yet"
+    if settings.kill_switch and not lasting.is_guarded.value:
+        yield Topic.KILL_SWITCH, "the kill switch's rules are being put back"
+    if settings.kill_switch and lasting.life.exit_node_fault.value:
+        yield Topic.ROUTE, lasting.life.exit_node_fault.value
+    if settings.cert_dir and not lasting.has_certificate_files.value:
+        yield Topic.CERT_DIR, f"tls.crt and tls.key are not in {settings.cert_dir} yet"
 
 
 def probe_failures(settings: Settings, lasting: Lasting) -> Iterator[str]:
     """Tailscale's meaning of ready. A trouble that every replica shares must not stop a rollout."""
     life = lasting.life
-    if reason := why_unhealthy(settings, life):
+    if reason := why_unhealthy(settings, lasting):
         yield f"netmap: {reason}"
-    if not settings.serve_config:
+    if not settings.serves:
         return
     served, missing = life.served.value, life.missing_certificates.value
     if not (lasting.serve.value.condition is Condition.ABSENT or (served and served.was_applied)):
@@ -92,11 +106,10 @@ def _undone(parts: Parts, lasting: Lasting) -> Iterator[tuple[Topic, str, float]
     if (reason := why_not_running(settings, life)) or node is None:
         yield Topic.NODE, reason, since
         return
-    if life.firewall.value is None:
-        yield Topic.FIREWALL, "forwarding is not set up yet", since
-    if settings.serve_config and not (life.served.value and life.served.value.was_applied):
+    yield from ((topic, why, since) for topic, why in _lacks(settings, lasting))
+    if settings.serves and not (life.served.value and life.served.value.was_applied):
         yield Topic.SERVE, "the serve config is not applied yet", since
-    elif settings.serve_config and life.missing_certificates.value is None:
+    elif settings.serves and life.missing_certificates.value is None:
         yield Topic.CERTIFICATES, "certificates are not checked yet", since
     if not all(schedule.certificate.next_attempt for schedule in lasting.certificates.value.values()):
         yield Topic.CERTIFICATE, "a certificate is not obtained yet", lasting.certificates.changed_at

@@ -14,6 +14,7 @@ from containerboot.base.tasks import forever, task_group
 from containerboot.kube.start import check_token_for_daemon
 from containerboot.run import signing_in, wiring
 from containerboot.run.deadline import enforce_deadline
+from containerboot.run.loops import until_stopping
 from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.generations import KNOWN_RELEASES
@@ -60,18 +61,16 @@ async def _boot(parts: Parts, lasting: Lasting, tasks: asyncio.TaskGroup) -> Non
     await _await_socket(settings.socket)
     tasks.create_task(follow_bus(parts.api, life.bus, life.troubles, keep_peers=settings.follows_peers))
     tasks.create_task(_guard_state_store(parts, life, lasting.daemon))
-    tasks.create_task(
-        wiring.until_stopping(lasting, partial(watch_daemon, parts.api, life.pulse, life.bus, life.troubles))
-    )
+    tasks.create_task(until_stopping(lasting, partial(watch_daemon, parts.api, life.pulse, life.bus, life.troubles)))
     await _greet(parts, lasting)
-    node_loops = list(wiring.node_loops(parts, lasting))  # Their imports fall in the wait for the control server.
+    node_loops = list(wiring.node_loops(parts, lasting, reset))  # Their imports fall in the wait for a login.
 
     stay_logged_in = await signing_in.log_in(parts, lasting, reset, deadline, tasks)
     if reset.done():  # Otherwise the node had a login before this start, and its rules need not wait.
         await signing_in.write_device_id(parts, lasting, reset.result())
     deadline.cancel()
     life.is_logged_in = lasting.has_booted = True
-    tasks.create_task(wiring.until_stopping(lasting, stay_logged_in))
+    tasks.create_task(until_stopping(lasting, stay_logged_in))
     for loop in node_loops:
         tasks.create_task(loop())
 

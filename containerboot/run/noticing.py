@@ -13,7 +13,6 @@ from containerboot.base.notices import Kind
 from containerboot.base.tasks import first_to_end
 from containerboot.run.reporting import certificates, serve_config_shown
 from containerboot.run.stores import Lasting, Parts
-from containerboot.settings.flags import daemon_flag
 from containerboot.tailscale import standing
 from containerboot.tailscale.localapi import Status
 
@@ -71,7 +70,7 @@ async def _keep_looking(parts: Parts, lasting: Lasting) -> NoReturn:
 
 
 async def _read_served_by_hand(parts: Parts, lasting: Lasting) -> None:
-    if parts.settings.serve_config:
+    if parts.settings.serves:
         return
     with suppress(Problem):
         raw = await parts.api.serve_config()
@@ -88,8 +87,7 @@ async def _read_expiries(parts: Parts, lasting: Lasting, domains: set[str]) -> N
     from containerboot.serve.expiry import expiries_in, expiries_under
 
     if not parts.secret:
-        state_dir = daemon_flag(parts.settings.daemon_args, "statedir") or parts.settings.state_dir or "/tmp"
-        lasting.expiries.set(await expiries_under(state_dir, domains))
+        lasting.expiries.set(await expiries_under(parts.settings.daemon_directory, domains))
     elif (stored := await parts.secret.keys_for_audit()) is not None:
         lasting.expiries.set(expiries_in(stored, domains))
 

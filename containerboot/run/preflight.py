@@ -22,6 +22,7 @@ from containerboot.tailscale.process import Daemon, capability_version
 if TYPE_CHECKING:
     from containerboot.base.mounted import MountedFile
     from containerboot.forward.choice import Firewall
+    from containerboot.forward.guard import GuardKeeper
     from containerboot.tailscale.config_model import DaemonConfig
 
 CONNECT_SECONDS = 0.1
@@ -35,6 +36,8 @@ class Prepared(NamedTuple):
     firewall: "Firewall | None"
     local_listener: socket.socket | None
     health_listener: socket.socket | None
+    guard: "GuardKeeper | None"
+    dns_notices: Mapping[str, str]
 
     @property
     def config_path(self) -> str:
@@ -65,7 +68,12 @@ class Prepared(NamedTuple):
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
         argv = daemon_argv(self.settings, copy.path if copy else self.config_path)
-        started = Daemon(argv, environ, copy)
+        quiet = None
+        if self.settings.quiet_daemon:
+            from containerboot.tailscale.quiet import QuietLog
+
+            quiet = QuietLog()
+        started = Daemon(argv, environ, copy, quiet)
         log.debug(f"Started {' '.join(argv)}")
         return started
 
@@ -102,6 +110,9 @@ def prepare(settings: Settings) -> Prepared:
 
             config_file = load_config_file(settings.config_dir, Generation(capability))
 
+    config = config_file.loaded.value if config_file else None
+    problems += (*kill_switch_problems(settings, config), *cert_dir_problems(settings))
+
     listeners = {}
     for name, endpoint in (
         ("TS_LOCAL_ADDR_PORT", settings.local_listener),
@@ -120,11 +131,46 @@ def prepare(settings: Settings) -> Prepared:
             for needed in set(map(family, settings.login.routes)):
                 with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
                     host.enable_forwarding(needed)
+    guard = None
+    if settings.kill_switch and firewall and not problems:
+        from containerboot.forward.guard import GuardKeeper
+
+        guard = GuardKeeper(settings, firewall.backend.name)
+        with collect(problems):
+            guard.install()
     if problems:
         raise Fatal(*problems)
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
-    config = config_file.loaded.value if config_file else None
-    return Prepared(settings, capability, config_file, config, firewall, local, health)
+    return Prepared(
+        settings, capability, config_file, config, firewall, local, health, guard, _prepare_dns(settings, config)
+    )
+
+
+def _prepare_dns(settings: Settings, config: "DaemonConfig | None") -> Mapping[str, str]:
+    accepts_dns = config.accepts_dns if config else settings.login.flags["accept-dns"] == "true"
+    if not (accepts_dns or os.path.exists(host.RESOLV_BACKUP)):
+        return {}
+    from containerboot.tailscale import resolv_conf
+
+    unusable = resolv_conf.why_unusable(settings) if accepts_dns else {}
+    return unusable | resolv_conf.restore(settings, accepts_dns=accepts_dns)
+
+
+def kill_switch_problems(settings: Settings, config: "DaemonConfig | None") -> Iterator[str]:
+    if settings.kill_switch and config and not config.has_exit_node:
+        yield "CONTAINERBOOT_KILL_SWITCH needs an exit node. Add ExitNode to the config file."
+
+
+def cert_dir_problems(settings: Settings) -> Iterator[str]:
+    if settings.cert_dir and not files.can_write_in(settings.cert_dir):
+        yield (
+            f"CONTAINERBOOT_CERT_DIR={settings.cert_dir} cannot hold files: user {os.geteuid()} cannot write there."
+            " Mount a volume that this user owns."
+        )
+    owner = settings.cert_owner if settings.cert_dir else None
+    is_ours = not owner or (owner[0] == os.geteuid() and owner[1] in (os.getegid(), *os.getgroups()))
+    if not (is_ours or host.has_capability(host.CHOWN)):
+        yield "CONTAINERBOOT_CERT_OWNER needs the CHOWN capability, which this process lacks. Run as root and add it."
 
 
 def missing_programs() -> Iterator[str]:
@@ -160,7 +206,7 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
         try:
             firewall = _choose_once_unlocked(settings)
         except Refused as error:
-            if settings.has_rules:
+            if settings.has_rules or settings.kill_switch:
                 raise
             log.warning(str(error))  # A plain node runs without one, as it does under Tailscale's entrypoint.
         else:

@@ -52,3 +52,4 @@ class Report(Struct, frozen=True):
     login_url: str = ""
     public: tuple[str, ...] = ()  # Of `served`, what Funnel opens to the internet.
     backends: tuple[Backend, ...] = ()  # Those that were probed.
+    extras: dict[str, str] = {}

@@ -9,7 +9,7 @@ from containerboot.run.health import secret_state, waiting, why_unhealthy
 from containerboot.run.report import Backend, Report
 from containerboot.run.stores import Lasting, Parts
 from containerboot.serve.schedule import Certificate
-from containerboot.settings.modes import describe_mode
+from containerboot.settings.modes import describe_extras, describe_mode
 from containerboot.tailscale.localapi import Status
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def serve_config_shown(parts: Parts, lasting: Lasting) -> "ServeConfig | None":
     life = lasting.life
-    if not parts.settings.serve_config:
+    if not parts.settings.serves:
         return life.served_by_hand.value
     return life.served.value.config if life.served.value else None
 
@@ -46,7 +46,7 @@ def make_report(parts: Parts, lasting: Lasting, status: Status | None = None) ->
         daemon_restarts=lasting.daemon_restarts,
         state=tailnet.state.name if tailnet else "NotStarted",
         node=life.bus.node.value,
-        unhealthy=why_unhealthy(settings, life),
+        unhealthy=why_unhealthy(settings, lasting),
         waiting=tuple(waiting(parts, lasting)),
         firewall=parts.tables.backend_name if parts.tables else "",
         rules=firewall.rules if firewall else None,
@@ -64,4 +64,5 @@ def make_report(parts: Parts, lasting: Lasting, status: Status | None = None) ->
         login_url=status.auth_url if status else "",
         public=tuple(route.served for route in routes if route.public),
         backends=tuple(sorted(probed)),
+        extras=describe_extras(settings),
     )

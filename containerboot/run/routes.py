@@ -92,7 +92,7 @@ def _verdict(failures: list[str]) -> Response:
 
 
 async def _healthz(parts: Parts, lasting: Lasting, request: Request, hangup: Hangup) -> Response:
-    if reason := health.why_unhealthy(parts.settings, lasting.life):
+    if reason := health.why_unhealthy(parts.settings, lasting):
         return _verdict([reason])
     ok = _verdict([])
     pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in parts.settings.pod_ips]

@@ -15,6 +15,7 @@ from containerboot.tailscale.tailnet import State, Tailnet
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
+LOGOUT_SECONDS = 5
 
 
 class Shutdown:
@@ -39,6 +40,15 @@ class Shutdown:
             is_logged_in = tailnet and tailnet.state not in (State.NoState, State.NeedsLogin)
             seconds = self._term_seconds if is_logged_in else LOGIN_IN_FLIGHT_SECONDS
             await self._step("check the state Secret", self._await_whole_state(daemon), seconds)
+
+    async def log_out(self) -> None:
+        async def step() -> None:
+            await self._parts.api.log_out()
+            log.info("Logged out")
+
+        if self._lasting.live_daemon and self._lasting.life.bus.tailnet.value:
+            seconds = min(time.monotonic() - self._started + LOGOUT_SECONDS, self._kill_seconds - 1)
+            await self._step("log out", step(), seconds)
 
     async def stop_daemon(self) -> None:
         daemon = self._lasting.live_daemon

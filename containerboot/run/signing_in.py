@@ -1,7 +1,6 @@
 """The steps of boot that give the node its identity: the Secret's reset, the login, and `device_id`."""
 
 import asyncio
-from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
@@ -10,13 +9,11 @@ import msgspec
 from containerboot.base import log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Transient
+from containerboot.run.loops import Loop, Stored
 from containerboot.run.stores import Lasting, Parts
-from containerboot.run.wiring import Loop
 from containerboot.tailscale.login import Authenticator, await_config_login, await_logout, would_use_key_in
 from containerboot.tailscale.record import read_record, record_path, write_record
 from containerboot.tailscale.state import FLAGS_RECORD
-
-Stored = Mapping[str, bytes]
 
 
 async def reset_secret(parts: Parts, lasting: Lasting) -> Stored:

@@ -1,25 +1,32 @@
 """The parts and the inputs that a mode has, which last as long as the container. Those it lacks are never imported."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from containerboot.base import log
+from containerboot.base.converge import converge
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.helper import Helper
 from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
+from containerboot.base.notices import Kind, Notices
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
+from containerboot.forward.traces import may_be_guarded
 from containerboot.run import health
 from containerboot.run.preflight import Prepared
 from containerboot.run.stores import Lasting, Parts
+from containerboot.run.wiring import UNHURRIED_SECONDS
+from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
     from containerboot.base.watch import Watcher
     from containerboot.kube.api import ApiServer
 
 NETLINK_SECONDS = 120  # A full conntrack table takes long to list.
+RESTORED_SECONDS = 600  # How long the notice on a resolv.conf that we restored lasts.
 
 
 def make_parts(prepared: Prepared, kubernetes: Helper | None) -> Parts:
@@ -56,8 +63,6 @@ class Sources:
             else:
                 self._follow(serve_file(settings), lasting.serve, Topic.SERVE)
                 self.jobs.append(_explain_blank(settings.serve_config, lasting.serve))
-        else:  # What a person stored with the CLI is in force, as it is while a file is broken.
-            lasting.serve.set(Loaded(Condition.BROKEN))
         if settings.ingress_path:
             from containerboot.forward.load import ingress_file
 
@@ -73,6 +78,16 @@ class Sources:
             from containerboot.forward.backends import follow_backends
 
             self.jobs.append(follow_backends(settings.dest_dns_name, lasting.backends, lasting.troubles))
+        if guard := parts.prepared.guard:
+            from containerboot.forward.guard_audit import GuardApplier
+
+            applier = GuardApplier(guard, lasting.is_guarded)
+            self.jobs.append(converge(applier, lasting.troubles, lasting.tallies[applier.topic]))
+        else:
+            self.jobs.append(_remove_old_guard(settings))
+        lasting.notices.report(Kind.DNS, parts.prepared.dns_notices)
+        if parts.prepared.dns_notices:
+            self.jobs.append(_end_restored_notice(parts.prepared.dns_notices, lasting.notices))
         if parts.secret:
             from containerboot.kube.events import publish_events
             from containerboot.kube.publish import publish_summary
@@ -93,6 +108,21 @@ class Sources:
         watcher = Watcher(file, fact, self._troubles, Source(topic, what))
         self.jobs.append(watcher.follow())
         return watcher
+
+
+async def _remove_old_guard(settings: Settings) -> None:
+    await asyncio.sleep(UNHURRIED_SECONDS)
+    if may_be_guarded(settings):
+        from containerboot.forward.guard_removal import remove_guard
+
+        await asyncio.to_thread(remove_guard, settings.tunnel)
+
+
+async def _end_restored_notice(reasons: Mapping[str, str], notices: Notices) -> None:
+    from containerboot.tailscale.resolv_conf import RESTORED
+
+    await asyncio.sleep(RESTORED_SECONDS)
+    notices.report(Kind.DNS, {subject: reason for subject, reason in reasons.items() if subject != RESTORED})
 
 
 async def _explain_blank(path: str, fact: Fact[Loaded[T]]) -> NoReturn:

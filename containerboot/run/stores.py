@@ -64,12 +64,13 @@ class Life:
         self.pulse = Pulse(api)
         self.login_is_put_off = Fact(False)
         self.is_logged_in = False  # It has been, at least once.
+        self.exit_node_fault = Fact("the exit node is not checked yet")  # Only the kill switch asks.
         # Receipts: what is in force.
         self.loaded_config: Fact[DaemonConfig | None] = Fact(None)
         self.stored_id: Fact[str | None] = Fact(None)
         self.firewall: Fact[FirewallPlan | None] = Fact(None)
         self.served: Fact[Served | None] = Fact(None)
-        self.served_by_hand: Fact[ServeConfig | None] = Fact(None)  # As last seen, without TS_SERVE_CONFIG.
+        self.served_by_hand: Fact[ServeConfig | None] = Fact(None)  # As last seen, where no setting says what to serve.
         self.serve_bytes: Fact[int | None] = Fact(None)
         self.missing_certificates: Fact[frozenset[str] | None] = Fact(None)
         self.claimed: Fact[Claims | None] = Fact(None)
@@ -92,6 +93,7 @@ class Lasting:
         self.ingress: Fact[Loaded[Services[IngressService]]] = Fact(Loaded())
         self.egress: Fact[Loaded[Services[EgressService]]] = Fact(Loaded())
         self.backends: Fact[frozenset[Address] | None] = Fact(None)
+        self.targets: Fact[Mapping[str, frozenset[Address]] | None] = Fact(None)  # CONTAINERBOOT_SERVE's names.
         # The last that tailscaled took, for a life that begins while a file is one that it refuses.
         self.accepted_config: Fact[DaemonConfig | None] = Fact(None)
         self.accepted_serve: Fact[ServePlan | None] = Fact(None)
@@ -101,6 +103,8 @@ class Lasting:
         self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the certificates that we do not obtain.
         self.probes: Fact[Mapping[str, str]] = Fact({})
         self.prober: Prober | None = None
+        self.has_certificate_files = Fact(False)
+        self.is_guarded = Fact(True)  # A kill switch is in place before there is a supervisor.
         self.secret_is_reset = Fact(False)
         self.flags_record: Fact[bytes | None] = Fact(None)
         # The lives so far.

@@ -56,9 +56,16 @@ async def _run(prepared: Prepared, daemon: Daemon | None, kubernetes: Helper | N
     await shutdown.wind_down()  # Rules are still kept in force meanwhile.
     work.cancel()
     await asyncio.wait([work])
-    await shutdown.stop_daemon()
     failure = None if work.cancelled() else work.exception()
-    if failure and not (is_asked_for and isinstance(failure, Fatal)):
+    if is_asked_for and isinstance(failure, Fatal):
+        failure = None
+    if failure and lasting.daemon:
+        await lasting.daemon.show_last_lines()
+    # A failure must not cost a node the identity that it has stored.
+    if parts.settings.logs_out and (is_asked_for or parts.settings.state_is_in_memory):
+        await shutdown.log_out()
+    await shutdown.stop_daemon()
+    if failure:
         raise failure
 
 
@@ -87,6 +94,8 @@ async def _live_lives(parts: Parts, lasting: Lasting) -> None:
             crashes = [*(at for at in crashes if at > time.monotonic() - CRASH_WINDOW_SECONDS), time.monotonic()]
             if daemon := lasting.live_daemon:
                 await daemon.kill()
+            if lasting.daemon:
+                await lasting.daemon.show_last_lines()
         if len(crashes) >= CRASH_LIMIT:
             fix = "Raise the container's memory limit" if ended.was_killed else "Correct what its own lines above name"
             raise Fatal(

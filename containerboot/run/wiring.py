@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from containerboot.base.converge import Applier, converge
-from containerboot.base.tasks import Job, first_to_end
 from containerboot.forward.apply import FirewallApplier
+from containerboot.run.loops import Loop, Stored, keep, until_stopping
+from containerboot.run.serving import serve_loops
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.flags import daemon_flag
 from containerboot.tailscale.identity import IdentityApplier, Store, read_state_file
@@ -20,22 +20,10 @@ STATE_FILE_AUDIT_SECONDS = 60
 UNHURRIED_SECONDS = 0.25  # What traffic does not need is loaded after it flows.
 
 
-Loop = Callable[[], Job]
-
-
-async def until_stopping(lasting: Lasting, loop: Loop) -> None:
-    """For a loop that would undo the drain, or start tailscaled again."""
-    await first_to_end(loop(), lasting.stopping.until(bool))
-
-
-def _keep(lasting: Lasting, applier: Applier[Any]) -> Loop:
-    return partial(converge, applier, lasting.life.troubles, lasting.tallies[applier.topic])
-
-
-def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
-    """None of these waits for the API server."""
+def node_loops(parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored]) -> Iterator[Loop]:
+    """None of these waits for the API server, unless its record is there."""
     yield from _forward_loops(parts, lasting)
-    yield from _serve_loops(parts, lasting)
+    yield from serve_loops(parts, lasting, reset)
     yield partial(_give_notices, parts, lasting)
     if parts.settings.config_dir:
         from containerboot.tailscale.config import ConfigApplier
@@ -51,7 +39,7 @@ def node_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
             lasting.accepted_config,
             parts.secret.keys if parts.secret and _keeps_state_as_told(parts) else None,
         )
-        yield partial(until_stopping, lasting, _keep(lasting, applier))
+        yield partial(until_stopping, lasting, keep(lasting, applier))
 
 
 async def _give_notices(parts: Parts, lasting: Lasting) -> None:
@@ -66,7 +54,7 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     if not settings.userspace:
         from containerboot.forward.forwarding import ForwardingApplier
 
-        yield _keep(lasting, ForwardingApplier(settings, life.bus.prefs, lasting.commit))
+        yield keep(lasting, ForwardingApplier(settings, life.bus.prefs, lasting.commit))
     firewall = FirewallApplier(
         settings,
         tables if settings.has_rules else None,
@@ -75,15 +63,24 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
         ingress=lasting.ingress,
         egress=lasting.egress,
         backends=lasting.backends,
+        targets=lasting.targets,
         commit=lasting.commit,
         receipt=life.firewall,
     )
-    yield _keep(lasting, firewall)
+    yield keep(lasting, firewall)
+    if any(word.target_name for word in (*settings.serve_words, *settings.udp_words)):
+        from containerboot.forward.targets import follow_targets
+
+        yield partial(follow_targets, settings, life.bus.node, lasting.targets, life.troubles, lasting.notices)
+    if settings.kill_switch:
+        from containerboot.tailscale.exit_node import watch_exit_node
+
+        yield partial(watch_exit_node, parts.api, life.bus.prefs, life.exit_node_fault)
     if settings.has_rules and parts.netlink:
         from containerboot.forward.flows import FlowsApplier
 
         flows = FlowsApplier(parts.netlink, lasting.commit, lasting.flows_follow, lasting.tallies[FlowsApplier.topic])
-        yield _keep(lasting, flows)
+        yield keep(lasting, flows)
     if tables:
         from containerboot.forward.audit import audit_daemon
 
@@ -98,58 +95,15 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
         yield partial(until_stopping, lasting, tidy_then_audit)
 
 
-def _serve_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
-    settings, life = parts.settings, lasting.life
-    if settings.serve_config or settings.auto_advertise:
-        from containerboot.serve.apply import ServeApplier
-
-        applier = ServeApplier(
-            parts.api,
-            life.bus,
-            life.troubles,
-            file=lasting.serve,
-            accepted=lasting.accepted_serve,
-            receipt=life.served,
-            stored_bytes=life.serve_bytes,
-            unlocked_by=[life.loaded_config],
-        )
-        yield _keep(lasting, applier)
-    if settings.auto_advertise:
-        from containerboot.serve.advertise import AdvertiseApplier
-
-        yield partial(
-            until_stopping, lasting, _keep(lasting, AdvertiseApplier(parts.api, life.served, life.loaded_config))
-        )
-    if settings.cert_share == "rw" and settings.serve_config:
-        from containerboot.serve.certificates import CertificateKeeper
-
-        keeper = CertificateKeeper(parts.api, lasting.certificates, lasting.troubles, lasting.tallies["certificates"])
-        yield partial(keeper.keep_all, life.served, life.bus.tailnet, lasting.inquiry)
-    if settings.serve_config:
-        from containerboot.serve.presence import check_certificates
-
-        yield partial(
-            check_certificates,
-            parts.api,
-            life.bus,
-            life.troubles,
-            cert_share=settings.cert_share,
-            served=life.served,
-            schedules=lasting.certificates,
-            missing=life.missing_certificates,
-            expiries=lasting.expiries,
-        )
-
-
-def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> Iterator[Loop]:
-    """Those that read or write where state is kept. `stored` is the Secret as its reset found it."""
+def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop]:
+    """Those that read or write where state is kept."""
     settings, life = parts.settings, lasting.life
     if not settings.state_is_in_memory:
         store, has_file = _state_store(parts), bool(settings.config_dir)
         identity = IdentityApplier(
             parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, has_config_file=has_file
         )
-        yield _keep(lasting, identity)
+        yield keep(lasting, identity)
     if secret := parts.writable_secret:
         from containerboot.kube.apply import SecretApplier
 
@@ -171,7 +125,7 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Mapping[str, bytes]) -> 
             receipt=life.claimed,
             inquiry=lasting.inquiry,
         )
-        yield _keep(lasting, applier)
+        yield keep(lasting, applier)
 
 
 def current_claims(parts: Parts, lasting: Lasting) -> "Claims":
@@ -186,7 +140,7 @@ def current_claims(parts: Parts, lasting: Lasting) -> "Claims":
         in_service=firewall.node if firewall and is_in_service else None,
         ingress=firewall.ingress if firewall else None,
         egress=firewall.egress if firewall else None,
-        https_endpoint=served.https_endpoint if served and parts.settings.serve_config else None,
+        https_endpoint=served.https_endpoint if served and parts.settings.serves else None,
         flags_record=lasting.flags_record.value,
         serve_bytes=life.serve_bytes.value,
     )

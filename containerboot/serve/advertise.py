@@ -22,7 +22,10 @@ class AdvertiseApplier(Applier[Plan]):
 
     async def plan(self) -> Plan | None:
         served = self._served.value
-        return (frozenset(served.config.services), served.dropped) if served else None
+        if served is None:
+            return None
+        held_back = served.config.unadvertised
+        return frozenset(served.config.services) - held_back, served.dropped | held_back
 
     async def apply(self, wanted: Plan, done: Plan | None) -> None:
         services, dropped = wanted

@@ -24,6 +24,7 @@ class ServeApplier(Applier[ServePlan]):
     topic = Topic.SERVE
     failure = "The serve config is not applied yet"
     longest_retry_seconds = 10
+    setting = "TS_SERVE_CONFIG"
 
     def __init__(
         self,
@@ -31,19 +32,24 @@ class ServeApplier(Applier[ServePlan]):
         bus: Bus,
         troubles: Troubles,
         *,
-        file: Fact[Loaded[ServeConfig]],
+        file: Fact[Loaded[ServeConfig]] | None,
         accepted: Fact[ServePlan | None],
         receipt: Fact[Served | None],
         stored_bytes: Fact[int | None],
         unlocked_by: Sequence[Fact[Any]],
     ) -> None:
-        """`accepted` outlives tailscaled. `stored_bytes` is the room that the config takes, or is about to."""
-        self.inputs, self.refusal_inputs = (file, bus.tailnet), (bus.node, *unlocked_by)
+        """With no `file`, what a person stored is in force.
+
+        `accepted` outlives tailscaled. `stored_bytes` is the room that the config takes, or is about to.
+        """
+        self.inputs, self.refusal_inputs = [file, bus.tailnet] if file else [], (bus.node, *unlocked_by)
         self._api, self._bus, self._troubles = api, bus, troubles
         self._file, self._accepted, self._receipt, self._stored_bytes = file, accepted, receipt, stored_bytes
         self._planned_for: object = None
 
     async def plan(self) -> ServePlan | None:
+        if self._file is None:
+            return ServePlan(None, None)
         loaded, node, tailnet = self._file.value, self._bus.node.value, self._bus.tailnet.value
         if loaded.condition is Condition.UNKNOWN or not (node and tailnet and (dns := tailnet.dns)):
             return None
@@ -62,11 +68,14 @@ class ServeApplier(Applier[ServePlan]):
 
     async def apply(self, wanted: ServePlan, done: ServePlan | None) -> None:
         try:
-            await self._put_in_force(wanted)
+            await self._put_wanted_in_force(wanted)
         except Refused as error:
             await self._fall_back(wanted)
             fix = 'Set "Locked": false in the config file' if isinstance(error, ConfigIsLocked) else "Correct it"
-            raise Refused(f"tailscaled refused TS_SERVE_CONFIG: {error}. {fix}; the last good one stays.") from None
+            raise Refused(f"tailscaled refused {self.setting}: {error}. {fix}; the last good one stays.") from None
+
+    async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
+        await self._put_in_force(wanted)
 
     async def _fall_back(self, refused: ServePlan) -> None:
         """A new tailscaled whose state is in memory has lost the last good config."""

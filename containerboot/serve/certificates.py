@@ -1,8 +1,8 @@
-"""Replica 0 obtains and renews the shared certificates, each domain on its own schedule."""
+"""Obtaining and renewing certificates before a visitor needs them, each domain on its own schedule."""
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import NoReturn
 
 from containerboot.base import log
@@ -16,11 +16,19 @@ from containerboot.serve.schedule import Certificate, Schedule
 from containerboot.serve.x509 import validity
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
 from containerboot.tailscale.standing import moment
-from containerboot.tailscale.tailnet import Tailnet
+from containerboot.tailscale.tailnet import Dns, Node, Tailnet
 
 UNLISTED = Source(Topic.CERTIFICATES)
 MOST_LOOKS_A_SECOND = 5  # Each is a request of tailscaled's to the API server.
 LOOKUP_SECONDS = 2  # An answer that takes longer means that tailscaled is ordering one.
+
+
+DomainsOf = Callable[[Served | None, Node, Dns], Set[str] | None]  # None while they are unknown.
+
+
+def shared_domains(served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
+    """What replica 0 obtains for its group."""
+    return certificate_domains(served.config).keys() if served else None
 
 
 class CertificateKeeper:
@@ -29,15 +37,16 @@ class CertificateKeeper:
         self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
 
     async def keep_all(
-        self, served: Fact[Served | None], tailnet: Fact[Tailnet | None], inquiry: Fact[float]
+        self, domains_of: DomainsOf, served: Fact[Served | None], tailnet: Fact[Tailnet | None], inquiry: Fact[float]
     ) -> NoReturn:
         running: dict[str, asyncio.Task[None]] = {}
         seen: object = None
         async with task_group() as tasks:
             while True:
-                changes, dns = Changes(served, tailnet), tailnet.value.dns if tailnet.value else None
-                if served.value and dns and seen != (served.value, dns):
-                    seen, domains = (served.value, dns), certificate_domains(served.value.config).keys()
+                changes, now = Changes(served, tailnet), tailnet.value or Tailnet()
+                node, dns = now.node, now.dns
+                is_new = seen != (seen := (served.value, node, dns))
+                if is_new and node and dns and (domains := domains_of(served.value, node, dns)) is not None:
                     listed = domains & set(dns.cert_domains or ())
                     for domain in running.keys() - listed:
                         running.pop(domain).cancel()
@@ -112,5 +121,5 @@ def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> 
 def _not_listed(domain: str) -> str:
     return (
         f"The certificate for {shown(domain)} waits: the control server does not list that name for this node yet."
-        " If this lasts, enable HTTPS for the tailnet and check that the Service exists."
+        " If this lasts, enable HTTPS for the tailnet; for a Service, check that it exists and is approved."
     )

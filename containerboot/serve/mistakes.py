@@ -8,7 +8,8 @@ from typing import Any
 from containerboot.base import limits
 from containerboot.base.documents import type_name
 from containerboot.base.errors import shown
-from containerboot.serve.model import PLACEHOLDER, ServeConfig
+from containerboot.serve.build import PLACEHOLDER, TAILNET
+from containerboot.serve.model import ServeConfig
 from containerboot.settings.values import closest
 
 # The fields of each kind of object, and the type that tailscaled demands of each.
@@ -143,7 +144,7 @@ def _name_fault(name: str, service: str) -> str:
     """tailscaled compares names exactly, with the full name of the node or of the Service."""
     label = service.removeprefix("svc:")
     right = f"the Service's full name, such as {shown(label + '.example.ts.net')}" if service else PLACEHOLDER
-    rest = name.replace(PLACEHOLDER, "a.b")
+    rest = name.replace(PLACEHOLDER, "a.b").replace(TAILNET, "a.b")
     if service and name.startswith(PLACEHOLDER):
         return f"{PLACEHOLDER} is the node's name, not the Service's. Write {right}"
     if not name:

@@ -9,17 +9,13 @@ from msgspec import Struct
 
 from containerboot.base.documents import Fields, as_object, parse_document
 from containerboot.base.errors import Refused, shown
+from containerboot.serve.build import PLACEHOLDER, TAILNET
 
-PLACEHOLDER = "${TS_CERT_DOMAIN}"
 TOP = Fields(("TCP", "Web", "Services", "AllowFunnel", "Foreground"))
 _SERVICE = Fields(("TCP", "Web", "Tun"))
 _PORT = Fields(("HTTPS", "HTTP", "TCPForward", "TerminateTLS"))
 _SITE = Fields(("Handlers",))
 _HANDLER = Fields(("Proxy",))
-_OTHER_FORMAT = (
-    "it is in the format of `tailscale serve get-config` (version, services, endpoints), which TS_SERVE_CONFIG"
-    " does not take. Use the output of `tailscale serve status --json`"
-)
 
 
 class Route(Struct, frozen=True, gc=False):
@@ -31,6 +27,7 @@ class Route(Struct, frozen=True, gc=False):
 
 class ServeConfig(Struct, frozen=True):
     document: dict[str, Any]  # Known field names are in their usual case, and known maps are objects.
+    unadvertised: frozenset[str] = frozenset()  # Services that are served, but are not to be advertised.
 
     @property
     def services(self) -> dict[str, dict[str, Any]]:
@@ -74,9 +71,12 @@ class ServeConfig(Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.json.encode(self.document)
 
-    def for_domain(self, domain: str) -> "ServeConfig":
-        quoted = msgspec.json.encode(domain)[1:-1]
-        return ServeConfig(msgspec.json.decode(self.encode().replace(PLACEHOLDER.encode(), quoted)))
+    def for_domain(self, domain: str, fqdn: str = "") -> "ServeConfig":
+        """With its placeholders filled in. The tailnet's is taken from `fqdn`, or else from `domain`."""
+        encoded = self.encode()
+        for placeholder, text in ((PLACEHOLDER, domain), (TAILNET, (fqdn or domain).rstrip(".").partition(".")[2])):
+            encoded = encoded.replace(placeholder.encode(), msgspec.json.encode(text)[1:-1])
+        return ServeConfig(msgspec.json.decode(encoded), self.unadvertised)
 
 
 def _without_login(backend: str) -> str:
@@ -94,11 +94,13 @@ def parse_serve(raw: bytes) -> ServeConfig | None:
         services = as_object(document["Services"], "Services")
         document["Services"] = {name: _scope(_SERVICE.respell(entry, shown(name))) for name, entry in services.items()}
     config = ServeConfig(document)
-    if any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope):
-        raise Refused(_OTHER_FORMAT)
+    has_version = any(key.lower() == "version" for key in document) and document.keys() & TOP.names <= {"Services"}
+    has_endpoints = any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope)
+    if has_endpoints or (has_version and not config.services):
+        from containerboot.serve.declared import from_declared  # The operator never writes it.
+
+        return ServeConfig(*from_declared(document))
     if document and TOP.names.isdisjoint(document):
-        if any(key.lower() == "version" for key in document):
-            raise Refused(_OTHER_FORMAT)
         raise Refused(f"it has none of TCP, Web and Services, only {shown(list(document))}, so it would serve nothing")
     return config
 

@@ -32,7 +32,7 @@ def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: boo
     if given is None:
         return ServePlan(ServeConfig({}), None) if is_blank else ServePlan(None, domain)
     if domain != NO_HTTPS:
-        return ServePlan(given.for_domain(domain), domain)
+        return ServePlan(given.for_domain(domain, node.fqdn), domain)
     if any(port.get("HTTPS") for port in given.document.get("TCP", {}).values()):
         why = (
             "TS_SERVE_CONFIG is not applied: it serves HTTPS, but this tailnet issues no certificates."

@@ -30,7 +30,7 @@ def check_conflicts(env: Environment, settings: "Settings") -> None:
         name = "--socket in TS_TAILSCALED_EXTRA_ARGS" if daemon_flag(settings.daemon_args, "socket") else "TS_SOCKET"
         env.problems.append(f"{name} is longer than the {LONGEST_SOCKET_PATH} bytes that Linux allows. Shorten it.")
     # The name goes into rules and chain names.
-    if settings.has_rules and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
+    if (settings.has_rules or settings.kill_switch) and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
         env.problems.append(
             f"TS_TAILSCALED_EXTRA_ARGS names the tunnel {shown(settings.tunnel)}, which cannot go in a firewall rule."
             " Use up to 15 letters, digits, '_', '.' and '-'."
@@ -39,6 +39,11 @@ def check_conflicts(env: Environment, settings: "Settings") -> None:
 
 def _check_userspace(env: Environment, settings: "Settings") -> None:
     names = [name for name in _TARGETS if env.text(name)] + ([VIA_INGRESS] if settings.cluster_traffic_ip else [])
+    if settings.login.flags.get("exit-node") and not settings.kill_switch:
+        env.warnings.append(
+            "--exit-node is not used by the app's traffic in userspace mode, but only by what is sent to tailscaled's"
+            " SOCKS5 or HTTP proxy. Set TS_USERSPACE=false, and CONTAINERBOOT_KILL_SWITCH=true so that nothing leaks."
+        )
     typed = env.text("TS_USERSPACE")
     cause = f"TS_USERSPACE={shown(typed)} counts as true" if typed else "TS_USERSPACE is true (the default)"
     fix = "Set TS_USERSPACE=false"

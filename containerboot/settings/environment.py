@@ -10,7 +10,17 @@ from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, p
 
 T = TypeVar("T")
 
+EXTRAS = (
+    "CONTAINERBOOT_BYPASS",
+    "CONTAINERBOOT_CERT_DIR",
+    "CONTAINERBOOT_CERT_OWNER",
+    "CONTAINERBOOT_DAEMON_LOG",
+    "CONTAINERBOOT_KILL_SWITCH",
+    "CONTAINERBOOT_LOGOUT",
+    "CONTAINERBOOT_SERVE",
+)
 VARIABLES = (
+    *EXTRAS,
     "CONTAINERBOOT_DRAIN",
     "CONTAINERBOOT_LOG_FORMAT",
     "CONTAINERBOOT_LOG_LEVEL",
@@ -187,6 +197,13 @@ def _probably_meant(name: str) -> str | None:
         return spelled
     if spelled in COMMON_MISTAKES:
         return COMMON_MISTAKES[spelled]
+    if (ours := spelled.replace("TS_", "CONTAINERBOOT_", 1)) in VARIABLES and "SERVE" not in ours:
+        return ours
+    # Those of other images, and of guides that were written for them.
+    if found := re.fullmatch(
+        r"(?:TS|CONTAINERBOOT)_(?:ENABLE_|USE_)?(SERVE|FUNNEL)(?:_(?:PORTS?|MODE|TARGET|PATH|ENABLED?))?", spelled
+    ):
+        return "CONTAINERBOOT_SERVE=PORT" if found[1] == "SERVE" else "CONTAINERBOOT_SERVE=funnel=PORT"
     flag = spelled.removeprefix("TS_").lower().replace("_", "-")
     if flag in KNOWN_FLAGS:
         return f"TS_EXTRA_ARGS=--{flag}{'' if KNOWN_FLAGS[flag].boolean else '=...'}"

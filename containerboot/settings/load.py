@@ -31,14 +31,14 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
         if credential.given:
             log.hide(credential.given.value)
     settings = _with_real_state(settings, environ)
-    if settings.state_is_in_memory:
+    if settings.state_is_in_memory and not settings.logs_out:
         settings = settings._replace(warnings=(*settings.warnings, memory_state_warning(settings)))
     return settings
 
 
 def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
     """A container with TS_USERSPACE=no has so far run in userspace, and may never have been given more."""
-    if settings.userspace or settings.has_rules or environ["TS_USERSPACE"] in GO_BOOLEANS:
+    if settings.userspace or settings.has_rules or settings.kill_switch or environ["TS_USERSPACE"] in GO_BOOLEANS:
         return ""
     if not host.has_capability(host.NET_ADMIN):
         return "NET_ADMIN"

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot.base.addresses import Address, Endpoint, maybe_address, parse_address, parse_endpoint
 from containerboot.base.errors import Fatal, shown
 from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS, check_conflicts
-from containerboot.settings.environment import Environment
+from containerboot.settings.environment import EXTRAS, Environment
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.login import AskCli, Login, config_file_login, read_login
-from containerboot.settings.values import parse_dns_name, parse_duration
+from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
+
+if TYPE_CHECKING:
+    from containerboot.settings.shorthand import Word
 
 DEFAULT_SOCKET = "/tmp/tailscaled.sock"
 DEFAULT_TUNNEL = "tailscale0"
@@ -65,6 +68,16 @@ class Settings(NamedTuple):
 
     warnings: tuple[str, ...]
 
+    # See extras.py.
+    serve_words: "tuple[Word, ...]" = ()
+    udp_words: "tuple[Word, ...]" = ()
+    kill_switch: bool = False
+    bypass: tuple[str, ...] = ()
+    cert_dir: str = ""
+    cert_owner: tuple[int, int] | None = None
+    quiet_daemon: bool = False
+    logs_out: bool = False
+
     @property
     def state_secret(self) -> str:
         """The Secret that we report to. Outside Kubernetes only tailscaled uses `kube_secret`."""
@@ -79,7 +92,19 @@ class Settings(NamedTuple):
     @property
     def has_rules(self) -> bool:
         single = self.dest_ip or self.dest_dns_name or self.target_ip or self.target_fqdn or self.cluster_traffic_ip
-        return not self.userspace and bool(single or self.ingress_path or self.egress_dir)
+        return not self.userspace and bool(single or self.ingress_path or self.egress_dir or self.udp_words)
+
+    @property
+    def serves(self) -> bool:
+        """Otherwise the stored serve config is a person's."""
+        return bool(self.serve_config or self.serve_words)
+
+    @property
+    def daemon_directory(self) -> str:
+        """Where tailscaled keeps its files, unless they are in the state Secret."""
+        state = daemon_flag(self.daemon_args, "state") or ""
+        beside_state = state.rpartition("/")[0] if state.startswith("/") else ""
+        return daemon_flag(self.daemon_args, "statedir") or self.state_dir or beside_state or "/tmp"
 
     @property
     def follows_peers(self) -> bool:
@@ -135,7 +160,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
     health_check, metrics = env.boolean("TS_ENABLE_HEALTH_CHECK"), env.boolean("TS_ENABLE_METRICS")
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
     local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
-    drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", _parse_drain, otherwise="it has no effect")
+    drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", parse_seconds, otherwise="it has no effect")
     env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS)
     env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
     settings = Settings(
@@ -178,6 +203,10 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         pod_ips=_pod_ips(env),
         warnings=(),
     )
+    if any(map(env.text, EXTRAS)):
+        from containerboot.settings.extras import with_extras
+
+        settings = with_extras(env, settings)
     check_conflicts(env, settings)
     env.check_encoding()
     env.check_comments()
@@ -193,6 +222,11 @@ def socket_path(environ: Mapping[str, str]) -> str:
 def report_socket(daemon_socket: str) -> str:
     """Where the entrypoint answers its commands."""
     return f"{daemon_socket}.boot"
+
+
+def failure_note(daemon_socket: str) -> str:
+    """Where an entrypoint that has failed leaves the cause, for `health --wait`."""
+    return f"{daemon_socket}.failed"
 
 
 def _socket(env: Environment, daemon_args: tuple[str, ...]) -> str:
@@ -235,10 +269,6 @@ def _target_address(env: Environment, name: str, by_name: str) -> Address | None
 
 def _parse_host(text: str) -> str:
     return maybe_address(text) or parse_dns_name(text)
-
-
-def _parse_drain(text: str) -> float:
-    return parse_duration(f"{text}s" if text[-1].isdigit() else text)
 
 
 def _parse_deadline(text: str) -> float:

@@ -54,6 +54,11 @@ def parse_duration(text: str) -> float:
     return min(seconds, LONGEST_SECONDS)
 
 
+def parse_seconds(text: str) -> float:
+    """A duration in a setting of our own, where a bare number means seconds."""
+    return parse_duration(f"{text}s" if text[-1].isdigit() else text)
+
+
 def parse_words(text: str) -> tuple[str, ...]:
     """Split at white space. Quotes group words; a backslash is an ordinary character."""
     if '"' not in text and "'" not in text:

@@ -20,6 +20,8 @@ class DaemonConfig(Struct, frozen=True):
     auth_key: str
     locked: bool
     routes: tuple[str, ...]
+    has_exit_node: bool = False
+    accepts_dns: bool = False
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
@@ -47,7 +49,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
         if value is not None and not isinstance(value, kind := known.get(name, object)):
             raise Refused(f"its {name} is {type_name(value)}, not {type_name(kind())}")
     is_locked = fields.get("Locked") not in (False, "false")
-    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, _routes(fields))
+    wishes = _routes(fields), bool(fields.get("ExitNode")), fields.get("AcceptDNS") in (True, "true")
+    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, *wishes)
 
 
 def _routes(fields: dict[str, Any]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -46,17 +47,37 @@ class _Self(Struct, rename="pascal"):
     online: bool = False
 
 
+class ExitNode(Struct):
+    id: str = field(name="StableID", default="")
+    name: str = field(name="Name", default="")
+    online: bool | None = field(name="Online", default=None)
+    routes: tuple[str, ...] | None = field(name="AllowedIPs", default=None)
+
+
+class _WhoIs(Struct, rename="pascal"):
+    node: ExitNode
+
+
+class _Peer(Struct, gc=False):
+    id: str = field(name="ID", default="")
+    addresses: tuple[str, ...] | None = field(name="TailscaleIPs", default=None)
+
+
+class _Peers(Struct, rename="pascal"):
+    peer: dict[str, _Peer] | None = None
+
+
 class Status(Struct, rename="pascal"):
     have_node_key: bool = False
     backend_state: str = ""
     auth_url: str = field(name="AuthURL", default="")
     own: _Self | None = field(name="Self", default=None)
-    exit_node: object = field(name="ExitNodeStatus", default=None)  # None unless that peer is in the map.
 
 
 class LocalApi:
     def __init__(self, socket_path: str) -> None:
         self._socket = socket_path
+        self._exit_node_address = ""
 
     async def generation(self) -> Generation:
         """Asked of the daemon itself, since the CLI on PATH may be of another release."""
@@ -91,6 +112,22 @@ class LocalApi:
 
     async def status(self, timeout_seconds: float = CALL_SECONDS) -> Status:
         return _decode(await self._call("GET", "status?peers=false", timeout_seconds=timeout_seconds), Status)
+
+    async def exit_node(self, stable_id: str) -> ExitNode | None:
+        """None unless that peer is in the map. The status's own field for it misses every change since a whole map."""
+
+        async def at_known_address() -> ExitNode | None:
+            with suppress(Refused):
+                node = _decode(await self._call("GET", f"whois?addr={self._exit_node_address}"), _WhoIs).node
+                return node if node.id == stable_id else None
+            return None
+
+        if self._exit_node_address and (node := await at_known_address()):
+            return node
+        peers = _decode(await self._call("GET", "status"), _Peers).peer or {}  # This may be megabytes.
+        addresses = (each.addresses[0] for each in peers.values() if each.id == stable_id and each.addresses)
+        self._exit_node_address = next(addresses, "") if stable_id else ""
+        return await at_known_address() if self._exit_node_address else None
 
     async def is_responsive(self, timeout_seconds: float) -> bool:
         """This path takes none of tailscaled's locks, so only a frozen process fails to answer it."""
@@ -128,13 +165,13 @@ class LocalApi:
         answer = _decode(body, dict[str, object]) if body.strip() else {}
         return bool(answer.get("Reloaded")) and not answer.get("Err")
 
-    async def certificate(self, domain: str, min_validity_seconds: int) -> bytes:
-        """The chain alone, so the private key never reaches us.
+    async def certificate(self, domain: str, min_validity_seconds: int, *, with_key: bool = False) -> bytes:
+        """The chain. The private key reaches us only `with_key`, and then comes first.
 
         One that is missing, or lasts less than that long, is ordered first. With 0, one that is due is renewed in the
         background, where a failure goes unseen.
         """
-        path = f"cert/{_quoted(domain)}?type=cert&min_validity={min_validity_seconds}s"
+        path = f"cert/{_quoted(domain)}?type={'pair' if with_key else 'cert'}&min_validity={min_validity_seconds}s"
         response = await self._fetch("GET", path, timeout_seconds=CERTIFICATE_SECONDS)
         if response.status == 200:
             return response.body
@@ -147,6 +184,9 @@ class LocalApi:
         """Only a newer tailscaled can be asked. It never orders one."""
         response = await self._fetch("GET", f"cert-status/{_quoted(domain)}")
         return response.status == 200 and _decode(response.body, dict[str, object]).get("Missing") is True
+
+    async def log_out(self) -> None:
+        await self._call("POST", "logout")
 
     async def disconnect_control(self) -> None:
         await self._call("POST", "disconnect-control")
@@ -173,7 +213,7 @@ class LocalApi:
 
     async def _call(self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS) -> bytes:
         response = await self._fetch(method, path, body, timeout_seconds)
-        if response.status == 200:
+        if response.status in (200, 204):
             return response.body
         kind = Transient if response.status >= 500 else Refused
         raise kind(f"tailscaled answered {response.status} to {method} {path}: {_reason(response)}")

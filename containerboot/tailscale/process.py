@@ -7,10 +7,14 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from containerboot.base import programs, sockets
 from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
+
+if TYPE_CHECKING:
+    from containerboot.tailscale.quiet import QuietLog
 
 
 class DaemonEnded(Exception):
@@ -27,8 +31,10 @@ class CleanExit(Exception):
 
 
 class Daemon:
-    def __init__(self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None) -> None:
-        self.config_copy = config_copy
+    def __init__(
+        self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None, quiet: "QuietLog | None"
+    ) -> None:
+        self.config_copy, self.quiet = config_copy, quiet
         self.status: int | None = None
         # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
         watched, self._lifeline = os.pipe()
@@ -39,6 +45,7 @@ class Daemon:
                 argv[0],
                 argv,
                 {**environ, "TS_PARENT_DEATH_FD": str(watched)},
+                file_actions=[(os.POSIX_SPAWN_DUP2, quiet.pipe, each) for each in (1, 2)] if quiet else (),
                 setpgroup=0,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
@@ -48,6 +55,8 @@ class Daemon:
             raise start_failure("tailscaled", error) from None
         finally:
             os.close(watched)
+            if quiet:
+                os.close(quiet.pipe)
 
     def wait(self) -> int:
         """Block until it ends. Negative for a signal."""

@@ -23,6 +23,11 @@ class Supervised:
         await asyncio.wait([self._exit], timeout=timeout_seconds)
         return self.process.status
 
+    async def show_last_lines(self) -> None:
+        """If they were hidden."""
+        if self.process.quiet:
+            await asyncio.to_thread(self.process.quiet.show_last)
+
     async def stop(self, patience_seconds: float) -> bool:
         """False if it had to be killed."""
         self.process.send(signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import NoReturn
 
 from containerboot.base import log
@@ -19,6 +20,10 @@ MISSES = 3  # A reconnection, or a container that was paused, takes a moment and
 LONGEST_WRITE_SECONDS = 95
 DEADLOCK_SECONDS = 300
 DAEMON, CONTROL, EXIT_NODE = Source(Topic.DAEMON), Source(Topic.CONTROL), Source(Topic.ROUTE, "exit node gone")
+_EXIT_NODE_IS_GONE = (
+    "The exit node is not visible, so its traffic is dropped. Check that it is still in the tailnet, is approved, and"
+    " is allowed by the ACLs."
+)
 
 
 class Pulse:
@@ -71,9 +76,9 @@ async def watch_daemon(api: LocalApi, pulse: Pulse, bus: Bus, troubles: Troubles
         prefs = bus.prefs.value if bus.node.value else None
         offline = offline + 1 if prefs and not (status.own and status.own.online) else 0
         troubles.set(CONTROL, _why_offline(bus) if offline >= MISSES else "")
-        is_gone = prefs and prefs.has_exit_node and status.exit_node is None
-        fix = "Check that it is still in the tailnet, is approved, and is allowed by the ACLs."
-        troubles.set(EXIT_NODE, f"The exit node is not visible, so its traffic is dropped. {fix}" if is_gone else "")
+        with suppress(Problem):
+            is_gone = prefs and prefs.has_exit_node and not await api.exit_node(prefs.exit_node_id)
+            troubles.set(EXIT_NODE, _EXIT_NODE_IS_GONE if is_gone else "")
 
 
 async def _await_answer(api: LocalApi, pulse: Pulse, troubles: Troubles) -> Status | str:

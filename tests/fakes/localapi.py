@@ -99,6 +99,11 @@ def _disconnect_control(daemon, request):
     return Answer(200)
 
 
+def _whois(daemon, request):
+    peer = next((each for each in daemon.map.peers if request.query["addr"] in each.addresses), None)
+    return Answer(200, {"Node": wire.node(peer) | {"Online": True}}) if peer else Answer(404, "no match for IP:port\n")
+
+
 def _metrics(daemon, request):
     count = len(daemon.prefs["AdvertiseRoutes"] or ())
     return Answer(200, f"# TYPE tailscaled_advertised_routes gauge\ntailscaled_advertised_routes {count}\n")
@@ -118,5 +123,6 @@ _ROUTES = {
     ("GET", "cert-status"): _certificate_status,
     ("POST", "disconnect-control"): _disconnect_control,
     ("GET", "set-udp-gro-forwarding"): lambda daemon, _: Answer(200, {"Warning": ""}),
+    ("GET", "whois"): _whois,
     ("GET", "usermetrics"): _metrics,
 }

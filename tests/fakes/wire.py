@@ -22,13 +22,13 @@ class Map(NamedTuple):
         return copy.deepcopy(cls(device, tailnet.peers, tailnet.dns_for(device)))
 
 
-def _node(device):
+def node(device):
     fields = {"ID": device.number, "StableID": device.id, "Name": device.fqdn}
     return fields | {"Addresses": prefixes(device.addresses), "AllowedIPs": device.allowed_ips}
 
 
 def _netmap(netmap):
-    return {"SelfNode": _node(netmap.own), "Peers": [*map(_node, netmap.peers)], "DNS": netmap.dns}
+    return {"SelfNode": node(netmap.own), "Peers": [*map(node, netmap.peers)], "DNS": netmap.dns}
 
 
 def status(daemon, *, peers=True):
@@ -84,7 +84,7 @@ class Watch:
         if mask & _NETMAP and daemon.map:
             first["NetMap"] = _netmap(daemon.map)
             if daemon.version != OLD:
-                first["SelfChange"] = _node(daemon.map.own)
+                first["SelfChange"] = node(daemon.map.own)
         if mask & _STATUS and daemon.version != OLD:
             first["InitialStatus"] = status(daemon, peers=daemon.version == NEW or mask & _PEERS)
         if first:
@@ -105,9 +105,9 @@ class Watch:
             return
         is_whole = before is None or (before.own, before.dns) != (after.own, after.dns)
         known = before.peers if before else []
-        message = {"SelfChange": _node(after.own)} if is_whole else {}
+        message = {"SelfChange": node(after.own)} if is_whole else {}
         if self._mask & _PEERS:
-            message["PeersChanged"] = [_node(peer) for peer in after.peers if is_whole or peer not in known]
+            message["PeersChanged"] = [node(peer) for peer in after.peers if is_whole or peer not in known]
             if not is_whole or self._version == STRICT:
                 message["PeersRemoved"] = sorted({p.number for p in known} - {p.number for p in after.peers})
         if message := {name: value for name, value in message.items() if value}:

@@ -96,11 +96,11 @@ class CertificateAuthority:
         ).sign(serialization.load_pem_private_key(key, None), hashes.SHA256())
         return b"".join(each.public_bytes(serialization.Encoding.PEM) for each in (again, *issuers))
 
-    def fetch(self, network, address, domain):
+    def fetch(self, network, address, domain, port=443, path="/"):
         """A page over HTTPS, trusting only this CA."""
         context = ssl.create_default_context(cadata=self.root)
-        connection = context.wrap_socket(network.connect(address, 443, timeout=10), server_hostname=domain)
-        return traffic.exchange(connection, "GET", "/", headers={"Host": domain}).text
+        connection = context.wrap_socket(network.connect(address, port, timeout=10), server_hostname=domain)
+        return traffic.exchange(connection, "GET", path, headers={"Host": domain}).text
 
     def close(self):
         self._relay.close()

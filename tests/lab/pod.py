@@ -90,6 +90,11 @@ class Pod(Host):
         path.mkdir()
         return path
 
+    def name_host(self, name, *addresses):
+        """As Docker's DNS would. A running container sees it too."""
+        kept = [line for line in self.hosts.read_text().splitlines() if line.split()[1] != name]
+        self.hosts.write_text("".join(f"{line}\n" for line in (*kept, *(f"{each} {name}" for each in addresses))))
+
     def shim(self, name, script):
         """Put a script ahead of a real program, for a fault that the real one cannot show on demand."""
         (self.programs / name).write_text(f"#!/bin/sh\n{script}\n")

@@ -79,7 +79,7 @@ def assert_carries_ten_megabytes(network, address, port=PORT, host=None):
     assert request(network, address, port, "/", "POST", blob, **options).text == hashlib.sha256(blob).hexdigest()
 
 
-class _Page(BaseHTTPRequestHandler):
+class Page(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self):
@@ -128,7 +128,7 @@ class Backend:
 
     def _page(self, connection, client):
         with connection, suppress(OSError):
-            _Page(connection, client, self)
+            Page(connection, client, self)
 
     def _echo(self, server):
         server.sendto(self.name.encode(), server.recvfrom(100)[1])

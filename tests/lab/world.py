@@ -154,13 +154,13 @@ class Host(Network):
         number = world.number()
         self.name = name
         self.ipv4, self.ipv6 = f"10.42.{number // 250 + 1}.{number % 250 + 1}", f"fd00:42::{number:x}"
-        self._id = f"host{number}"
+        self.link = f"host{number}"  # Its veth's end on the bridge, and its namespace.
         world.sh(f"""
-            ip netns add {self._id}
-            ip link add {self._id} type veth peer name eth0 netns {self._id}
-            ip link set {self._id} master bridge up
+            ip netns add {self.link}
+            ip link add {self.link} type veth peer name eth0 netns {self.link}
+            ip link set {self.link} master bridge up
         """)
-        super().__init__(world, f"/proc/{world.pid}/root/run/netns/{self._id}")
+        super().__init__(world, f"/proc/{world.pid}/root/run/netns/{self.link}")
         self.sh(f"""
             sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.eth0.accept_dad=0
             sysctl -qw net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0
@@ -176,4 +176,4 @@ class Host(Network):
         return self.ipv4 if family == 4 else self.ipv6
 
     def close(self):
-        self.world.sh(f"ip link delete {self._id}; ip netns delete {self._id}", check=False)
+        self.world.sh(f"ip link delete {self.link}; ip netns delete {self.link}", check=False)

@@ -1,35 +1,16 @@
-"""The files in examples/, run as written. test_operator.py covers the ProxyClass."""
+"""The Kubernetes sidecar in examples/, run as written."""
 
 import yaml
 
 from tests.lab import parts
-from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
 from tests.lab.container import AS_USER_1000
-from tests.lab.tailnet import AUTH_KEY, DOMAIN
+from tests.lab.tailnet import AUTH_KEY
 from tests.lab.traffic import Backend, tcp_name
 from tests.lab.workloads import RunningPod, create
 from tests.support.waiting import eventually
 
 EXAMPLES = parts.CHECKOUT / "examples"
-
-
-def test_the_compose_sidecar_serves_its_app_over_https(lab):
-    service = yaml.safe_load((EXAMPLES / "compose.yaml").read_text())["services"]["tailscale"]
-    ca, client, pod = lab.own(CertificateAuthority(lab)), lab.node(), lab.pod("app")
-    for volume in service["volumes"]:
-        source, target, *_ = volume.split(":")
-        if source.startswith("./"):
-            pod.mounts[target] = EXAMPLES / source
-        else:
-            pod.plain_volume(target)
-    lab.own(Backend(pod, "app", ["127.0.0.1"]))
-    for_the_lab = {"TS_AUTHKEY": AUTH_KEY, "TS_EXTRA_ARGS": f"--login-server={lab.control.url}", **ca.env}
-    container = pod.start(env=service["environment"] | for_the_lab)
-
-    eventually(lambda: ca.fetch(client, pod.device.ipv4, f"app.{DOMAIN}") == "app", 60)
-    assert container.exec(*service["healthcheck"]["test"][1:]).returncode == 0
-    assert not [line for line in container.own_lines if "warning" in line]
 
 
 def test_the_kubernetes_sidecar_runs_with_its_own_role(lab):

@@ -9,9 +9,11 @@ from containerboot.commands import NAMES
 from tests.lab import image, parts
 from tests.lab.container import STARTED
 from tests.lab.image import ImageContainer
+from tests.lab.internet import Internet, exit_node
 from tests.lab.pod import SYSCTLER
-from tests.lab.traffic import ask, assert_reaches, udp_flow
+from tests.lab.traffic import PORT, ask, assert_reaches, request, udp_flow
 from tests.support.configs import ingress_entry
+from tests.support.fleet import add_proxy
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(3600)]
@@ -156,6 +158,8 @@ def test_it_is_an_operator_proxy_that_counts_packets_and_runs_every_command(lab,
     assert pod.secret["device_fqdn"] == pod.device.fqdn
     assert "_machinekey" in pod.secret.read()
     assert json.loads(container.exec("containerbootctl", "status", "--json").stdout)["forwards"][0]["packets"] >= 2
+    add_proxy(lab.namespace, "other")
+    lab.namespace.grant(pod.account, [{"apiGroups": [""], "resources": ["pods", "secrets"], "verbs": ["list"]}])
     for command in NAMES:
         done = container.exec("containerbootctl", command)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
@@ -176,3 +180,14 @@ def test_it_moves_a_running_udp_flow_to_a_new_backend(lab, firewall):
         pod.proxies.put("ingress-config.json", services)
         eventually(lambda: ask(flow) == "second")
     eventually(lambda: pod.secret.json("ingress-config.json")["configs"] == services)
+
+
+def test_its_kill_switch_works_with_the_capabilities_that_the_recipe_gives(lab, firewall):
+    internet, gate = lab.own(Internet(lab)), exit_node(lab)
+    env = {"TS_USERSPACE": "false", "TS_DEBUG_FIREWALL_MODE": firewall, "CONTAINERBOOT_KILL_SWITCH": "true"}
+    pod = lab.sidecar(extra_args="--exit-node=gate", **env)
+    container = start(lab, pod, options=["--cap-add=NET_ADMIN,NET_RAW", "--device=/dev/net/tun"])
+    eventually(lambda: request(pod, internet.ipv4, PORT).headers["Seen-From"] == gate.ipv4)
+    assert container.stop() == 0
+    with pytest.raises(TimeoutError):
+        request(pod, internet.ipv4, PORT)

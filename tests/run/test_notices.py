@@ -59,6 +59,7 @@ def test_what_is_advertised_or_opened_but_not_allowed(lab, version):
     }
     pod = sidecar(lab, version, **arguments, **lab.own(CertificateAuthority(lab)).env)
     container = pod.start(*QUICKLY)
+    lab.control.edit(pod.device, Funnel=False)
     await_notice(container, "route_approval", "The route 10.9.0.0/24")
     await_notice(container, "exit_node_approval", "as an exit node")
     await_notice(container, "service_approval", "The Service svc:wiki")
@@ -74,10 +75,10 @@ def test_what_is_advertised_or_opened_but_not_allowed(lab, version):
 
 def test_a_warning_of_the_daemons_that_lasts(lab, version):
     pod = sidecar(lab, version)
-    container, to = pod.start(*QUICKLY), {"To": pod.device.number}
-    lab.control.call("delta", to | {"Warnings": {"bill": {"Title": "Unpaid", "Text": "Pay up.", "Severity": "high"}}})
-    await_notice(container, "daemon_health", "tailscaled warns: Pay up.")
-    lab.control.call("delta", to | {"Warnings": {"bill": None}})
+    container = pod.start(*QUICKLY)
+    with lab.world.outage(f"!= {lab.control.port}", source=pod):  # That leaves the relay.
+        container.tailscale("debug", "break-derp-conns")
+        await_notice(container, "daemon_health", "relay server")
     await_no_notice(container, "daemon_health")
 
 

@@ -85,7 +85,7 @@ def test_the_status_makes_room_for_sites_and_grows_again(lab):
 
 
 def test_during_the_drain_services_show_as_withdrawn_and_rules_are_repaired(lab):
-    pod = lab.ingress_replica()
+    pod = lab.ingress_replica(CONTAINERBOOT_DRAIN="20s")
     pod.configure(AdvertiseServices=["svc:db"])
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", "10.43.0.30"))})
     container = pod.start().await_ready()

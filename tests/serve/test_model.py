@@ -26,7 +26,7 @@ def encoded(value):
     "raw", [b'{"version": "0.0.1", "services": {"svc:a": {"endpoints": {}}}}', b'{"version": "0.0.1"}', b'{"Wbe": {}}']
 )
 def test_a_serve_file_is_never_read_as_empty_by_mistake(raw):
-    with pytest.raises(Refused, match=r"get-config|serve nothing"):
+    with pytest.raises(Refused, match=r"has no endpoints|serve nothing"):
         parse_serve(raw)
 
 

@@ -14,7 +14,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.http_server import Server
 from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Troubles
-from containerboot.serve.certificates import CertificateKeeper
+from containerboot.serve.certificates import CertificateKeeper, shared_domains
 from containerboot.serve.model import parse_serve
 from containerboot.serve.plan import Served, certificate_domains, plan_serve
 from containerboot.serve.schedule import Certificate, Schedule
@@ -107,7 +107,7 @@ def test_a_rate_limited_certificate_waits_as_long_as_the_ca_says_and_holds_up_no
             await Server(daemon).start(listener)
             await first_to_end(
                 CertificateKeeper(LocalApi(path), schedules, Troubles(), Tally()).keep_all(
-                    Fact(served), Fact(Tailnet(dns=Dns(("hangs", "limited")))), Fact(0.0)
+                    shared_domains, Fact(served), Fact(Tailnet(node=NODE, dns=Dns(("hangs", "limited")))), Fact(0.0)
                 ),
                 schedules.until(lambda known: known and known["limited"].certificate.failures == 2),
             )

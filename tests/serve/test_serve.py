@@ -92,16 +92,6 @@ def test_inline_json_is_applied(lab):
     await_config(lab.sidecar(TS_SERVE_CONFIG=json.dumps(site("127.0.0.1"))).start(), FIRST)
 
 
-def test_the_get_config_format_is_refused_by_name(lab):
-    pod = serving(lab, FIRST)
-    container = pod.start().await_ready()
-    pod.files.put(
-        "serve.json", {"version": "0.0.1", "services": {"svc:web": {"endpoints": {"tcp:443": "http://localhost:80"}}}}
-    )
-    container.await_log("tailscale serve get-config")
-    assert container.serve_config == FIRST
-
-
 def test_a_file_from_windows_with_comments_means_the_same(lab):
     messy = json.dumps(FIRST, indent=1).replace("true", "true, // plain\n").replace("TCP", "tcp").replace("\n", "\r\n")
     await_config(serving(lab, f"\ufeff/* ours */{messy}").start(), FIRST)
@@ -214,7 +204,7 @@ def test_outside_kubernetes_the_drain_ends_with_a_clean_daemon_stop(lab, version
 
 
 def test_in_kubernetes_services_are_withdrawn_and_served_for_20_s(lab):
-    pod = lab.ingress_replica()
+    pod = lab.proxy()
     pod.configure(AdvertiseServices=["svc:wiki"])
     container = pod.start()
     daemon, signalled = container.daemon, time.monotonic()

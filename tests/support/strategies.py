@@ -3,6 +3,7 @@
 from hypothesis import strategies as st
 
 from containerboot.base.addresses import parse_address
+from containerboot.settings.shorthand import WEB, Word
 
 addresses = st.ip_addresses().map(lambda address: parse_address(str(address)))
 # Few enough that they collide.
@@ -35,3 +36,21 @@ def damaged(draw, document):
         copy[key] = draw(damaged(copy[key]))
         return copy
     return draw(documents)
+
+
+@st.composite
+def _words(draw):
+    kind, ports = draw(st.sampled_from(["https", "http", "tcp", "tls", "udp"])), st.sampled_from([80, 443, 8443])
+    hosts = st.sampled_from(["", "app", "db.internal", "10.0.0.5", "fd00::5", "http", "svc"])
+    word = Word(kind, draw(ports), draw(ports), draw(hosts))
+    if kind in WEB:
+        word = word._replace(path=draw(st.sampled_from(["/", "/api", "/a/b"])))
+        if word.host:
+            scheme, to_path = draw(st.sampled_from([("http", ""), ("https+insecure", ""), ("http", "/v1")]))
+            word = word._replace(scheme=scheme, to_path=to_path)
+    if kind != "udp" and draw(st.booleans()):
+        return word._replace(service="svc:wiki")
+    return word._replace(funnel=kind not in ("http", "udp") and word.port != 80 and draw(st.booleans()))
+
+
+words = _words()  # Of CONTAINERBOOT_SERVE.

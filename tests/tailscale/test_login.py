@@ -262,7 +262,7 @@ def test_a_bad_key_in_the_config_is_reissued(lab, version, key):
         pod.configure(AuthKey=AUTH_KEY)
         assert container.wait() == 0
 
-    assert pod.secret.read().keys() == {"pod_uid", "tailscale_capver", "someone-elses"}
+    assert pod.secret.read().keys() - {"containerboot_status"} == {"pod_uid", "tailscale_capver", "someone-elses"}
     assert "tskey" not in container.log + "".join(replies.results)
     pod.start()
     assert pod.secret["device_id"] == pod.device.id

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.lab.tailnet import map_only_peer
+from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
 EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
@@ -87,3 +89,15 @@ def test_a_reset_that_up_refuses_does_not_stop_a_saved_login(lab):
     container = pod.start(env={"TS_EXTRA_ARGS": f"{pod.login_server} --reset --ssh", "TS_DISABLE_SSH_SERVER": 1})
     assert "--reset in TS_EXTRA_ARGS had no effect" in container.log
     assert len(lab.control.devices()) == 1
+
+
+def test_an_exit_node_that_goes_and_comes_between_whole_maps_is_followed(lab, version):
+    lab.node("first").daemon.kill()  # The control server wants one real node before any other.
+    gate = map_only_peer(1, "gate", ["100.80.0.1"], EXIT_ROUTES)
+    lab.control.call("peers", [gate])
+    pod = lab.sidecar(version=version, extra_args="--exit-node=100.80.0.1")
+    container = pod.start(*hurried(tailscale__watchdog__POLL_SECONDS=0.5)).await_ready()
+    lab.control.call("delta", {"To": pod.device.number, "Removed": [gate["ID"]]})
+    eventually(lambda: "The exit node is not visible" in container.get("/readyz").text)
+    lab.control.call("delta", {"To": pod.device.number, "Changed": [gate]})
+    container.await_ready()

@@ -48,7 +48,11 @@ TIMERS = {
 # These lead into the directory of tests/fakes/kernel.py.
 MOVED = (
     "/dev/net",
+    "/dev/shm",
     "/dev/termination-log",
+    "/etc/resolv.conf",
+    "/etc/resolv.pre-tailscale-backup.conf",
+    "/proc/net/ip_tables_names",
     "/proc/net/ipv6_route",
     "/proc/net/nf_conntrack",
     "/proc/self/mounts",

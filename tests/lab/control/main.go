@@ -33,6 +33,7 @@ type lab struct {
 	services    map[string]map[string]any
 	certDomains []string
 	records     []tailcfg.DNSRecord
+	magicDNS    bool
 	apiCalls    []string
 	busy        map[string]*busy
 }

@@ -36,6 +36,9 @@ func (l *lab) node(id tailcfg.NodeID) *tailcfg.Node {
 func (l *lab) publish() {
 	if l.control.DNSConfig != nil {
 		l.control.DNSConfig = &tailcfg.DNSConfig{CertDomains: l.certDomains, ExtraRecords: l.records}
+		if l.magicDNS {
+			l.control.DNSConfig.Proxied, l.control.DNSConfig.Domains = true, []string{domain}
+		}
 	}
 	l.control.SetMasqueradeAddresses(nil)
 }
@@ -90,7 +93,8 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Name              string
 		Expired, Approved *bool
 		Deleted           bool
-		CachesMap, Funnel bool
+		CachesMap         bool
+		Funnel            *bool
 		KeySecondsLeft    time.Duration
 	}) any {
 		n := l.node(in.ID)
@@ -109,9 +113,12 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		if in.KeySecondsLeft != 0 {
 			n.KeyExpiry = time.Now().Add(in.KeySecondsLeft * time.Second)
 		}
-		if in.Funnel {
-			grant(n.Key, tailcfg.NodeAttrFunnel)
-			grant(n.Key, tailcfg.CapabilityFunnelPorts+"?ports=443,8443,10000")
+		if in.Funnel != nil { // A new node has it.
+			isFunnel := func(c tailcfg.NodeCapability) bool { return c == tailcfg.NodeAttrFunnel }
+			n.Capabilities = slices.DeleteFunc(n.Capabilities, isFunnel)
+			if *in.Funnel {
+				n.Capabilities = append(n.Capabilities, tailcfg.NodeAttrFunnel)
+			}
 		}
 		if in.CachesMap {
 			grant(n.Key, tailcfg.NodeAttrCacheNetworkMaps)
@@ -149,7 +156,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		return nil
 	})
 	route(l, mux, "dns", func(in tailcfg.DNSConfig) any {
-		l.certDomains, l.records = in.CertDomains, in.ExtraRecords
+		l.certDomains, l.records, l.magicDNS = in.CertDomains, in.ExtraRecords, in.Proxied
 		l.publish()
 		return nil
 	})
@@ -160,10 +167,9 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Removed   []tailcfg.NodeID
 		Addresses []netip.Prefix
 		Online    map[tailcfg.NodeID]bool
-		Warnings  map[tailcfg.DisplayMessageID]*tailcfg.DisplayMessage
 	}) any {
 		n := l.node(in.To)
-		delta := &tailcfg.MapResponse{PeersRemoved: in.Removed, OnlineChange: in.Online, DisplayMessages: in.Warnings}
+		delta := &tailcfg.MapResponse{PeersRemoved: in.Removed, OnlineChange: in.Online}
 		for _, p := range in.Changed {
 			delta.PeersChanged = append(delta.PeersChanged, mapOnly(p))
 		}

@@ -1,0 +1,103 @@
+"""CONTAINERBOOT_KILL_SWITCH: its rules go in before tailscaled starts, and stay when the container has gone."""
+
+import ipaddress
+import os
+import socket
+from contextlib import suppress
+
+import psutil
+
+from containerboot.base import log, programs, sockets
+from containerboot.base.addresses import FAMILIES, Address, family, maybe_address
+from containerboot.base.errors import Refused, Transient
+from containerboot.forward.guard_removal import remove_rules, route_around_tunnel
+from containerboot.forward.guard_rules import GROUP, Guard, as_found, iptables_guard, nft_guard
+from containerboot.forward.netfilter import Backend, Iptables, Nftables
+from containerboot.forward.traces import guard_table
+from containerboot.settings.model import Settings
+
+_PR_SET_DUMPABLE = 4
+
+
+class GuardKeeper:
+    """Every call blocks."""
+
+    def __init__(self, settings: Settings, backend_name: str) -> None:
+        self._settings, self._has_group = settings, False
+        backends: list[Backend] = [Iptables(), Nftables()]
+        self._backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
+        self.in_force: Guard | None = None
+        self._as_written: object = None
+        self._routed: set[Address] = set()
+
+    def install(self) -> None:
+        try:
+            self._has_group = _join_group()
+            self.write(guard := self.plan())
+        except Transient as error:
+            raise Refused(
+                f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self._backend.name}: {error}. Set"
+                f" TS_DEBUG_FIREWALL_MODE={self._other.name}, or load the missing kernel module on the host."
+            ) from None
+        with suppress(Transient):
+            remove_rules(self._other, guard.tunnel)
+        log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(guard.ranges)}")
+
+    def plan(self) -> Guard:
+        settings = self._settings
+        ranges = set(settings.bypass)
+        for link, addresses in psutil.net_if_addrs().items():
+            for each in addresses if link not in ("lo", settings.tunnel) else ():
+                # A link-local address has a zone, and needs no route.
+                if each.family in (socket.AF_INET, socket.AF_INET6) and each.netmask and maybe_address(each.address):
+                    bits = int(ipaddress.ip_address(each.netmask)).bit_count()
+                    ranges |= {str(ipaddress.ip_network((each.address, bits), strict=False))} if bits else set()
+        if settings.state_secret and settings.api_server and (server := maybe_address(settings.api_server.host)):
+            ranges.add(str(ipaddress.ip_network(server)))  # The node's identity is stored there.
+        return Guard(settings.tunnel, guard_table(settings.tunnel), tuple(sorted(ranges)), self._has_group)
+
+    def write(self, guard: Guard) -> None:
+        if isinstance(self._backend, Iptables):
+            for each in FAMILIES:
+                try:
+                    self._backend.own_chains(each, iptables_guard(guard, each))
+                except Transient:
+                    # With no IPv6 address but link-local ones, nothing of that family can leave.
+                    if each == 4 or any(family(subnet) == 6 for subnet in guard.ranges):
+                        raise
+        else:
+            programs.run(["nft", "-f", "-"], "\n".join(nft_guard(guard)) + "\n")
+        self._as_written = as_found(self._backend.read(), guard)
+        if self.in_force != guard or self._tunnelled(self._routed):
+            route_around_tunnel(guard.ranges)
+            # One for which the main table has no route could never be repaired.
+            starts = {Address(each.partition("/")[0]) for each in guard.ranges}
+            self._routed = {address for address in starts - self._tunnelled(starts) if sockets.source_towards(address)}
+        self.in_force = guard
+
+    def is_intact(self) -> bool:
+        has_rules = self.in_force and as_found(self._backend.read(), self.in_force) == self._as_written
+        return bool(has_rules) and not self._tunnelled(self._routed)
+
+    def _tunnelled(self, addresses: set[Address]) -> set[Address]:
+        own = {each.address for each in psutil.net_if_addrs().get(self._settings.tunnel, ())}
+        return {address for address in addresses if sockets.source_towards(address) in own}
+
+
+def _join_group() -> bool:
+    """tailscaled marks most of its packets, but not its DNS queries, nor the CLI's requests for a key."""
+    import ctypes
+
+    before = os.getegid()
+    try:
+        os.setresgid(GROUP, GROUP, GROUP)
+    except OSError:
+        log.warning(
+            "Without the SETGID capability, the kill switch also stops tailscaled's DNS queries and OAuth logins."
+            " Add it, or list the DNS server in CONTAINERBOOT_BYPASS."
+        )
+        return False
+    with suppress(OSError):
+        os.setgroups([*{*os.getgroups(), before}])
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # Or tailscaled could not open our copy of its config.
+    return True

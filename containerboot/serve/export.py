@@ -1,0 +1,109 @@
+"""CONTAINERBOOT_CERT_DIR: the node's certificate and key as files, for a program that ends TLS by itself."""
+
+import asyncio
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from containerboot.base import log
+from containerboot.base.converge import Applier
+from containerboot.base.errors import Refused, Transient
+from containerboot.base.facts import Fact
+from containerboot.base.files import read_file
+from containerboot.base.troubles import Topic
+from containerboot.serve.schedule import Schedule
+from containerboot.settings.model import Settings
+from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.tailnet import Node
+
+CHAIN, KEY, CURRENT = "tls.crt", "tls.key", "..data"
+AUDIT_SECONDS = 60
+
+
+class ExportApplier(Applier[tuple[str, float]]):
+    topic = Topic.CERT_DIR
+    failure = "The certificate is not in CONTAINERBOOT_CERT_DIR yet"
+    audit_seconds = AUDIT_SECONDS
+    refusal_retry_seconds = 10
+
+    def __init__(
+        self,
+        settings: Settings,
+        api: LocalApi,
+        node: Fact[Node | None],
+        schedules: Fact[Mapping[str, Schedule]],
+        inquiry: Fact[float],
+        has_files: Fact[bool],
+    ) -> None:
+        self.inputs, self.audit_inputs = (node, schedules), (inquiry,)
+        self._directory, self._owner = settings.cert_dir, settings.cert_owner
+        self._api, self._node, self._schedules, self._has_files = api, node, schedules, has_files
+        self._chain = b""
+
+    async def plan(self) -> tuple[str, float] | None:
+        schedule = self._schedules.value.get(self._node.value.fqdn.rstrip(".")) if self._node.value else None
+        expires = schedule.certificate.expires if schedule else None
+        return (schedule.certificate.domain, expires) if schedule and expires else None
+
+    async def apply(self, wanted: tuple[str, float], done: tuple[str, float] | None) -> None:
+        key, start, rest = (await self._api.certificate(wanted[0], 1, with_key=True)).partition(b"-----BEGIN CERT")
+        if not (key and rest):
+            raise Transient("tailscaled gave no key and certificate")
+        self._chain = start + rest
+        try:
+            if await asyncio.to_thread(self._store, key):
+                log.info(f"Wrote {CHAIN} and {KEY} for {wanted[0]} to {self._directory}")
+        except OSError as error:
+            raise Refused(
+                f"CONTAINERBOOT_CERT_DIR={self._directory} cannot be written: {error.strerror}. Mount a volume there"
+                " that this container may write to; for CONTAINERBOOT_CERT_OWNER it needs CHOWN."
+            ) from None
+        self._has_files.set(True)
+
+    async def is_intact(self, done: tuple[str, float]) -> bool:
+        self._has_files.set(await asyncio.to_thread(self._holds_pair))
+        return self._has_files.value
+
+    def _holds_pair(self) -> bool:
+        """The key is not read, since we may have given it away."""
+        with suppress(OSError, Refused):
+            key = os.stat(os.path.join(self._directory, KEY))
+            is_owned = (key.st_uid, key.st_gid) == self._owner if self._owner else key.st_uid == os.geteuid()
+            return is_owned and key.st_size > 0 and read_file(os.path.join(self._directory, CHAIN)) == self._chain
+        return False
+
+    def _store(self, key: bytes) -> bool:
+        """As the kubelet does: both names are links through one, which a rename moves. False if nothing changed."""
+        if self._holds_pair():
+            return False
+        fresh = f"..{time.time_ns()}"
+        os.makedirs(os.path.join(self._directory, fresh))
+        try:
+            os.chmod(os.path.join(self._directory, fresh), 0o755)
+            # Databases take a key that only its owner may read, or one of root's that its group may read too.
+            self._write(f"{fresh}/{KEY}", key, 0o640 if self._owner and self._owner[0] == 0 else 0o600)
+            self._write(f"{fresh}/{CHAIN}", self._chain, 0o644)
+            for name, target in ((CURRENT, fresh), (KEY, f"{CURRENT}/{KEY}"), (CHAIN, f"{CURRENT}/{CHAIN}")):
+                os.symlink(target, link := os.path.join(self._directory, fresh, "link"))
+                os.replace(link, os.path.join(self._directory, name))
+        finally:
+            self._remove_unused()
+        return True
+
+    def _write(self, name: str, content: bytes, mode: int) -> None:
+        descriptor = os.open(os.path.join(self._directory, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fchmod(descriptor, mode)
+            os.fchown(descriptor, *(self._owner or (-1, -1)))
+            os.fsync(descriptor)
+
+    def _remove_unused(self) -> None:
+        in_use = os.path.basename(os.path.realpath(os.path.join(self._directory, CURRENT)))
+        for name in os.listdir(self._directory):
+            if re.fullmatch(r"\.\.[0-9]+", name) and name != in_use:
+                shutil.rmtree(os.path.join(self._directory, name), ignore_errors=True)

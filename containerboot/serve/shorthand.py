@@ -1,0 +1,99 @@
+"""CONTAINERBOOT_SERVE as a serve config, and that config laid over what a person has stored."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from containerboot.serve.build import add_listener
+from containerboot.serve.model import ServeConfig
+from containerboot.serve.plan import NO_HTTPS, ServePlan
+from containerboot.settings.shorthand import SETTING, WEB, Word
+from containerboot.tailscale.tailnet import Dns, Node
+
+Entry = tuple[tuple[str, ...], Any]  # A port, a handler or a Funnel switch: the keys that lead to it, and its value.
+
+
+def as_config(words: Sequence[Word]) -> ServeConfig:
+    document: dict[str, Any] = {}
+    for word in words:
+        target = {"Proxy": word.backend} if word.kind in WEB else word.backend
+        add_listener(document, word.service, word.kind, word.port, target, path=word.path, funnel=word.funnel)
+    return ServeConfig(document)
+
+
+def plan_shorthand(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:
+    name = node.fqdn.rstrip(".")
+    if dns.cert_domains:
+        return ServePlan(as_config(words).for_domain(name), name)
+    declined = ""
+    if word := next((word for word in words if word.needs_certificate), None):
+        plain = word._replace(kind="tcp") if word.kind == "tls" else word._replace(kind="http", port=80)
+        declined = (
+            f"{SETTING} has {word}, which is not served: this tailnet issues no certificates. Enable HTTPS on the DNS"
+            f" page of the admin console, or write {plain._replace(funnel=False)} to do without, as with Headscale."
+        )
+    return ServePlan(
+        as_config([word for word in words if not word.needs_certificate]).for_domain(name), NO_HTTPS, declined
+    )
+
+
+def entries(config: ServeConfig) -> Iterator[Entry]:
+    for name, scope in config.scopes():
+        keys = ("Services", name) if name else ()
+        yield from (((*keys, "TCP", port), entry) for port, entry in scope.get("TCP", {}).items())
+        for host, site in scope.get("Web", {}).items():
+            for path, handler in site.get("Handlers", {}).items():
+                yield (*keys, "Web", host, "Handlers", path), handler
+    yield from ((("AllowFunnel", host), True) for host in sorted(config.funnel))
+
+
+def lay_over(stored: ServeConfig, recorded: Sequence[Entry], ours: ServeConfig) -> tuple[ServeConfig, str]:
+    """`stored` without what we set before and with what we set now, and why a Funnel was held back if one was.
+
+    An entry that a person has changed since is theirs. Whether a port of ours is public is for us alone to say.
+    """
+    document = msgspec.json.decode(stored.encode())
+    for keys, value in recorded:
+        _remove(document, keys, value)
+    kept = list(entries(ServeConfig(document)))
+    sites_by_hand = {keys[:-2]: keys[-1] for keys, _ in kept if keys[-2] == "Handlers"}
+    for *scope, _, host in sites_by_hand:  # A person's path still needs the port that we opened.
+        with suppress(KeyError):
+            keys = (*scope, "TCP", host.rpartition(":")[2])
+            _put(document, keys, _at(stored.document, keys))
+    for host in ServeConfig(document).funnel:
+        if host.rpartition(":")[2] in ours.document.get("TCP", {}):
+            _remove(document, ("AllowFunnel", host), True)
+    wanted, held_back = dict(entries(ours)), ""
+    for keys, _ in kept:
+        if keys[0] == "Web" and keys not in wanted and keys[1] in ours.funnel - stored.funnel:
+            wanted.pop(("AllowFunnel", keys[1]), None)
+            held_back = (
+                f"{SETTING}: Funnel stays off for {keys[1]}, since it would also open {keys[3]}, which was set by hand."
+                " Remove that path with `tailscale serve reset`, and restart."
+            )
+    for keys, value in wanted.items():
+        _put(document, keys, value)
+    return ServeConfig(document), held_back
+
+
+def _at(document: dict[str, Any], keys: Sequence[str]) -> Any:
+    for key in keys:
+        document = document[key]
+    return document
+
+
+def _put(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
+    for key in keys[:-1]:
+        document = document.setdefault(key, {})
+    document[keys[-1]] = value
+
+
+def _remove(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
+    """If it has that value. The objects that this leaves empty go too."""
+    with suppress(KeyError, TypeError):
+        while keys and _at(document, keys) == value:
+            del _at(document, keys[:-1])[keys[-1]]
+            keys, value = keys[:-1], {}

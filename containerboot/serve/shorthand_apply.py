@@ -1,0 +1,56 @@
+"""CONTAINERBOOT_SERVE into tailscaled. A record beside the state says what it set, for a later start to undo."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from containerboot.base import log
+from containerboot.serve.apply import ServeApplier
+from containerboot.serve.plan import ServePlan
+from containerboot.serve.shorthand import Entry, entries, lay_over, plan_shorthand
+from containerboot.settings.shorthand import SETTING, Word
+
+
+class ShorthandApplier(ServeApplier):
+    """With no words, it only takes away what the record lists."""
+
+    setting = SETTING
+
+    def __init__(
+        self,
+        words: Sequence[Word],
+        record: bytes | None,
+        write_record: Callable[[bytes | None], Awaitable[None]],
+        *parts: Any,
+        **facts: Any,
+    ) -> None:
+        super().__init__(*parts, **facts)
+        self.inputs = (self._bus.tailnet,)
+        self._words, self._write_record = words, write_record
+        try:
+            self._recorded = msgspec.json.decode(record or b"[]", type=list[Entry])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            log.warning(f"The record of what {SETTING} set is damaged. Look at `tailscale serve status` for leftovers.")
+            self._recorded = []
+
+    async def plan(self) -> ServePlan | None:
+        node, tailnet = self._bus.node.value, self._bus.tailnet.value
+        return plan_shorthand(self._words, node, tailnet.dns) if node and tailnet and tailnet.dns else None
+
+    async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
+        assert wanted.config
+        ours, stored = list(entries(wanted.config)), await self._stored()
+        merged, held_back = lay_over(stored, self._recorded, wanted.config)
+        for host in sorted(stored.funnel - merged.funnel):
+            log.info(f"Turning Funnel off for {host}, since {SETTING} does not ask for it")
+        known = set(map(msgspec.json.encode, self._recorded))
+        # First, so that a crash at any moment leaves nothing that the record lacks.
+        await self._record(self._recorded + [each for each in ours if msgspec.json.encode(each) not in known])
+        await self._put_in_force(ServePlan(merged, wanted.https_endpoint, wanted.declined or held_back))
+        await self._record(ours)
+
+    async def _record(self, listed: list[Entry]) -> None:
+        if listed != self._recorded or not listed:
+            await self._write_record(msgspec.json.encode(listed) if listed else None)
+            self._recorded = listed

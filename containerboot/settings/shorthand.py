@@ -1,0 +1,182 @@
+"""The words of CONTAINERBOOT_SERVE: [LISTEN=]TARGET."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from containerboot.base.addresses import join_host_port, maybe_address
+from containerboot.base.errors import shown
+
+SETTING = "CONTAINERBOOT_SERVE"
+WEB, RAW, UDP = ("https", "http"), ("tcp", "tls"), "udp"
+FUNNEL_PORTS = (443, 8443, 10000)
+_SCHEMES = {"http": 80, "https": 443, "https+insecure": 443}
+_KINDS = (*WEB, *RAW, UDP)
+_PATH = r"/[A-Za-z0-9._~%@:+/-]*"
+
+
+class Word(NamedTuple):
+    kind: str
+    port: int
+    to_port: int
+    host: str = ""  # Empty for this network's own.
+    path: str = "/"
+    scheme: str = "http"
+    to_path: str = ""
+    service: str = ""
+    funnel: bool = False
+
+    @property
+    def backend(self) -> str:
+        address = join_host_port(self.host or "127.0.0.1", self.to_port)
+        return f"{self.scheme}://{address}{self.to_path}" if self.kind in WEB else address
+
+    @property
+    def needs_certificate(self) -> bool:
+        return self.kind in ("https", "tls")
+
+    @property
+    def target_name(self) -> str:
+        """The host, if it has to be looked up."""
+        return "" if self.host == "localhost" or maybe_address(self.host) else self.host
+
+    def __str__(self) -> str:
+        """Its shortest spelling."""
+        listener = "" if (self.kind, self.port) == ("https", 443) else f"{self.kind}:{self.port}"
+        listen = ":".join(filter(None, ("funnel" * self.funnel, self.service, listener)))
+        listen += self.path if self.kind in WEB and self.path != "/" else ""
+        target = join_host_port(self.host, self.to_port) if self.host else str(self.to_port)
+        if self.kind in WEB and (self.scheme != "http" or self.to_path or self.host in (*_KINDS, "funnel", "svc")):
+            target = self.backend
+        return f"{listen}={target}" if listen else target
+
+
+class _Mistake(Exception):
+    def __init__(self, cause: str, right: object) -> None:
+        super().__init__(f"{cause}. Write it like {right}")
+
+
+def parse_shorthand(texts: Iterable[str]) -> tuple[tuple[Word, ...], list[str]]:
+    """The words that can be used, and what is wrong with the others."""
+    words: dict[object, Word] = {}
+    first_on_port: dict[object, Word] = {}
+    problems = []
+    for text in texts:
+        try:
+            word = _parse(text)
+            port = word.service, word.kind == UDP, word.port
+            place = port, word.path.rstrip("/")
+            _check_sharing(word, first_on_port.setdefault(port, word), words.get(place, word))
+            words[place] = word
+        except _Mistake as mistake:
+            problems.append(
+                f"{SETTING} has {shown(re.sub(r'[^/=]*@', '...@', text) if '://' in text else text)}, {mistake}"
+            )
+    return tuple(words.values()), problems
+
+
+def _check_sharing(word: Word, on_port: Word, on_path: Word) -> None:
+    elsewhere = word._replace(port=8443 if word.port != 8443 else 10000)
+    if word.funnel != on_port.funnel:
+        raise _Mistake(f"whose port is also that of {on_port}, and Funnel opens a whole port", elsewhere)
+    if word.kind != on_port.kind or word != on_path:
+        raise _Mistake(f"which listens where {on_path if word != on_path else on_port} does", elsewhere)
+
+
+def _parse(text: str) -> Word:
+    if "," in text:
+        raise _Mistake("but words are separated by spaces", "8080 /api=api:9000")
+    listen, equals, target = text.partition("=")
+    if not equals or "://" in listen:
+        _check_lone_target(text)
+        listen, target = "", text
+    word = _with_target(_parse_listen(listen), target)
+    if word.funnel and (word.service or word.kind in ("http", UDP)):
+        raise _Mistake("but Funnel takes neither a Service, plain HTTP nor UDP", f"funnel={word.to_port}")
+    if word.funnel and word.port not in FUNNEL_PORTS:
+        raise _Mistake("but Funnel has only the ports 443, 8443 and 10000", word._replace(port=8443))
+    if word.kind == UDP and word.service:
+        raise _Mistake("but a Service takes no UDP", word._replace(service=""))
+    if word.kind == UDP and (word.host == "::1" or word.host.startswith("127.") or word.host == "localhost"):
+        raise _Mistake(
+            "but a rule cannot send UDP to loopback. Have the app listen on every address", word._replace(host="")
+        )
+    if word.kind not in WEB and word.path != "/":
+        raise _Mistake(f"but {word.kind} has no paths", word._replace(path="/"))
+    return word
+
+
+def _check_lone_target(text: str) -> None:
+    """These would pass for a host and its port."""
+    if found := re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})(?:/(tcp|udp))?", text):
+        outer, inner = _port(found[1] or found[2]), _port(found[2])
+        if found[1] or found[3]:
+            raise _Mistake("which is how Docker publishes a port", Word(found[3] or "http", outer, inner))
+    elif found := re.fullmatch(rf"({'|'.join(_KINDS)}|funnel|svc):(?!//)(.*)", text):
+        port = _port(found[2]) if found[2].isdigit() else 8080
+        right = {"funnel": f"funnel={port}", "svc": "svc:wiki=8080"}.get(found[1], f"{found[1]}:{port}={port}")
+        raise _Mistake("which has no = and no target", right)
+
+
+def _parse_listen(listen: str) -> Word:
+    head, slash, tail = listen.partition("/")
+    if slash and not re.fullmatch(_PATH, path := slash + tail):
+        raise _Mistake("whose path is no plain path. One covers all that is below it", "/api=api:9000")
+    parts, service = head.lower().split(":") if head else [], ""
+    if funnel := parts[:1] == ["funnel"]:
+        parts = parts[1:]
+    if parts[:1] == ["svc"]:
+        service, parts = ":".join(parts[:2]), parts[2:]
+        if not re.fullmatch(r"svc:[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", service):
+            raise _Mistake("but a Service's name has only letters and digits, with '-' between them", "svc:wiki=3000")
+    match parts:
+        case [] | ["https"]:
+            kind, port = "https", 443
+        case ["http"]:
+            kind, port = "http", 80
+        case [kind, number] if kind in _KINDS:
+            port = _port(number)
+        case [number] if number.isdigit() and funnel:
+            kind, port = "https", _port(number)
+        case [number] if number.isdigit():
+            right = f"{'https' if _port(number) in FUNNEL_PORTS else 'http'}:{number}=8080"
+            raise _Mistake("which does not say whether that port is https, http, tcp, tls or udp", right)
+        case [kind] if kind in _KINDS:
+            raise _Mistake("which has no port to listen on", f"{kind}:5432=db:5432")
+        case _:
+            raise _Mistake(f"whose listener is none of {', '.join(_KINDS)}, funnel and svc:NAME", "http:80=8080")
+    return Word(kind, port, 0, path=path if slash else "/", service=service, funnel=funnel)
+
+
+def _with_target(word: Word, target: str) -> Word:
+    pattern = rf"(?:([a-z+-]+)://)?(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]*))(?::([0-9]+))?({_PATH})?"
+    if not (target and (found := re.fullmatch(pattern, target, re.IGNORECASE | re.ASCII))):
+        raise _Mistake(
+            "whose target is not a port, a host and port, or a plain URL", word._replace(host="app", to_port=3000)
+        )
+    scheme, host = (found[1] or "").lower(), (found[2] or found[3]).lower()
+    host, number = ("", host) if host.isdigit() and not found[4] else (host, found[4])
+    is_name = not (found[2] or host.replace(".", "").isdigit()) and all(
+        0 < len(each) < 64 for each in host.removesuffix(".").split(".")
+    )
+    if host and not (is_name or maybe_address(host)):
+        raise _Mistake("whose target is neither a name nor an address", word._replace(host="app", to_port=3000))
+    word = word._replace(host=maybe_address(host) or host, to_port=_port(number) if number else _SCHEMES.get(scheme, 0))
+    if not word.to_port or not (host or number):
+        raise _Mistake("whose target has no port", word._replace(to_port=80 if word.kind in WEB else word.port))
+    if word.kind not in WEB:
+        if found[5] or scheme not in ("", "udp" if word.kind == UDP else "tcp"):
+            raise _Mistake(f"but {word.kind} takes no URL", word)
+        return word
+    if scheme == "tcp":
+        raise _Mistake("but raw TCP needs a listener of its own", Word("tcp", word.to_port, word.to_port, word.host))
+    if scheme not in ("", *_SCHEMES):
+        right = word._replace(scheme="https+insecure" if "insecure" in scheme else "http")
+        raise _Mistake(f"whose scheme is none of {', '.join(_SCHEMES)}", right)
+    return word._replace(scheme=scheme or "http", to_path=found[5] or "")
+
+
+def _port(text: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,5}", text) and 1 <= int(text) <= 65535):
+        raise _Mistake(f"but {shown(text, 20)} is not a port from 1 to 65535", "http:80=8080")
+    return int(text)
