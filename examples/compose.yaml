@@ -6,12 +6,9 @@ services:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: app
       TS_STATE_DIR: /var/lib/tailscale
-      TS_SERVE_CONFIG: /config/serve.json
+      CONTAINERBOOT_SERVE: 8080
     volumes:
       - state:/var/lib/tailscale
-      - ./serve.json:/config/serve.json:ro
-    healthcheck:
-      test: [CMD, containerbootctl, health]
     restart: unless-stopped
   app:
     image: nginxinc/nginx-unprivileged:stable
