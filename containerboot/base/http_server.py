@@ -6,7 +6,6 @@ import resource
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from http import HTTPStatus
 from typing import Any
 
 import h11
@@ -19,6 +18,7 @@ Handler = Callable[[Request, Hangup], Awaitable[Response]]
 _LINGER_SECONDS = 1
 _PAUSE_SECONDS = 0.2
 _FEWEST_WAITING = 8
+_PHRASES = {200: "OK", 404: "Not Found", 500: "Internal Server Error", 503: "Service Unavailable"}  # They are optional.
 _RUN_OUT = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -213,6 +213,6 @@ def _encode(response: Response, *, head_only: bool = False) -> bytes:
         (b"Content-Length", b"%d" % len(response.body)),
         (b"Connection", b"close"),
     ]
-    reason = next((status.phrase for status in HTTPStatus if status == response.status), "")
+    reason = _PHRASES.get(response.status, "")
     head = h11.Connection(h11.SERVER).send(h11.Response(status_code=response.status, reason=reason, headers=headers))
     return (head or b"") + (b"" if head_only else response.body)

@@ -1,5 +1,7 @@
 """Rules into the kernel. A mode without rules earns its receipt without touching it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -12,12 +14,12 @@ from containerboot.base.mounted import Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.plan import FirewallPlan, Hold, Known, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
-from containerboot.forward.services import EgressService, IngressService, Services
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Tailnet
 
 if TYPE_CHECKING:  # A userspace node has no use for them.
     from containerboot.forward.listing import Chains
+    from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.forward.tables import Tables
 
 HOLD, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
@@ -33,7 +35,7 @@ class FirewallApplier(Applier[FirewallPlan]):
     def __init__(
         self,
         settings: Settings,
-        tables: "Tables | None",
+        tables: Tables | None,
         troubles: Troubles,
         *,
         tailnet: Fact[Tailnet | None],
@@ -90,7 +92,7 @@ class FirewallApplier(Applier[FirewallPlan]):
             return False
         return True
 
-    async def _read_back(self, tables: "Tables", rules: Ruleset) -> "Chains | None":
+    async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
         """Our chains as the kernel prints them; None if they are plainly not these rules."""
         from containerboot.forward.listing import is_in_place, our_chains, tables_ahead
 

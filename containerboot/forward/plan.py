@@ -1,19 +1,22 @@
 """Facts to firewall rules, and to the claims that those rules make true."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from containerboot.base.addresses import Address, family, of_family
 from containerboot.base.errors import Fatal, shown
-from containerboot.forward.names import Directory
 from containerboot.forward.ruleset import Forward, Ruleset, Target
-from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Most sidecars have no rules.
+    from containerboot.forward.names import Directory
+    from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
     from containerboot.settings.shorthand import Word
 
 
@@ -65,7 +68,6 @@ def plan_firewall(
     if unknown:
         return None
     draft = _Draft(known.node, nat_families, in_force)
-    directory = Directory(known.peers, known.dns)
     # Rules match in order, so those for one address come first and those for all traffic last.
     for word in settings.udp_words:
         draft.add_udp(word, known.targets or {})
@@ -82,11 +84,12 @@ def plan_firewall(
         ingress = draft.add_ingress(_forwardable(settings, known.ingress))
     if known.egress is not None:
         own_port = settings.local_listener and settings.local_listener.port
-        egress = draft.add_egress(_forwardable(settings, known.egress), directory, own_port)
+        egress = draft.add_egress(_forwardable(settings, known.egress), _directory(known), own_port)
     if settings.target_ip:
         draft.own_address_for("TS_TAILNET_TARGET_IP", settings.target_ip)
         draft.add([Forward("TS_TAILNET_TARGET_IP", settings.target_ip)])
     if name := settings.target_fqdn:
+        directory = _directory(known)
         found = directory.lookup(name)
         if not found:
             return Hold(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
@@ -96,12 +99,18 @@ def plan_firewall(
     return FirewallPlan(draft.ruleset(settings.tunnel), known.node, ingress, egress, draft.problems)
 
 
+def _directory(known: Known) -> Directory:
+    from containerboot.forward.names import Directory
+
+    return Directory(known.peers, known.dns)
+
+
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:
     """A ProxyGroup that only serves HTTP may run in userspace, where nothing can be forwarded."""
     if not settings.userspace:
         return services
     why = "it needs kernel networking. Set TS_USERSPACE=false"
-    return Services({}, {**services.bad, **dict.fromkeys(services.good, why)}, services.written)
+    return replace(services, good={}, bad={**services.bad, **dict.fromkeys(services.good, why)})
 
 
 def spread(name: str, own: Address, backends: Set[Address]) -> list[Forward]:
@@ -150,7 +159,7 @@ class _Draft:
         self.add(forwards)
         return bool(forwards)
 
-    def add_udp(self, word: "Word", targets: Mapping[str, frozenset[Address]]) -> None:
+    def add_udp(self, word: Word, targets: Mapping[str, frozenset[Address]]) -> None:
         """A name that does not resolve holds nothing back: its container may be waiting for this one's health."""
         found = targets.get(word.host, ()) if word.target_name else [Address(word.host)]
         addresses = tuple(sorted(found if word.host else self._own.values()))

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 
@@ -40,6 +39,8 @@ class UnmentionedPrefs(Refused):
 
     def __init__(self, output: list[str]) -> None:
         super().__init__("it must repeat every pref that is not at its default. Add --reset to TS_EXTRA_ARGS")
+        import shlex
+
         suggestion = next((line for line in output if line.startswith("tailscale up")), "")
         try:
             words = shlex.split(suggestion)[2:]
