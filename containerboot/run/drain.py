@@ -55,8 +55,10 @@ async def _hand_over(parts: Parts, daemon: Supervised, services: frozenset[str],
             async with asyncio.timeout(min(ASK_SECONDS, max(latest - time.monotonic(), SETTLE_SECONDS))):
                 theirs = await advertised_by_siblings(parts.secret.server, parts.secret.name)
         except (Problem, TimeoutError) as error:
-            log.info(f"The other replicas cannot be seen: {str(error) or 'the API server gave no answer'}")
-            break
+            if not has_said:
+                log.info(f"The other replicas cannot be seen: {str(error) or 'the API server gave no answer'}")
+                break
+            theirs = frozenset()  # A moment ago they were not ready.
         if theirs is None:
             return True
         now, lacking = time.monotonic(), services - theirs
