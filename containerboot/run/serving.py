@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from containerboot.base import files
 from containerboot.base.errors import Refused, Transient
+from containerboot.base.tasks import first_to_end
+from containerboot.base.troubles import Source
 from containerboot.run.loops import Loop, Stored, keep, until_stopping
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.model import Settings
@@ -27,7 +29,9 @@ def serve_loops(parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored]) -> 
         from containerboot.serve.apply import ServeApplier
 
         by_file = keep(lasting, ServeApplier(parts.api, life.bus, life.troubles, **_serve_facts(settings, lasting)))
-    yield by_file if by_file and settings.serve_config else partial(_follow_shorthand, parts, lasting, reset, by_file)
+    # The operator's sites must not wait for the Secret, where a record would be.
+    is_operators = settings.serve_config and settings.config_dir and parts.secret
+    yield by_file if by_file and is_operators else partial(_follow_shorthand, parts, lasting, reset, by_file)
     if settings.auto_advertise:
         from containerboot.serve.advertise import AdvertiseApplier
 
@@ -47,11 +51,11 @@ def _serve_facts(settings: Settings, lasting: Lasting) -> dict[str, Any]:
 
 
 async def _follow_shorthand(
-    parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored], otherwise: Loop | None
+    parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored], afterwards: Loop | None
 ) -> None:
     """CONTAINERBOOT_SERVE has work to do when it is set, and when it was set at an earlier start."""
     settings, life, secret = parts.settings, lasting.life, parts.secret
-    path = os.path.join(settings.daemon_directory, RECORD_FILE)
+    path, is_undone = os.path.join(settings.daemon_directory, RECORD_FILE), asyncio.Event()
 
     def read_file() -> bytes | None:
         try:
@@ -67,6 +71,8 @@ async def _follow_shorthand(
                 await asyncio.to_thread(files.replace_file, path, record)
         except Refused as error:
             raise Transient(f"what it sets must be recorded first, but {error}") from None
+        if not (record or settings.serve_words):
+            is_undone.set()
 
     record = (await asyncio.shield(reset)).get(SERVE_RECORD) if secret else await asyncio.to_thread(read_file)
     if settings.serve_words or record:
@@ -74,9 +80,10 @@ async def _follow_shorthand(
 
         facts = _serve_facts(settings, lasting)
         applier = ShorthandApplier(settings.serve_words, record, write, parts.api, life.bus, life.troubles, **facts)
-        await keep(lasting, applier)()
-    elif otherwise:
-        await otherwise()
+        await first_to_end(keep(lasting, applier)(), is_undone.wait())
+        life.troubles.set(Source(applier.topic), "")
+    if afterwards:
+        await afterwards()
 
 
 def _certificate_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:

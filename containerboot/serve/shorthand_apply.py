@@ -45,8 +45,8 @@ class ShorthandApplier(ServeApplier):
         for host in sorted(stored.funnel - merged.funnel):
             log.info(f"Turning Funnel off for {host}, since {SETTING} does not ask for it")
         known = set(map(msgspec.json.encode, self._recorded))
-        # First, so that a crash at any moment leaves nothing that the record lacks.
-        await self._record(self._recorded + [each for each in ours if msgspec.json.encode(each) not in known])
+        if new := [each for each in ours if msgspec.json.encode(each) not in known]:
+            await self._record(self._recorded + new)  # First, so that a crash leaves nothing that the record lacks.
         await self._put_in_force(ServePlan(merged, wanted.https_endpoint, wanted.declined or held_back))
         await self._record(ours)
 

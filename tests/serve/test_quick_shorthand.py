@@ -20,6 +20,12 @@ def test_what_it_sets_is_recorded_in_format_1_and_goes_with_the_variable(sandbox
     soon(lambda: sandbox.tailscaled.daemon.serve_config == {} and not record.exists())
 
 
+def test_funnel_goes_even_if_the_file_that_takes_its_place_is_broken(sandbox):
+    sandbox.sidecar().start(CONTAINERBOOT_SERVE="funnel=1").await_ready().stop()
+    sandbox.start(TS_SERVE_CONFIG=sandbox.directory).await_trouble("it is a directory")
+    soon(lambda: sandbox.tailscaled.daemon.serve_config == {})
+
+
 def test_a_record_that_cannot_be_written_keeps_funnel_off(sandbox):
     sandbox.sidecar().join_cluster().api.allowed["secrets"] = {"get", "update"}
     sandbox.run(CONTAINERBOOT_SERVE="funnel=1").await_trouble("cannot patch")
