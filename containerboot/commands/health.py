@@ -10,7 +10,7 @@ from containerboot.base.files import read_note
 from containerboot.commands.output import print_json
 from containerboot.commands.running import NotRunning, fetch_report
 from containerboot.run.report import Depth
-from containerboot.settings.model import failure_note, socket_path
+from containerboot.settings.read import failure_note, socket_path
 
 POLL_SECONDS = 0.1
 START_SECONDS = 1  # An entrypoint that was started along with us may not have removed the last one's note yet.

@@ -7,7 +7,7 @@ import msgspec
 
 from containerboot.base.errors import Transient
 from containerboot.run.report import Depth, Report
-from containerboot.settings.model import report_socket, socket_path
+from containerboot.settings.read import report_socket, socket_path
 
 TIMEOUT_SECONDS = 5
 

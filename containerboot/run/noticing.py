@@ -62,8 +62,8 @@ def update_notices(parts: Parts, lasting: Lasting) -> None:
 async def _keep_looking(parts: Parts, lasting: Lasting) -> NoReturn:
     life = lasting.life
     while True:
-        await _read_served_by_hand(parts, lasting)
         changes = Changes(life.served, life.served_by_hand, lasting.inquiry)
+        await _read_served_by_hand(parts, lasting)
         if not parts.settings.cert_share and (config := serve_config_shown(parts, lasting)):
             await _read_expiries(parts, lasting, config.tls_domains())
         await changes.wait(until_tick(LOOK_SECONDS))

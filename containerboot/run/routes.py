@@ -18,7 +18,7 @@ from containerboot.run import health
 from containerboot.run.report import Depth
 from containerboot.run.reporting import make_report
 from containerboot.run.stores import Lasting, Parts
-from containerboot.settings.model import report_socket
+from containerboot.settings.read import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
 MOST_REASONS = 100

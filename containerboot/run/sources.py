@@ -94,13 +94,9 @@ class Sources:
 
             self.jobs.append(_warm_up_on_change(parts.secret.server, lasting))
             if settings.pod_name:
-                secret, notices, waiting = (
-                    parts.secret,
-                    lasting.notices.current,
-                    partial(health.waiting, parts, lasting),
-                )
-                self.jobs.append(publish_events(settings, secret.server, lasting.all_troubles, notices))
-                self.jobs.append(publish_summary(settings, secret, lasting.secret_is_reset, waiting, notices))
+                notices, waiting = lasting.notices.current, partial(health.waiting, parts, lasting)
+                self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles, notices))
+                self.jobs.append(publish_summary(settings, parts.secret, lasting.secret_is_reset, waiting, notices))
 
     def _follow(self, file: MountedFile[T], fact: Fact[Loaded[T]], topic: Topic, what: str = "file") -> "Watcher[T]":
         from containerboot.base.watch import Watcher

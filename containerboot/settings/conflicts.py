@@ -1,14 +1,11 @@
 """Settings that are each valid, but cannot work in this mode."""
 
 import re
-from typing import TYPE_CHECKING
 
 from containerboot.base.errors import shown
 from containerboot.settings.environment import Environment
 from containerboot.settings.flags import daemon_flag
-
-if TYPE_CHECKING:
-    from containerboot.settings.model import Settings
+from containerboot.settings.model import Settings
 
 LONGEST_SOCKET_PATH = 107
 VIA_INGRESS = "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS"
@@ -16,7 +13,7 @@ UDP_GRO = "TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS"
 _TARGETS = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
 
 
-def check_conflicts(env: Environment, settings: "Settings") -> None:
+def check_conflicts(env: Environment, settings: Settings) -> None:
     if settings.userspace:
         _check_userspace(env, settings)
     if not settings.state_secret:
@@ -37,7 +34,7 @@ def check_conflicts(env: Environment, settings: "Settings") -> None:
         )
 
 
-def _check_userspace(env: Environment, settings: "Settings") -> None:
+def _check_userspace(env: Environment, settings: Settings) -> None:
     names = [name for name in _TARGETS if env.text(name)] + ([VIA_INGRESS] if settings.cluster_traffic_ip else [])
     if settings.login.flags.get("exit-node") and not settings.kill_switch:
         env.warnings.append(

@@ -1,21 +1,18 @@
 """Our own features for sidecars. Each is off unless its variable is set, and only then is this file loaded."""
 
 import re
-from typing import TYPE_CHECKING
 
 from containerboot.base.addresses import host_prefix, maybe_address, parse_routes
 from containerboot.settings.environment import Environment
+from containerboot.settings.model import Settings
 from containerboot.settings.shorthand import SETTING, UDP, parse_shorthand
 from containerboot.settings.values import parse_boolean
-
-if TYPE_CHECKING:
-    from containerboot.settings.model import Settings
 
 KILL_SWITCH = "CONTAINERBOOT_KILL_SWITCH"
 _KERNEL_FIX = "Set TS_USERSPACE=false and give the container NET_ADMIN"
 
 
-def with_extras(env: Environment, settings: "Settings") -> "Settings":
+def with_extras(env: Environment, settings: Settings) -> Settings:
     settings = _with_kill_switch(env, _with_serve(env, settings))
     cert_dir, owner = env.text("CONTAINERBOOT_CERT_DIR"), env.parsed("CONTAINERBOOT_CERT_OWNER", _parse_owner)
     if owner and not cert_dir:
@@ -35,7 +32,7 @@ def with_extras(env: Environment, settings: "Settings") -> "Settings":
     return settings._replace(cert_dir=cert_dir, cert_owner=owner, logs_out=logs_out, quiet_daemon=is_quiet)
 
 
-def _with_serve(env: Environment, settings: "Settings") -> "Settings":
+def _with_serve(env: Environment, settings: Settings) -> Settings:
     words, problems = parse_shorthand(env.words(SETTING))
     env.problems += problems
     if env.text(SETTING) and settings.serve_config:
@@ -50,7 +47,7 @@ def _with_serve(env: Environment, settings: "Settings") -> "Settings":
     return settings._replace(serve_words=tuple(word for word in words if word.kind != UDP), udp_words=udp)
 
 
-def _with_kill_switch(env: Environment, settings: "Settings") -> "Settings":
+def _with_kill_switch(env: Environment, settings: Settings) -> Settings:
     # Not `boolean`: a mistyped value must not leave the app unprotected.
     is_on = bool(env.parsed(KILL_SWITCH, parse_boolean))
     bypass = env.parsed("CONTAINERBOOT_BYPASS", _parse_bypass) or ()

@@ -7,7 +7,8 @@ from containerboot.base import files, host, limits, log, programs
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.settings.flags import Flag, daemon_flag, parse_help
 from containerboot.settings.login import Credential
-from containerboot.settings.model import Settings, parse_settings
+from containerboot.settings.model import Settings
+from containerboot.settings.read import parse_settings
 from containerboot.settings.values import GO_BOOLEANS, Hidden
 
 USUAL_STATE_DIR = "/var/lib/tailscale"

@@ -8,10 +8,10 @@ from containerboot.base.addresses import join_host_port, maybe_address
 from containerboot.base.errors import shown
 
 SETTING = "CONTAINERBOOT_SERVE"
-WEB, RAW, UDP = ("https", "http"), ("tcp", "tls"), "udp"
+WEB, UDP = ("https", "http"), "udp"
 FUNNEL_PORTS = (443, 8443, 10000)
 _SCHEMES = {"http": 80, "https": 443, "https+insecure": 443}
-_KINDS = (*WEB, *RAW, UDP)
+_KINDS = (*WEB, "tcp", "tls", UDP)
 _PATH = r"/[A-Za-z0-9._~%@:+/-]*"
 
 
@@ -69,9 +69,9 @@ def parse_shorthand(texts: Iterable[str]) -> tuple[tuple[Word, ...], list[str]]:
             _check_sharing(word, first_on_port.setdefault(port, word), words.get(place, word))
             words[place] = word
         except _Mistake as mistake:
-            problems.append(
-                f"{SETTING} has {shown(re.sub(r'[^/=]*@', '...@', text) if '://' in text else text)}, {mistake}"
-            )
+            head, has_scheme, rest = text.partition("://")
+            safe = f"{head}://...@{rest.rpartition('@')[2]}" if has_scheme and "@" in rest else text  # A password.
+            problems.append(f"{SETTING} has {shown(safe)}, {mistake}")
     return tuple(words.values()), problems
 
 
@@ -156,9 +156,8 @@ def _with_target(word: Word, target: str) -> Word:
         )
     scheme, host = (found[1] or "").lower(), (found[2] or found[3]).lower()
     host, number = ("", host) if host.isdigit() and not found[4] else (host, found[4])
-    is_name = not (found[2] or host.replace(".", "").isdigit()) and all(
-        0 < len(each) < 64 for each in host.removesuffix(".").split(".")
-    )
+    has_labels = all(0 < len(label) < 64 for label in host.removesuffix(".").split("."))
+    is_name = has_labels and not (found[2] or host.replace(".", "").isdigit())
     if host and not (is_name or maybe_address(host)):
         raise _Mistake("whose target is neither a name nor an address", word._replace(host="app", to_port=3000))
     word = word._replace(host=maybe_address(host) or host, to_port=_port(number) if number else _SCHEMES.get(scheme, 0))

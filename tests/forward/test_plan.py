@@ -17,7 +17,7 @@ from containerboot.forward.ruleset import Flow, Forward, Ruleset, Target
 from containerboot.forward.services import parse_egress, parse_ingress
 from containerboot.forward.stale_flows import stale_flows
 from containerboot.forward.syntax import iptables_listing, nft_script
-from containerboot.settings.model import parse_settings
+from containerboot.settings.read import parse_settings
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.configs import egress_entry, ingress_entry, many_ingress
 from tests.support.strategies import addresses, few_addresses

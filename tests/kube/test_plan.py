@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from containerboot.base import limits
 from containerboot.kube.plan import Claims, Usage, measure, plan_reset, plan_secret
-from containerboot.settings.model import parse_settings
+from containerboot.settings.read import parse_settings
 from containerboot.tailscale.state import holds_login, state_is_whole
 from containerboot.tailscale.tailnet import Node
 from tests.support.configs import many_ingress

@@ -48,6 +48,14 @@ def operator(lab, version):
     operator.workloads.close()
 
 
+def assert_is_the_fleet(operator, serves, device):
+    def rows():
+        proxies = json.loads(fleet(operator.namespace, "--json").stdout)["proxies"]
+        return [(each["serves"], each["device_id"], each["well"], each["version"]) for each in proxies]
+
+    until(lambda: rows() == [(serves, device.id, True, __version__)])
+
+
 def test_a_load_balancer_service_gets_its_name_and_address_and_carries_traffic(lab, operator):
     operator.proxy_class()
     path, backend = operator.service("web", OUR_CLASS, type="LoadBalancer", loadBalancerClass="tailscale")
@@ -57,6 +65,7 @@ def test_a_load_balancer_service_gets_its_name_and_address_and_carries_traffic(l
     device = lab.control.device(f"{lab.namespace.name}-web")
     assert [entry.get("hostname") or entry["ip"] for entry in published] == [device.fqdn.rstrip("."), device.ipv4]
     assert_reaches(client, device.ipv4, backend)
+    assert_is_the_fleet(operator, f"Service {lab.namespace.name}/web", device)
     operator.assert_all_run_ours()
 
 
@@ -187,6 +196,7 @@ def test_a_peer_relay_is_healthy_follows_its_load_balancer_and_takes_its_device_
     assert request(lab.world, address, 9002, "/healthz").status == 200
     device, secret = lab.control.device("relay-0"), Secret(operator.namespace, name)
     assert (secret["device_id"], secret["device_fqdn"]) == (device.id, device.fqdn)
+    assert_is_the_fleet(operator, "PeerRelay relay", device)
 
     balanced = {"status": {"loadBalancer": {"ingress": [{"ip": address}]}}}
     operator.cluster.call("PATCH", f"{operator.namespace.path}/services/{name}/status", balanced)

@@ -8,7 +8,7 @@ from containerboot.base.errors import Fatal
 from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS
 from containerboot.settings.flags import KNOWN_FLAGS
 from containerboot.settings.load import load_settings
-from containerboot.settings.model import parse_settings
+from containerboot.settings.read import parse_settings
 from containerboot.tailscale.argv import plan_prefs
 
 KERNEL = {"TS_USERSPACE": "false"}

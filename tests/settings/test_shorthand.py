@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Fatal
-from containerboot.settings.model import parse_settings
+from containerboot.settings.read import parse_settings
 from containerboot.settings.shorthand import parse_shorthand
 from tests.support.strategies import words
 

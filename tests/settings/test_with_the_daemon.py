@@ -3,7 +3,7 @@
 import pytest
 
 from containerboot.base.errors import Fatal
-from containerboot.settings.model import parse_settings
+from containerboot.settings.read import parse_settings
 from tests.lab import parts
 from tests.support.waiting import eventually
 

@@ -1,0 +1,226 @@
+"""The environment into Settings, or into every problem with it at once."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from containerboot.base.addresses import Address, Endpoint, maybe_address, parse_address, parse_endpoint
+from containerboot.base.errors import Fatal, shown
+from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS, check_conflicts
+from containerboot.settings.environment import EXTRAS, Environment
+from containerboot.settings.flags import daemon_flag
+from containerboot.settings.login import AskCli, config_file_login, read_login
+from containerboot.settings.model import DEFAULT_SOCKET, DEFAULT_TUNNEL, LOG_FORMATS, LOG_LEVELS, Settings
+from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
+
+
+def parse_settings(
+    environ: Mapping[str, str], ask_cli: AskCli = dict, may_have_login: Callable[[Settings], bool] = lambda _: False
+) -> Settings:
+    """What stops only `tailscale up` is a problem too, unless a saved login may make that needless."""
+    env = Environment(environ)
+    settings = _read(env, ask_cli)
+    if env.problems and env.loose_switches:
+        # `yes` means the default to Tailscale's entrypoint, so reading it as meant must not be what stops a start.
+        plain = Environment({name: value for name, value in environ.items() if name not in env.loose_switches})
+        fallback = _read(plain, ask_cli)
+        if not plain.problems:
+            for name in env.loose_switches:
+                plain.ignore(
+                    name, f"is left at its default, as by Tailscale's entrypoint, since {env.problems[0][:-1]}"
+                )
+            env, settings = plain, fallback
+    refusals = settings.login.refusals
+    if refusals and may_have_login(settings):
+        env.warnings += [f"{refusal} Until then only a saved login works." for refusal in refusals]
+    else:
+        env.problems += refusals
+    if env.problems:
+        raise Fatal(*env.problems)
+    return settings._replace(warnings=(*env.warnings, *env.near_misses()))
+
+
+def _read(env: Environment, ask_cli: AskCli) -> Settings:
+    config_dir = env.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR")
+    login = config_file_login(env) if config_dir else read_login(env, ask_cli)
+    api_server = _api_server(env)
+    daemon_args = env.words("TS_TAILSCALED_EXTRA_ARGS")
+    tunnel = (daemon_flag(daemon_args, "tun") or "").partition(",")[0]
+    userspace = env.boolean("TS_USERSPACE", default=True) or tunnel == "userspace-networking"
+    health_check, metrics = env.boolean("TS_ENABLE_HEALTH_CHECK"), env.boolean("TS_ENABLE_METRICS")
+    egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
+    local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
+    drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", parse_seconds, otherwise="it has no effect")
+    env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS)
+    env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
+    settings = Settings(
+        login=login,
+        config_dir=config_dir,
+        boot_seconds=env.parsed("TS_BOOT_TIMEOUT", _parse_deadline, otherwise="it has no effect"),
+        drain_seconds=(20.0 if api_server else 5.0) if drain_seconds is None else drain_seconds,
+        drain_is_set=drain_seconds is not None,
+        socket=_socket(env, daemon_args),
+        state_dir=env.text("TS_STATE_DIR"),
+        kube_secret=_kube_secret(env, in_kubernetes=api_server is not None),
+        userspace=userspace,
+        tunnel=tunnel or DEFAULT_TUNNEL,
+        socks5_server=env.text("TS_SOCKS5_SERVER"),
+        http_proxy=env.text("TS_OUTBOUND_HTTP_PROXY_LISTEN"),
+        daemon_args=daemon_args,
+        dest_ip=_target_address(env, "TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME"),
+        dest_dns_name=env.parsed("TS_EXPERIMENTAL_DEST_DNS_NAME", _parse_host) or "",
+        target_ip=_target_address(env, "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN"),
+        target_fqdn=env.parsed("TS_TAILNET_TARGET_FQDN", parse_dns_name) or "",
+        cluster_traffic_ip=_cluster_traffic_ip(env),
+        ingress_path=env.text("TS_INGRESS_PROXIES_CONFIG_PATH"),
+        egress_dir=egress_dir,
+        firewall_mode=_firewall_mode(env, userspace=userspace),
+        udp_gro=_udp_gro(env, userspace=userspace),
+        serve_config=env.text("TS_SERVE_CONFIG"),
+        auto_advertise=env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=not config_dir),
+        probes_backends=env.boolean("CONTAINERBOOT_PROBE_BACKENDS", default=True),
+        cert_share=_cert_share(env),
+        local_listener=local_listener,
+        health_listener=_health_listener(env, local_listener if health_check else None),
+        debug_listener=env.parsed("TS_DEBUG_ADDR_PORT", parse_endpoint, otherwise="/debug/ is not served"),
+        health_check=health_check,
+        metrics=metrics,
+        api_server=api_server,
+        api_server_from_env=env.text("TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV").lower() == "true",
+        operator_app=env.text("TS_INTERNAL_APP"),
+        pod_name=env.text("POD_NAME"),
+        pod_uid=env.text("POD_UID"),
+        pod_ips=_pod_ips(env),
+        warnings=(),
+    )
+    if any(map(env.text, EXTRAS)):
+        from containerboot.settings.extras import with_extras
+
+        settings = with_extras(env, settings)
+    check_conflicts(env, settings)
+    env.check_encoding()
+    env.check_comments()
+    return settings
+
+
+def socket_path(environ: Mapping[str, str]) -> str:
+    """Where tailscaled listens. `status` and `health` need this even if other settings are wrong."""
+    env = Environment(environ)
+    return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
+
+
+def report_socket(daemon_socket: str) -> str:
+    """Where the entrypoint answers its commands."""
+    return f"{daemon_socket}.boot"
+
+
+def failure_note(daemon_socket: str) -> str:
+    """Where an entrypoint that has failed leaves the cause, for `health --wait`."""
+    return f"{daemon_socket}.failed"
+
+
+def _socket(env: Environment, daemon_args: tuple[str, ...]) -> str:
+    return daemon_flag(daemon_args, "socket") or env.text("TS_SOCKET") or DEFAULT_SOCKET
+
+
+def _api_server(env: Environment) -> Endpoint | None:
+    def parse_port(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
+            raise ValueError("is not a port. Remove it: the kubelet sets it")
+        return int(text)
+
+    if not (host := env.text("KUBERNETES_SERVICE_HOST")):
+        return None
+    return Endpoint(host, env.parsed("KUBERNETES_SERVICE_PORT_HTTPS", parse_port, otherwise="it is 443") or 443)
+
+
+def _kube_secret(env: Environment, *, in_kubernetes: bool) -> str:
+    def parse(text: str) -> str:
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
+            hint = " Define POD_NAME before it, or $(POD_NAME) is not filled in." if "$" in text else ""
+            raise ValueError(f"cannot name a Secret.{hint} Use lower-case letters, digits, '-' and '.'")
+        return text
+
+    if not env.is_set("TS_KUBE_SECRET"):
+        return "tailscale" if in_kubernetes else ""
+    return env.parsed("TS_KUBE_SECRET", parse, otherwise="" if in_kubernetes else "it has no effect") or ""
+
+
+def _target_address(env: Environment, name: str, by_name: str) -> Address | None:
+    def parse(text: str) -> Address:
+        if address := maybe_address(text):
+            return address
+        raise ValueError(f"is not an IP address. Give one address with no port or prefix, or put a name in {by_name}")
+
+    if env.text(name) and env.text(by_name):
+        env.problems.append(f"{name} and {by_name} both name the target. Remove one.")
+    return env.parsed(name, parse)
+
+
+def _parse_host(text: str) -> str:
+    return maybe_address(text) or parse_dns_name(text)
+
+
+def _parse_deadline(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("leaves no time to start. Write a longer one, such as 10m")
+    return seconds
+
+
+def _firewall_mode(env: Environment, *, userspace: bool) -> str:
+    name, modes = "TS_DEBUG_FIREWALL_MODE", ("auto", "iptables", "nftables")
+    if userspace and env.text(name).lower() not in ("", *modes):
+        env.ignore(name, "has no effect in userspace mode, which has no firewall. Remove it")
+        return ""
+    return env.choice(name, modes)
+
+
+def _udp_gro(env: Environment, *, userspace: bool) -> bool:
+    wanted = env.boolean(UDP_GRO)
+    if wanted and userspace:
+        env.ignore(UDP_GRO, "has no effect in userspace mode. Remove it, or set TS_USERSPACE=false")
+    return wanted and not userspace
+
+
+def _cluster_traffic_ip(env: Environment) -> Address | None:
+    if not env.boolean(VIA_INGRESS):
+        return None
+    if not env.text("TS_SERVE_CONFIG"):
+        env.ignore(VIA_INGRESS, "has no effect without TS_SERVE_CONFIG. Set that, or remove this")
+        return None
+    if not env.text("POD_IP"):
+        env.problems.append(f"{VIA_INGRESS} needs POD_IP. Set it from the field status.podIP.")
+    return env.parsed("POD_IP", parse_address)
+
+
+def _cert_share(env: Environment) -> str:
+    if not env.boolean("TS_EXPERIMENTAL_CERT_SHARE"):
+        return ""
+    return "rw" if env.text("POD_NAME").endswith("-0") else "ro"
+
+
+def _local_listener(env: Environment) -> Endpoint:
+    return env.parsed("TS_LOCAL_ADDR_PORT", parse_endpoint) or Endpoint("::", 9002)
+
+
+def _health_listener(env: Environment, serving_healthz: Endpoint | None) -> Endpoint | None:
+    name = "TS_HEALTHCHECK_ADDR_PORT"
+    listener = env.parsed(name, parse_endpoint)
+    if listener and serving_healthz and listener.port == serving_healthz.port:
+        env.ignore(name, "has no effect, since TS_ENABLE_HEALTH_CHECK serves /healthz on that port. Remove it")
+        return None
+    if listener:
+        env.warnings.append(f"{name} is deprecated. Use TS_ENABLE_HEALTH_CHECK=true and TS_LOCAL_ADDR_PORT.")
+    return listener
+
+
+def _pod_ips(env: Environment) -> tuple[Address, ...]:
+    items = env.text("POD_IPS").replace(",", " ").split()
+    addresses = tuple(filter(None, map(maybe_address, items)))
+    if not env.is_set("POD_IPS") or 1 <= len(addresses) == len(items) <= 2:
+        return addresses
+    # The operator finds a ProxyGroup's replicas by these addresses. Elsewhere they only label /healthz.
+    is_needed = env.text("TS_INGRESS_PROXIES_CONFIG_PATH") or env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
+    (env.problems if is_needed else env.warnings).append(
+        f"POD_IPS={shown(env.text('POD_IPS'))} is not one or two IP addresses. Set it from the field status.podIPs."
+    )
+    return ()
