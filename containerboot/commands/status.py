@@ -21,6 +21,7 @@ from containerboot.tailscale.standing import WARNING_SECONDS
 
 NOT_RUNNING = 3
 MOST_ROWS = 8
+PUBLIC = "PUBLIC (Funnel)"
 
 
 class ForwardRow(Struct):
@@ -132,7 +133,8 @@ def _forward_line(row: ForwardRow) -> _Line:
 def _serving_lines(report: Report) -> Iterator[_Line]:
     down, public = {each.backend for each in report.backends if not each.up}, set(report.public)
     for what, backend in report.served:
-        yield _marked(f"{what} -> {backend}", "PUBLIC (Funnel)" * (what in public), "down" * (backend in down))
+        yield _marked(f"{what} -> {backend}", PUBLIC * (what in public), "down" * (backend in down))
+    yield from (_marked(site, PUBLIC) for site in sorted(public - {what for what, _ in report.served}))
 
 
 def _service_lines(report: Report, unapproved: set[str]) -> Iterator[_Line]:

@@ -46,7 +46,8 @@ def _why_stuck(parts: Parts, lasting: Lasting) -> str:
     life = lasting.life
     reasons = [trouble.reason.rstrip(".") for trouble in life.troubles.current()]
     tailnet = life.bus.tailnet.value
-    if parts.secret and not parts.settings.userspace and tailnet and tailnet.prefs.has_exit_node:
+    has_route = parts.settings.userspace or parts.settings.kill_switch
+    if parts.secret and not has_route and tailnet and tailnet.running_node and tailnet.prefs.has_exit_node:
         reasons.append(
             "the exit node takes this Pod's traffic to the API server too. Beside --exit-node, give"
             " --exit-node-allow-lan-access if that is on the Pod's subnet, or else keep state in TS_STATE_DIR"

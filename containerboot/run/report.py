@@ -50,6 +50,6 @@ class Report(Struct, frozen=True):
     daemon_version: str = ""
     key_expires: float | None = None
     login_url: str = ""
-    public: tuple[str, ...] = ()  # Of `served`, what Funnel opens to the internet.
+    public: tuple[str, ...] = ()  # What Funnel opens to the internet.
     backends: tuple[Backend, ...] = ()  # Those that were probed.
     extras: dict[str, str] = {}

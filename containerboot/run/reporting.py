@@ -62,7 +62,7 @@ def make_report(parts: Parts, lasting: Lasting, status: Status | None = None) ->
         daemon_version=lasting.daemon_version,
         key_expires=tailnet.standing.key_expires if tailnet else None,
         login_url=status.auth_url if status else "",
-        public=tuple(route.served for route in routes if route.public),
+        public=tuple(served.public()) if served else (),
         backends=tuple(sorted(probed)),
         extras=describe_extras(settings),
     )

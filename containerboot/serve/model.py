@@ -59,6 +59,12 @@ class ServeConfig(Struct, frozen=True):
         allowed = self.document.get("AllowFunnel")
         return {host for host, is_on in allowed.items() if is_on} if isinstance(allowed, dict) else set()
 
+    def public(self) -> list[str]:
+        """Each route that Funnel opens, and each such site that serves files or text and so has none."""
+        sites = self.document.get("Web", {}).keys() & self.funnel
+        routes = [route for route in self.routes() if route.public] if self.funnel else []
+        return [route.served for route in routes] + sorted(sites - {route.service for route in routes})
+
     def tls_domains(self) -> set[str]:
         domains = set()
         for _, scope in self.scopes():

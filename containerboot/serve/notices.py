@@ -9,12 +9,20 @@ from containerboot.tailscale.tailnet import Standing
 
 
 def dead_backends(config: ServeConfig, probes: Mapping[str, str]) -> dict[str, str]:
-    return {
-        route.service: f"The backend of {route.service}, {shown(route.backend)}, takes no connection: {why}."
+    dead: dict[str, dict[str, str]] = {}
+    for route in config.routes() if any(probes.values()) else ():
+        if why := probes.get(route.backend):
+            dead.setdefault(route.service, {})[route.backend] = why
+    return {service: _why_dead(service, backends) for service, backends in dead.items()}
+
+
+def _why_dead(service: str, backends: Mapping[str, str]) -> str:
+    first, *others = backends
+    also = f" Nor do its others, {shown(others, 300)}." if others else ""
+    return (
+        f"The backend of {service}, {shown(first)}, takes no connection: {backends[first]}.{also}"
         " Start it, or correct its address."
-        for route in (config.routes() if any(probes.values()) else ())
-        if (why := probes.get(route.backend))
-    }
+    )
 
 
 def closed_funnels(config: ServeConfig, standing: Standing) -> dict[str, str]:

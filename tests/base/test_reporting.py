@@ -72,3 +72,14 @@ def test_a_password_in_a_backends_url_is_never_shown():
     config = ServeConfig(site("me:hush@10.0.0.1"))
     (reason,) = dead_backends(config, {route.backend: "refused" for route in config.routes()}).values()
     assert "'http://10.0.0.1:8080/'" in reason
+
+
+def test_a_site_with_several_dead_backends_is_one_notice_that_names_them():
+    config = ServeConfig({"Web": {"a:443": {"Handlers": {f"/{name}": {"Proxy": name} for name in ("x", "y", "z")}}}})
+    (reason,) = dead_backends(config, {"x": "refused", "y": "", "z": "refused"}).values()
+    assert ("'x'" in reason, "'y'" in reason, "'z'" in reason) == (True, False, True)
+
+
+def test_a_funnel_site_with_no_backend_is_public_too():
+    sites = {host: {"Handlers": {"/": {"Path": "/srv"}}} for host in ("a:443", "a:8443")}
+    assert ServeConfig({"Web": sites, "AllowFunnel": {"a:443": True, "a:8443": False}}).public() == ["a:443"]
