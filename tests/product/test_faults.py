@@ -62,7 +62,7 @@ class FaultRun:
         ]  # fmt: skip
         # These are undone only once they have been noticed.
         self.losses = [self.empty_state_secret, self.empty_tls_secret]
-        self.lying_since, self.honest_answers = None, 0
+        self.lying_since, self.honest_answers, self.is_resting = None, 0, False
 
     def good_ingress(self):
         self.backend = self.random.choice(self.backends)
@@ -230,7 +230,7 @@ class FaultRun:
         """How long /readyz has been 200 while what it promises has been false."""
         since, now = self.lying_since, time.monotonic()
         try:
-            is_ready = self.container.get("/readyz").status == 200
+            is_ready = not self.is_resting and self.container.get("/readyz").status == 200
         except OSError:
             is_ready = False
         if is_ready and not self._keeps_its_promise():
@@ -238,6 +238,15 @@ class FaultRun:
             return now - since if since and since == self.lying_since else 0
         self.lying_since, self.honest_answers = None, self.honest_answers + is_ready
         return 0
+
+    def usage_at_rest(self):
+        """Nobody asks /readyz meanwhile: that brings audits forward, which keeps the Kubernetes helper loaded."""
+        self.is_resting = True
+        await_rest(self.container)
+        descriptors = min(self.container.supervisor.num_fds() for _ in range(200))
+        usage = memory_mib(self.container), descriptors, len(self.pod.rules())
+        self.is_resting = False
+        return usage
 
     def _keeps_its_promise(self):
         with suppress(OSError, KeyError):
@@ -339,9 +348,7 @@ def test_200_faults_leave_no_growth(lab, stack):
         for count in (20, 40, 40):
             run.inject(count, settle, may_restart=False)
             settle()
-            await_rest(run.container)
-            descriptors = min(run.container.supervisor.num_fds() for _ in range(200))
-            figures.append((memory_mib(run.container), descriptors, len(run.pod.rules())))
+            figures.append(run.usage_at_rest())
     print(f"(MiB, descriptors, rules) after 120, 160 and 200 faults: {figures}")
     (first_memory, *first_counts), (last_memory, *last_counts) = figures[0], figures[-1]
     assert last_memory < first_memory + 2
