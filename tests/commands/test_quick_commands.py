@@ -57,15 +57,17 @@ def test_health_needs_no_port_and_tells_healthy_from_ready(sandbox):
 
 def test_doctor_passes_a_working_proxy_and_finds_what_breaks_it(sandbox):
     peer = sandbox.tailnet.add_peer("db")
-    sandbox.proxy(TS_TAILNET_TARGET_IP=peer.ipv4).start().await_ready()
+    entrypoint = sandbox.proxy(TS_TAILNET_TARGET_IP=peer.ipv4).start()
+    entrypoint.await_ready()
     assert doctor(sandbox) == (0, {})
 
     sandbox.firewall.broken = {"iptables", "nftables"}
     sandbox.kernel.set_sysctl(FORWARDING[4], 0, read_only=True)
     sandbox.kernel.add_link("eth0", mtu=1280)
     sandbox.api.allowed["secrets"] = {"get", "update"}
+    entrypoint.await_log("Firewall rules cannot be written")  # Its audit decides whether the target counts as cut off.
     code, failures = doctor(sandbox)
-    assert (code, sorted(failures)) == (1, ["firewall", "mtu", "rbac", "sysctls"])
+    assert (code, sorted(failures)) == (1, ["backends", "firewall", "mtu", "rbac", "sysctls"])
     assert "may not patch" in failures["rbac"]
 
 
