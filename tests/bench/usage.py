@@ -19,15 +19,15 @@ def _counted(container):
     return [process for process in container.processes() if process not in excluded]
 
 
+def has_helper(container):
+    with suppress(psutil.NoSuchProcess):
+        return any("-m" in process.cmdline() for process in _counted(container))
+    return True
+
+
 def await_rest(container):
     """Until our helper processes have ended."""
-
-    def has_helper():
-        with suppress(psutil.NoSuchProcess):
-            return any("-m" in process.cmdline() for process in _counted(container))
-        return True
-
-    eventually(lambda: not has_helper(), 60, 0.25)
+    eventually(lambda: not has_helper(container), 60, 0.25)
 
 
 def cpu_seconds(container):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.bench.usage import await_rest, memory_mib
+from tests.bench.usage import await_rest, has_helper, memory_mib
 from tests.lab.acme import CertificateAuthority
 from tests.lab.api_relay import ApiRelay
 from tests.lab.cluster import Secret
@@ -241,10 +241,15 @@ class FaultRun:
 
     def usage_at_rest(self):
         """Nobody asks /readyz meanwhile: that brings audits forward, which keeps the Kubernetes helper loaded."""
+
+        def reading():
+            await_rest(self.container)
+            descriptors = min(self.container.supervisor.num_fds() for _ in range(200))
+            usage = memory_mib(self.container), descriptors, len(self.pod.rules())
+            return not has_helper(self.container) and usage  # An Event for a lasting notice can start one meanwhile.
+
         self.is_resting = True
-        await_rest(self.container)
-        descriptors = min(self.container.supervisor.num_fds() for _ in range(200))
-        usage = memory_mib(self.container), descriptors, len(self.pod.rules())
+        usage = eventually(reading, 180)
         self.is_resting = False
         return usage
 
