@@ -194,7 +194,7 @@ def test_a_config_stored_by_the_cli_is_left_alone_and_advertised_again(lab, vers
 def test_outside_kubernetes_the_drain_ends_with_a_clean_daemon_stop(lab, version):
     container = serving(lab, WIKI, version).start().await_log("Now advertising svc:wiki")
     container.signal()
-    container.await_log("Serving for 5 s more")
+    container.await_log("Withdrew svc:wiki. Serving for")  # What the withdrawal has left of 5 s.
     container.signal(signal.SIGINT)
     throughout(lambda: container.advertised == [] and container.get("/healthz").status == 200, 2)
     assert "stopping" in container.get("/readyz").text
