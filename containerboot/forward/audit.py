@@ -11,6 +11,7 @@ from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.listing import daemon_marks, marks_for_forwarding
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
+from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
 from containerboot.tailscale.tailnet import Node, Tailnet
 
@@ -20,13 +21,12 @@ _ALWAYS_ROUTED = Address("100.100.100.100")
 
 
 async def audit_daemon(
+    settings: Settings,
     tables: Tables,
     tailnet: Fact[Tailnet | None],
     stored_id: Fact[str | None],
     restarted_on_a_guess: Fact[bool],
     troubles: Troubles,
-    *,
-    has_rules: bool,
 ) -> NoReturn:
     """Whatever was once there must stay. `restarted_on_a_guess` outlives tailscaled, so that we guess only once."""
     seen: set[str] = set()
@@ -43,7 +43,7 @@ async def audit_daemon(
                 log.debug(f"tailscaled's rules cannot be read: {error}")
                 present = seen
             seen |= present
-            forwards = has_rules or now.prefs.advertise_routes
+            forwards = settings.has_rules or now.prefs.advertise_routes
             missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
         looks = looks + 1 if missing else 0
         if not missing:
@@ -52,7 +52,7 @@ async def audit_daemon(
         elif looks > 1:
             lost, is_guess = ", ".join(sorted(missing)), seen.isdisjoint(missing)
             if is_guess and restarted_on_a_guess.value:
-                fix = "Starting it again did not bring them: its own lines in the log say why."
+                fix = f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
             elif stored_id.value is None:
                 fix = "Starting it again would make a new device, since its login is not stored. Restart when you can."
             else:

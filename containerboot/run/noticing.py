@@ -47,13 +47,13 @@ def update_notices(parts: Parts, lasting: Lasting) -> None:
     report(Kind.EXIT_NODE_APPROVAL, standing.unapproved_exit_node(prefs, granted), APPROVAL_SECONDS)
     report(Kind.SERVICE_APPROVAL, standing.unapproved_services(prefs, granted), APPROVAL_SECONDS)
     report(Kind.NAME, standing.other_name(prefs, node, socket.gethostname()), APPROVAL_SECONDS)
-    report(Kind.DAEMON_HEALTH, standing.daemon_warnings(tailnet.health), WARNING_SECONDS)
+    report(Kind.DAEMON_HEALTH, standing.daemon_warnings(tailnet.health, parts.settings.daemon_log), WARNING_SECONDS)
     config, expiries = serve_config_shown(parts, lasting), {each.domain: each.expires for each in certificates(lasting)}
     if config or expiries:
         from containerboot.serve import notices
 
         ends = {domain: at for domain, at in expiries.items() if at}
-        report(Kind.CERTIFICATE_EXPIRY, notices.expiring_certificates(ends, now, parts.settings.cert_share))
+        report(Kind.CERTIFICATE_EXPIRY, notices.expiring_certificates(ends, now, parts.settings))
         if config:
             report(Kind.BACKEND, notices.dead_backends(config, lasting.probes.value))
             report(Kind.FUNNEL, notices.closed_funnels(config, granted), APPROVAL_SECONDS)

@@ -88,9 +88,7 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
             await life.firewall.known()  # Traffic may need an earlier run's rules until then.
             await tables.remove_leftovers(settings.tunnel, has_rules=settings.has_rules)
             guess = lasting.restarted_on_a_guess
-            await audit_daemon(
-                tables, life.bus.tailnet, life.stored_id, guess, life.troubles, has_rules=settings.has_rules
-            )
+            await audit_daemon(settings, tables, life.bus.tailnet, life.stored_id, guess, life.troubles)
 
         yield partial(until_stopping, lasting, tidy_then_audit)
 
@@ -99,11 +97,8 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
     """Those that read or write where state is kept."""
     settings, life = parts.settings, lasting.life
     if not settings.state_is_in_memory:
-        store, has_file = _state_store(parts), bool(settings.config_dir)
-        identity = IdentityApplier(
-            parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, has_config_file=has_file
-        )
-        yield keep(lasting, identity)
+        store = _state_store(parts)
+        yield keep(lasting, IdentityApplier(parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, settings))
     if secret := parts.writable_secret:
         from containerboot.kube.apply import SecretApplier
 

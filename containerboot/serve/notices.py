@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from containerboot.base.errors import shown
 from containerboot.serve.model import ServeConfig
+from containerboot.settings.model import Settings
 from containerboot.tailscale.standing import WARNING_SECONDS, moment
 from containerboot.tailscale.tailnet import Standing
 
@@ -44,9 +45,9 @@ def _is_among(port: str, listed: str) -> bool:
     return any(ends[0] <= (len(port), port) <= ends[-1] for ends in spans)
 
 
-def expiring_certificates(expiries: Mapping[str, float], now: float, cert_share: str) -> dict[str, str]:
-    fix = "tailscaled renews it when the site is visited: visit it, then read the log if this stays."
-    if cert_share:
+def expiring_certificates(expiries: Mapping[str, float], now: float, settings: Settings) -> dict[str, str]:
+    fix = f"A visit to the site renews it. If this stays after one, read {settings.daemon_log}."
+    if settings.cert_share:
         fix = "Replica 0 renews it: read that Pod's log, and restart this one if its Secret has a newer one."
     return {
         domain: f"The certificate for {domain} {'expires' if at > now else 'expired'} on {moment(at)}. {fix}"

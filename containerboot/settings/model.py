@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 DEFAULT_SOCKET = "/tmp/tailscaled.sock"
 DEFAULT_TUNNEL = "tailscale0"
 DEFAULT_BOOT_SECONDS = 60.0
-LOG_LEVELS = ("debug", "info", "warning", "error")
+LOG_LEVELS = ("debug", "info", "warning", "error")  # As in base.log, which this module may not import.
 LOG_FORMATS = ("text", "json")
 
 
@@ -100,6 +100,11 @@ class Settings(NamedTuple):
         state = daemon_flag(self.daemon_args, "state") or ""
         beside_state = state.rpartition("/")[0] if state.startswith("/") else ""
         return daemon_flag(self.daemon_args, "statedir") or self.state_dir or beside_state or "/tmp"
+
+    @property
+    def daemon_log(self) -> str:
+        """For advice that sends people to it."""
+        return "tailscaled's log (set CONTAINERBOOT_DAEMON_LOG=all)" if self.quiet_daemon else "tailscaled's log"
 
     @property
     def follows_peers(self) -> bool:

@@ -9,6 +9,7 @@ from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Topic
+from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import MACHINE_KEY, holds_login, parse_state_file
 from containerboot.tailscale.tailnet import Node
@@ -45,14 +46,13 @@ class IdentityApplier(Applier[str]):
         stored_id: Fact[str | None],
         store: Store,
         inquiry: Fact[float],
-        *,
-        has_config_file: bool,
+        settings: Settings,
     ) -> None:
         """`stored_id` is the receipt: the node whose whole login is in `store`."""
         self.inputs, self.audit_inputs, self.audit_seconds = (node,), (inquiry,), store.audit_seconds
         self.failure = f"The login is not known to be stored in {store.name}, so a restart could make a new device"
         self._api, self._node, self._stored_id, self._store = api, node, stored_id, store
-        self._has_config_file = has_config_file
+        self._settings = settings
         self._once_stored: str | None = None
 
     async def plan(self) -> str | None:
@@ -64,7 +64,7 @@ class IdentityApplier(Applier[str]):
             log.info(f"tailscaled has not stored its login in {self._store.name}. Asking it to do so again.")
             await self._have_it_stored()
             if not self._holds(stored := await self._store.read(), wanted):
-                raise Transient("tailscaled could not write it. Its own lines in the log say why")
+                raise Transient(f"tailscaled could not write it. For the cause, read {self._settings.daemon_log}")
         if not self._holds(stored, wanted):
             # People delete state on purpose, to start over, so it is never put back.
             self._stored_id.set(None)
@@ -84,7 +84,7 @@ class IdentityApplier(Applier[str]):
 
     async def _have_it_stored(self) -> None:
         """It writes its whole profile at a reload, and whenever a pref changes."""
-        if self._has_config_file:
+        if self._settings.config_dir:
             await self._api.reload_config()
             return
         for value in (True, False):

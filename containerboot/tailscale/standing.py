@@ -63,6 +63,6 @@ def _as_label(hostname: str) -> str:
     return re.sub(r"[^a-z0-9-]", "", re.sub(r"[ ._@]", "-", name)).strip("-")
 
 
-def daemon_warnings(health: Health) -> dict[str, str]:
-    fix = "Its own lines in the log say more, and `tailscale netcheck` tests the network."
+def daemon_warnings(health: Health, daemon_log: str) -> dict[str, str]:
+    fix = f"Read {daemon_log}, and test the network with `tailscale netcheck`."
     return {code: f"tailscaled warns: {text[:500].rstrip('. ')}. {fix}" for code, text in health.others.items()}

@@ -73,12 +73,14 @@ def test_what_is_advertised_or_opened_but_not_allowed(lab, version):
     await_no_notice(container, "route_approval", "exit_node_approval", "service_approval", "funnel")
 
 
-def test_a_warning_of_the_daemons_that_lasts(lab, version):
-    pod = sidecar(lab, version)
+@pytest.mark.parametrize("daemon_log", ["all", "quiet"])
+def test_a_warning_of_the_daemons_that_lasts(lab, version, daemon_log):
+    pod = sidecar(lab, version, CONTAINERBOOT_DAEMON_LOG=daemon_log)
     container = pod.start(*QUICKLY)
     with lab.world.outage(f"!= {lab.control.port}", source=pod):  # That leaves the relay.
         container.tailscale("debug", "break-derp-conns")
         await_notice(container, "daemon_health", "relay server")
+    assert ("set CONTAINERBOOT_DAEMON_LOG=all" in container.log) == (daemon_log == "quiet")
     await_no_notice(container, "daemon_health")
 
 
