@@ -4,14 +4,14 @@ import time
 
 
 def eventually(condition, timeout=30, interval=0.05):
-    """The first true result. A network error or a failed assertion counts as "not yet"."""
+    """The first true result. A network error, a missing item or a failed assertion counts as "not yet"."""
     deadline = time.monotonic() + timeout
     while True:
         try:
             if result := condition():
                 return result
             last = AssertionError(f"the last result was {result!r}")
-        except (OSError, AssertionError, KeyError) as error:
+        except (OSError, AssertionError, LookupError) as error:
             last = error
         if time.monotonic() > deadline:
             raise AssertionError(f"still not true after {timeout} s: {last!r}") from last
