@@ -21,9 +21,18 @@ class Fact(Generic[T]):
 
     def set(self, value: T) -> None:
         if value is not self.value and value != self.value:
-            self.value, self.changes, self.changed_at = value, self.changes + 1, time.time()
-            for waiter in self.waiters:
-                waiter.set()
+            self.value = value
+            self._announce()
+
+    def put(self: "Fact[dict[str, R]]", key: str, value: R) -> None:
+        """One entry, in place: a copy for each of many would take quadratic time."""
+        self.value[key] = value
+        self._announce()
+
+    def _announce(self) -> None:
+        self.changes, self.changed_at = self.changes + 1, time.time()
+        for waiter in self.waiters:
+            waiter.set()
 
     async def until(self, find: Callable[[T], R | None]) -> R:
         """The first true result of `find`."""

@@ -99,7 +99,7 @@ class Lasting:
         self.accepted_serve: Fact[ServePlan | None] = Fact(None)
         self.commit: Fact[Commit | None] = Fact(None)
         self.flows_follow: Fact[Commit | None] = Fact(None)  # The rules that running UDP flows were last moved to.
-        self.certificates: Fact[Mapping[str, Schedule]] = Fact({})
+        self.certificates: Fact[dict[str, Schedule]] = Fact({})
         self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the certificates that we do not obtain.
         self.probes: Fact[Mapping[str, str]] = Fact({})
         self.prober: Prober | None = None

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Set
+from contextlib import ExitStack
 from typing import NoReturn
 
 from containerboot.base import log
@@ -20,6 +21,7 @@ from containerboot.tailscale.tailnet import Dns, Node, Tailnet
 
 UNLISTED = Source(Topic.CERTIFICATES)
 MOST_LOOKS_A_SECOND = 5  # Each is a request of tailscaled's to the API server.
+MOST_LOOKS_AT_ONCE = 4  # The API server turns a crowd away, and a look that waits would pass for an order.
 LOOKUP_SECONDS = 2  # An answer that takes longer means that tailscaled is ordering one.
 
 
@@ -32,9 +34,10 @@ def shared_domains(served: Served | None, node: Node, dns: Dns) -> Set[str] | No
 
 
 class CertificateKeeper:
-    def __init__(self, api: LocalApi, schedules: Fact[Mapping[str, Schedule]], troubles: Troubles, tally: Tally):
+    def __init__(self, api: LocalApi, schedules: Fact[dict[str, Schedule]], troubles: Troubles, tally: Tally):
         """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled."""
         self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
+        self._places = asyncio.Semaphore(MOST_LOOKS_AT_ONCE)
 
     async def keep_all(
         self, domains_of: DomainsOf, served: Fact[Served | None], tailnet: Fact[Tailnet | None], inquiry: Fact[float]
@@ -82,7 +85,7 @@ class CertificateKeeper:
             self._tally.runs += 1
             self._tally.failures += bool(failure)
             self._tally.seconds += time.monotonic() - started
-            self._schedules.set({**self._schedules.value, domain: after})
+            self._schedules.put(domain, after)
             reason = failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1)
             self._troubles.set(source, reason, gist="outage" if after.outages > before.outages else "refusal")
 
@@ -98,16 +101,17 @@ class CertificateKeeper:
     async def _obtain(self, schedule: Schedule, demanded: int) -> bytes:
         domain = schedule.certificate.domain
         reason = f"The certificate for {domain} is not there yet: tailscaled is ordering it."
+        with ExitStack() as place:
 
-        def note_order() -> None:
-            if demanded <= 1 and not schedule.has_failed:
-                self._troubles.set(Source(Topic.CERTIFICATE, domain), reason)
+            def note_order() -> None:
+                place.close()  # An order takes minutes, and must hold up no other domain.
+                if demanded <= 1 and not schedule.has_failed:
+                    self._troubles.set(Source(Topic.CERTIFICATE, domain), reason)
 
-        timer = asyncio.get_running_loop().call_later(LOOKUP_SECONDS, note_order)
-        try:
+            await self._places.acquire()
+            place.callback(self._places.release)
+            place.callback(asyncio.get_running_loop().call_later(LOOKUP_SECONDS, note_order).cancel)
             return await self._api.certificate(domain, demanded)
-        finally:
-            timer.cancel()
 
 
 def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> str:

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 
 from containerboot.base import log
@@ -34,7 +33,7 @@ class ExportApplier(Applier[tuple[str, float]]):
         settings: Settings,
         api: LocalApi,
         node: Fact[Node | None],
-        schedules: Fact[Mapping[str, Schedule]],
+        schedules: Fact[dict[str, Schedule]],
         inquiry: Fact[float],
         has_files: Fact[bool],
     ) -> None:

@@ -1,5 +1,6 @@
 """Whether each advertised Service has its certificate. Nothing here orders one."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from containerboot.tailscale.localapi import CertificateMissing, LocalApi
 
 SOURCE = Source(Topic.CERTIFICATES, "shared")
 RECHECK_SECONDS = 10
+PAUSE_SECONDS_A_DOMAIN = 0.002  # Each domain's schedule wakes us, and each pass goes over them all.
 
 
 class _Fault(NamedTuple):
@@ -29,7 +31,7 @@ async def check_certificates(
     *,
     cert_share: str,
     served: Fact[Served | None],
-    schedules: Fact[Mapping[str, Schedule]],
+    schedules: Fact[dict[str, Schedule]],
     missing: Fact[frozenset[str] | None],
     expiries: Fact[Mapping[str, float]],
 ) -> NoReturn:
@@ -77,4 +79,5 @@ async def check_certificates(
                 SOURCE,
                 {each: f"The certificate for {shown(each)} {why}. {fix}" for each, (_, why) in faults.items() if why},
             )
+            await asyncio.sleep(len(domains) * PAUSE_SECONDS_A_DOMAIN)
         await changes.wait(RECHECK_SECONDS if faults else POLL_SECONDS)

@@ -68,6 +68,17 @@ def test_replica_0_obtains_each_certificate_on_its_own_schedule(lab, version):
     eventually(lambda: container.get("/readyz").status == 200)
 
 
+def test_a_thousand_certificates_are_read_without_crowding_the_api_server(lab):
+    """On the older daemon, since v1.102 asks for them all at once by itself."""
+    ca, domains = lab.own(CertificateAuthority(lab)), [f"site-{number}.{DOMAIN}" for number in range(1000)]
+    lab.control.call("dns", {"CertDomains": domains})
+    for domain in domains:
+        Secret(lab.namespace, domain).create(ending_in(80, domain, ca))
+    container = replica(lab, ca, "ingress-0", parts.OLD, *domains).start().await_ready(120)
+    assert "cannot be obtained" not in container.log
+    assert (container.log.count("is current"), ca.orders) == (len(domains), {})
+
+
 POLLING_OFTEN = hurried(serve__schedule__POLL_SECONDS=2)
 
 

@@ -14,6 +14,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.http_server import Server
 from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Troubles
+from containerboot.serve import certificates
 from containerboot.serve.certificates import CertificateKeeper, shared_domains
 from containerboot.serve.model import parse_serve
 from containerboot.serve.plan import Served, certificate_domains, plan_serve
@@ -90,6 +91,25 @@ def test_a_certificate_never_expires_and_is_not_ordered_more_often_than_its_life
     assert 1 <= orders <= 1 + (now - NOW) / (lifetime / 2)
 
 
+def keep(tmp_path, daemon, domains, is_over):
+    """The schedules that a keeper has once `is_over` takes them, with `daemon` answering its requests."""
+    sites = {"Services": {"svc:a": {"Web": {f"{domain}:443": {} for domain in domains}}}}
+    served, tailnet = Served(parse_serve(json.dumps(sites).encode())), Tailnet(node=NODE, dns=Dns(domains))
+    path, schedules = str(tmp_path / "s"), Fact({})
+
+    async def script():
+        with socket.create_server(path, family=socket.AF_UNIX) as listener:
+            await Server(daemon).start(listener)
+            keeper = CertificateKeeper(LocalApi(path), schedules, Troubles(), Tally())
+            await first_to_end(
+                keeper.keep_all(shared_domains, Fact(served), Fact(tailnet), Fact(0.0)),
+                schedules.until(lambda known: known and is_over(known)),
+            )
+
+    asyncio.run(asyncio.wait_for(script(), 30))
+    return schedules.value
+
+
 def test_a_rate_limited_certificate_waits_as_long_as_the_ca_says_and_holds_up_no_other(tmp_path):
     asked = []
 
@@ -99,20 +119,36 @@ def test_a_rate_limited_certificate_waits_as_long_as_the_ca_says_and_holds_up_no
             await hangup()
         return Response(429, b"rate limited", [(b"Retry-After", b"1" if len(asked) <= 2 else b"7200")])
 
-    served = Served(parse_serve(b'{"Services": {"svc:a": {"Web": {"hangs:443": {}, "limited:443": {}}}}}'))
-    path, schedules = str(tmp_path / "s"), Fact({})
-
-    async def script():
-        with socket.create_server(path, family=socket.AF_UNIX) as listener:
-            await Server(daemon).start(listener)
-            await first_to_end(
-                CertificateKeeper(LocalApi(path), schedules, Troubles(), Tally()).keep_all(
-                    shared_domains, Fact(served), Fact(Tailnet(node=NODE, dns=Dns(("hangs", "limited")))), Fact(0.0)
-                ),
-                schedules.until(lambda known: known and known["limited"].certificate.failures == 2),
-            )
-
-    asyncio.run(script())
+    schedules = keep(tmp_path, daemon, ("hangs", "limited"), lambda known: known["limited"].certificate.failures == 2)
     first, second = (at for domain, at in asked if domain == "limited")
     assert second - first >= 0.99
-    assert schedules.value["limited"].certificate.next_attempt >= second + 7200
+    assert schedules["limited"].certificate.next_attempt >= second + 7200
+
+
+def test_many_certificates_are_looked_up_a_few_at_a_time(tmp_path):
+    under_way, crowds = set(), []
+
+    async def daemon(request, hangup):
+        under_way.add(request.target)
+        crowds.append(len(under_way))
+        await asyncio.sleep(0.005)
+        under_way.remove(request.target)
+        return Response(200)
+
+    domains = tuple(f"site-{number}" for number in range(60))
+    keep(tmp_path, daemon, domains, lambda known: all(each.certificate.next_attempt for each in known.values()))
+    assert (len(crowds), max(crowds)) == (len(domains), certificates.MOST_LOOKS_AT_ONCE)
+
+
+def test_orders_that_take_long_leave_their_places_to_other_domains(tmp_path, monkeypatch):
+    monkeypatch.setattr(certificates, "LOOKUP_SECONDS", 0.05)
+    domains, ordered = tuple(f"site-{number}" for number in range(3 * certificates.MOST_LOOKS_AT_ONCE)), []
+
+    async def daemon(request, hangup):
+        ordered.append(request.target)
+        if len(ordered) < len(domains):
+            await hangup()
+        return Response(200)
+
+    keep(tmp_path, daemon, domains, lambda known: any(each.certificate.next_attempt for each in known.values()))
+    assert len(set(ordered)) == len(domains)
