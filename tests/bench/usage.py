@@ -30,6 +30,23 @@ def await_rest(container):
     eventually(lambda: not has_helper(container), 60, 0.25)
 
 
+def lasting_descriptors(container, seconds=3):
+    """What the supervisor has open throughout, without the copy of the config that the running tailscaled reads."""
+    directory, daemon_argv = Path(f"/proc/{container.supervisor.pid}/fd"), container.daemon.cmdline()
+
+    def snapshot():
+        found = set()
+        for link in directory.iterdir():
+            with suppress(FileNotFoundError):
+                if not any(word.endswith(f"/fd/{link.name}") for word in daemon_argv):
+                    found.add((link.name, str(link.readlink())))
+        return found
+
+    first = snapshot()
+    time.sleep(seconds)
+    return sorted(target for _, target in first & snapshot())
+
+
 def cpu_seconds(container):
     total = 0.0
     for process in _counted(container):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.bench.usage import await_rest, has_helper, memory_mib
+from tests.bench.usage import await_rest, has_helper, lasting_descriptors, memory_mib
 from tests.lab.acme import CertificateAuthority
 from tests.lab.api_relay import ApiRelay
 from tests.lab.cluster import Secret
@@ -236,6 +236,8 @@ class FaultRun:
         if is_ready and not self._keeps_its_promise():
             self.lying_since = self.lying_since or now
             return now - since if since and since == self.lying_since else 0
+        if since and now - since > LONGEST_LIE_SECONDS / 2:
+            print(f"[falsely ready for {now - since:.0f} s]", end=" ", flush=True)  # Among the faults that caused it.
         self.lying_since, self.honest_answers = None, self.honest_answers + is_ready
         return 0
 
@@ -244,8 +246,10 @@ class FaultRun:
 
         def reading():
             await_rest(self.container)
-            descriptors = min(self.container.supervisor.num_fds() for _ in range(200))
-            usage = memory_mib(self.container), descriptors, len(self.pod.rules())
+            descriptors = lasting_descriptors(self.container)
+            print(f"\nOpen: {descriptors}")
+            await_rest(self.container)
+            usage = memory_mib(self.container), len(descriptors), len(self.pod.rules())
             return not has_helper(self.container) and usage  # An Event for a lasting notice can start one meanwhile.
 
         self.is_resting = True
@@ -340,6 +344,21 @@ def test_all_converges_after_a_short_run_of_faults(lab, stack):
     with under_traffic(run) as settle:
         settle()
         run.inject(24, settle, may_restart=True)
+
+
+def test_a_daemon_that_starts_from_a_copy_of_its_config_leaves_no_descriptor_behind(lab):
+    pod = lab.proxy()
+    container = pod.start()
+    await_rest(container)
+    before = lasting_descriptors(container)
+    pod.config.put("cap-106.hujson", "[]")
+    container.await_log("What is in force stays")
+    for life in (2, 3):
+        container.daemon.kill()
+        container.await_log("Startup complete", times=life)
+        assert any("/fd/" in word for word in container.daemon.cmdline())
+    await_rest(container)
+    assert len(lasting_descriptors(container)) == len(before)
 
 
 @pytest.mark.soak
