@@ -16,6 +16,7 @@ from containerboot.base.sockets import socket_family
 _SEEN_REPLY = 2
 _TAILSCALE_TABLE, _MAIN_TABLE = 52, 254
 _BYPASS_PRIORITY = 5151  # tailscaled's own rules begin at 5210.
+_LOAD_MODULE = "Load nf_conntrack_netlink on the host"
 
 Sent = tuple[str, int, str, int]  # Source and port, destination and port.
 
@@ -25,14 +26,14 @@ def udp_flows() -> list[tuple[object, ...]]:
     try:
         return asyncio.run(_dump())
     except (NetlinkError, OSError) as error:
-        raise Transient(f"the kernel's flows cannot be listed: {error}") from None
+        raise Transient(f"the kernel's flows cannot be listed: {error}. {_LOAD_MODULE}") from None
 
 
 def forget_flows(flows: list[Sent]) -> None:
     try:
         asyncio.run(_delete(flows))
     except (NetlinkError, OSError) as error:
-        raise Transient(f"the kernel's flows cannot be changed: {error}") from None
+        raise Transient(f"the kernel's flows cannot be changed: {error}. {_LOAD_MODULE}") from None
 
 
 def has_tailscale_rules() -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from containerboot.base.converge import converge
+from containerboot.base.troubles import Troubles
 from containerboot.forward.apply import FirewallApplier
 from containerboot.run.loops import Loop, Stored, keep, until_stopping
 from containerboot.run.serving import serve_loops
@@ -79,8 +81,9 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     if settings.has_rules and parts.netlink:
         from containerboot.forward.flows import FlowsApplier
 
-        flows = FlowsApplier(parts.netlink, lasting.commit, lasting.flows_follow, lasting.tallies[FlowsApplier.topic])
-        yield keep(lasting, flows)
+        # Its troubles are only logged: new flows work, so they are no reason to be unready.
+        flows = FlowsApplier(parts.netlink, lasting.commit, lasting.flows_follow)
+        yield partial(converge, flows, Troubles(), lasting.tallies[flows.topic])
     if tables:
         from containerboot.forward.audit import audit_daemon
 

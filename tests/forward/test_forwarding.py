@@ -2,7 +2,9 @@
 
 import itertools
 import re
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.lab import parts, traffic
@@ -102,6 +104,28 @@ def test_udp_flows_move_with_their_backend_and_end_with_their_service(lab, stack
         eventually(lambda: (ask(flow4), ask(flow6)) == ("second", "second"), 10)
         pod.proxies.set({})
         eventually(lambda: f"src={second.ipv4} " not in pod.sh("conntrack -L -p udp"), 10)
+
+
+def test_udp_flows_move_even_if_the_first_try_fails(lab):
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod, container = hosting_replica(lab, (parts.NEW, "iptables"), first)
+    assert_reaches(client, SERVICE[4], first)
+
+    def kill_helper():
+        with suppress(psutil.NoSuchProcess):
+            for process in container.processes():
+                if "containerboot.forward.netlink" in process.cmdline():
+                    process.kill()
+
+    with udp_flow(client, SERVICE[4]) as flow:
+        eventually(lambda: ask(flow) == "first")
+        with Repeating(kill_helper, 0.005):
+            point_at(pod, second)
+            container.await_log("keep their old backend").await_ready()
+            assert ask(flow) == "first"
+        eventually(lambda: ask(flow) == "second", 20)
+    assert container.log.count("keep their old backend") == 1
+    assert "nf_conntrack_netlink" not in container.log
 
 
 def test_a_udp_flow_that_began_before_its_rule_starts_working(lab):
