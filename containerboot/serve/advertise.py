@@ -3,7 +3,7 @@
 from typing import Any
 
 from containerboot.base.converge import Applier
-from containerboot.base.errors import Refused
+from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Topic
 from containerboot.serve.plan import Served
@@ -40,3 +40,5 @@ class AdvertiseApplier(Applier[Plan]):
                     f"Services cannot be advertised: {error}. Correct their names, or set"
                     " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
                 ) from None
+            if (await self._api.prefs()).advertised == advertised:
+                raise Transient("tailscaled dropped the change, as it does when it cannot store its state")

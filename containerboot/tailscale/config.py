@@ -36,21 +36,25 @@ class ConfigApplier(Applier[DaemonConfig]):
         self.inputs = file, node
         self._api, self._path, self._copy, self._file, self._node = api, path, copy, file, node
         self._loaded, self._accepted, self._read_secret = loaded, accepted, read_secret
-        self._is_stored = True
+        self._is_in_doubt = False
 
     async def plan(self) -> DaemonConfig | None:
         return self._file.value.value if self._node.value else None
 
     async def apply(self, wanted: DaemonConfig, done: DaemonConfig | None) -> None:
+        """A reload succeeds even when tailscaled cannot store the prefs, and it may then drop them too."""
         if wanted != self._loaded.value:
             await self._reload(wanted)
             log.info("Config file reloaded")
-            self._is_stored = False
-        if not self._is_stored and not await self._prefs_are_stored():
+            self._is_in_doubt = True  # It stays so if the check fails.
+            self._is_in_doubt = not await self._is_stored(wanted)
+        if self._is_in_doubt and self._read_secret:
+            await self._read_secret()  # While the API server hangs, a reload would only block tailscaled.
             await self._reload(wanted)
-            if not await self._prefs_are_stored():
+            if not await self._is_stored(wanted):
+                await self._check_unchanged(wanted)
                 raise Transient("tailscaled could not store its prefs in the state Secret")
-        self._is_stored = True
+            self._is_in_doubt = False
 
     async def _reload(self, config: DaemonConfig) -> None:
         if self._copy:
@@ -61,8 +65,7 @@ class ConfigApplier(Applier[DaemonConfig]):
             self._loaded.set(None)  # It may have loaded the file all the same.
             raise
         if not is_loaded:
-            if not self._copy and not await asyncio.to_thread(_still_holds, self._path, config):
-                raise Transient("the file changed again before tailscaled read it")
+            await self._check_unchanged(config)
             cause = "Look for a field that it does not know, or a value of the wrong type"
             if not (self._copy or config.daemon_can_read):
                 cause = "Save it as UTF-8 with no byte order mark, or restart the container"
@@ -70,10 +73,18 @@ class ConfigApplier(Applier[DaemonConfig]):
         self._accepted.set(config)
         self._loaded.set(config)
 
-    async def _prefs_are_stored(self) -> bool:
-        """A reload succeeds even when the API server is away, but the operator reads the stored prefs."""
-        saved = stored_prefs(await self._read_secret() or {}) if self._read_secret else None
-        return saved is None or saved.advertised == (await self._api.prefs()).advertised
+    async def _check_unchanged(self, config: DaemonConfig) -> None:
+        if not self._copy and not await asyncio.to_thread(_still_holds, self._path, config):
+            raise Transient("the file changed again before tailscaled read it")
+
+    async def _is_stored(self, config: DaemonConfig) -> bool:
+        """The operator reads the stored prefs. Another writer may have changed the Services since the reload."""
+        if self._read_secret is None:
+            return True
+        if (await self._api.prefs()).advertised != config.services:
+            return False
+        saved = stored_prefs(await self._read_secret() or {})
+        return saved is None or saved.advertised in (config.services, (await self._api.prefs()).advertised)
 
 
 def _still_holds(path: str, config: DaemonConfig) -> bool:

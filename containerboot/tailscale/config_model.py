@@ -22,6 +22,7 @@ class DaemonConfig(Struct, frozen=True):
     routes: tuple[str, ...]
     has_exit_node: bool = False
     accepts_dns: bool = False
+    services: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
@@ -50,7 +51,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
             raise Refused(f"its {name} is {type_name(value)}, not {type_name(kind())}")
     is_locked = fields.get("Locked") not in (False, "false")
     wishes = _routes(fields), bool(fields.get("ExitNode")), fields.get("AcceptDNS") in (True, "true")
-    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, *wishes)
+    services = frozenset(name if isinstance(name, str) else "" for name in fields.get("AdvertiseServices") or ())
+    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, *wishes, services)
 
 
 def _routes(fields: dict[str, Any]) -> tuple[str, ...]:
