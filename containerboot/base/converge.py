@@ -51,17 +51,23 @@ class Backoff:
         return min(delay, left)
 
 
-async def retry(troubles: Troubles, what: str, attempt: Callable[[], Awaitable[T]], longest_seconds: float = 2) -> T:
-    """For a step of boot. Its caller holds the deadline."""
+async def retry(
+    troubles: Troubles,
+    what: str,
+    attempt: Callable[[], Awaitable[T]],
+    longest_seconds: float = 2,
+    source: Source = BOOT,
+) -> T:
+    """For a step that is taken once. Its caller holds the deadline, if there is one."""
     backoff = Backoff(longest_seconds=longest_seconds)
     while True:
         try:
             result = await attempt()
         except Transient as error:
-            troubles.set(BOOT, f"Cannot {what} yet: {str(error).rstrip('.')}.", gist=what)
+            troubles.set(source, f"Cannot {what} yet: {str(error).rstrip('.')}.", gist=what)
             await asyncio.sleep(backoff.delay(str(error)))
         else:
-            troubles.set(BOOT, "")
+            troubles.set(source, "")
             return result
 
 

@@ -12,7 +12,7 @@ from containerboot.base.addresses import FAMILIES, Address, family, maybe_addres
 from containerboot.base.errors import Refused, Transient
 from containerboot.forward.guard_removal import remove_rules, route_around_tunnel
 from containerboot.forward.guard_rules import GROUP, Guard, as_found, iptables_guard, nft_guard
-from containerboot.forward.netfilter import Backend, Iptables, Nftables
+from containerboot.forward.netfilter import Iptables, Nftables
 from containerboot.forward.traces import guard_table
 from containerboot.settings.model import Settings
 
@@ -24,7 +24,7 @@ class GuardKeeper:
 
     def __init__(self, settings: Settings, backend_name: str) -> None:
         self._settings, self._has_group = settings, False
-        backends: list[Backend] = [Iptables(), Nftables()]
+        backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
         self._backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
         self.in_force: Guard | None = None
         self._as_written: object = None
@@ -39,8 +39,10 @@ class GuardKeeper:
                 f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self._backend.name}: {error}. Set"
                 f" TS_DEBUG_FIREWALL_MODE={self._other.name}, or load the missing kernel module on the host."
             ) from None
-        with suppress(Transient):
+        try:
             remove_rules(self._other, guard.tunnel)
+        except Transient as error:
+            log.warning(f"An earlier run's kill switch stays in {self._other.name}, and may block more: {error}")
         log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(guard.ranges)}")
 
     def plan(self) -> Guard:

@@ -1,11 +1,16 @@
 """Taking an earlier run's kill switch away. Many starts only look for one, so this is kept apart and light."""
 
-from containerboot.base import log, programs
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
-from containerboot.base.errors import Transient
+from containerboot.base.converge import T, retry
 from containerboot.base.helper import Helper
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.guard_rules import places
-from containerboot.forward.netfilter import Backend, Iptables, Nftables
+from containerboot.forward.netfilter import Iptables, Nftables
 from containerboot.forward.traces import guard_table
 
 NETLINK_SECONDS = 30
@@ -20,20 +25,19 @@ def route_around_tunnel(ranges: tuple[str, ...]) -> None:
         helper.stop()
 
 
-def remove_rules(backend: Backend, tunnel: str) -> bool:
-    if isinstance(backend, Iptables):
-        removed = [backend.own_chains(each, {place: [] for place in places(tunnel)}) for each in FAMILIES]
-        return any(removed)
-    if found := any(table == f"inet {guard_table(tunnel)}" for table, _ in backend.read()):
-        programs.run(["nft", "delete", "table", "inet", guard_table(tunnel)])
-    return found
+def remove_rules(backend: Iptables | Nftables, tunnel: str) -> bool:
+    if isinstance(backend, Nftables):
+        return backend.delete_table(guard_table(tunnel))
+    removed = [backend.own_chains(each, {place: [] for place in places(tunnel)}) for each in FAMILIES]
+    return any(removed)
 
 
-def remove_guard(tunnel: str) -> None:
+async def remove_guard(tunnel: str, troubles: Troubles) -> None:
+    async def insist(step: Callable[[], T]) -> T:
+        what = "remove the kill switch of an earlier run"
+        return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))
+
     for backend in (Iptables(), Nftables()):
-        try:
-            if remove_rules(backend, tunnel):
-                route_around_tunnel(())
-                log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")
-        except Transient as error:
-            log.debug(f"No {backend.name} kill switch to remove: {error}")
+        if await insist(partial(remove_rules, backend, tunnel)):
+            await insist(partial(route_around_tunnel, ()))
+            log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")

@@ -49,7 +49,7 @@ class Backend(Protocol):
         """Everyone's rules."""
 
     def remove(self, tunnel: str) -> bool:
-        """Take away all that is ours, and say whether there was anything."""
+        """Take away all that is ours, and say whether there was anything. Raises Transient only if there is."""
 
 
 def _placed(by_hook: Mapping[str, list[str]], tunnel: str) -> dict[Place, list[str]]:
@@ -172,8 +172,16 @@ class Nftables:
         return self._last[1]
 
     def remove(self, tunnel: str) -> bool:
-        if found := any(table == f"inet {nft_table(tunnel)}" for table, _ in self.read()):
-            programs.run(["nft", "delete", "table", "inet", nft_table(tunnel)])
+        return self.delete_table(nft_table(tunnel))
+
+    def delete_table(self, name: str) -> bool:
+        """False if there is none."""
+        try:
+            found = any(table == f"inet {name}" for table, _ in self.read())
+        except Transient:
+            return False  # A backend that does not work holds nothing of ours.
+        if found:
+            programs.run(["nft", "delete", "table", "inet", name])
         return found
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:

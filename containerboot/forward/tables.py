@@ -6,7 +6,9 @@ from contextlib import suppress
 from functools import partial
 
 from containerboot.base import log
+from containerboot.base.converge import retry
 from containerboot.base.errors import Transient
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.base.worker import Worker
 from containerboot.forward.choice import Firewall
 from containerboot.forward.connections import Connections
@@ -41,15 +43,14 @@ class Tables:
     async def read(self) -> Chains:
         return await self._worker.run(self._read)
 
-    async def remove_leftovers(self, tunnel: str, *, has_rules: bool) -> None:
+    async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool) -> None:
         """What an earlier run of ours left in this network, in another mode or in the other backend."""
         firewall = self._firewall
         for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
-            try:
-                if await self._worker.run(backend.remove, tunnel):
-                    log.info(f"Removed the {backend.name} rules of an earlier run")
-            except Transient as error:
-                log.debug(f"No {backend.name} rules to remove: {error}")
+            what = f"the {backend.name} rules of an earlier run"
+            attempt = partial(self._worker.run, backend.remove, tunnel)
+            if await retry(troubles, f"remove {what}", attempt, 30, Source(Topic.FIREWALL, "leftovers")):
+                log.info(f"Removed {what}")
 
     def _replace(self, rules: Ruleset, *, afresh: bool) -> None:
         self._last = None

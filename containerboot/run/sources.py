@@ -13,7 +13,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.notices import Kind, Notices
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.traces import may_be_guarded
 from containerboot.run import health
 from containerboot.run.preflight import Prepared
@@ -84,7 +84,7 @@ class Sources:
             applier = GuardApplier(guard, lasting.is_guarded)
             self.jobs.append(converge(applier, lasting.troubles, lasting.tallies[applier.topic]))
         else:
-            self.jobs.append(_remove_old_guard(settings))
+            self.jobs.append(_remove_old_guard(settings, lasting.troubles))
         lasting.notices.report(Kind.DNS, parts.prepared.dns_notices)
         if parts.prepared.dns_notices:
             self.jobs.append(_end_restored_notice(parts.prepared.dns_notices, lasting.notices))
@@ -106,12 +106,12 @@ class Sources:
         return watcher
 
 
-async def _remove_old_guard(settings: Settings) -> None:
+async def _remove_old_guard(settings: Settings, troubles: Troubles) -> None:
     await asyncio.sleep(UNHURRIED_SECONDS)
     if may_be_guarded(settings):
         from containerboot.forward.guard_removal import remove_guard
 
-        await asyncio.to_thread(remove_guard, settings.tunnel)
+        await remove_guard(settings.tunnel, troubles)
 
 
 async def _end_restored_notice(reasons: Mapping[str, str], notices: Notices) -> None:

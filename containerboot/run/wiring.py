@@ -87,13 +87,17 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     if tables:
         from containerboot.forward.audit import audit_daemon
 
-        async def tidy_then_audit() -> None:
+        async def tidy() -> None:
             await life.firewall.known()  # Traffic may need an earlier run's rules until then.
-            await tables.remove_leftovers(settings.tunnel, has_rules=settings.has_rules)
+            await tables.remove_leftovers(settings.tunnel, life.troubles, has_rules=settings.has_rules)
+
+        async def audit() -> None:
+            await life.firewall.known()
             guess = lasting.restarted_on_a_guess
             await audit_daemon(settings, tables, life.bus.tailnet, life.stored_id, guess, life.troubles)
 
-        yield partial(until_stopping, lasting, tidy_then_audit)
+        yield partial(until_stopping, lasting, tidy)
+        yield partial(until_stopping, lasting, audit)
 
 
 def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop]:

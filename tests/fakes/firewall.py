@@ -128,6 +128,7 @@ class Firewall:
     def __init__(self, programs):
         self.legacy, self.nft = {4: Legacy(), 6: Legacy()}, Nft()
         self.broken = set()  # Of "iptables" and "nftables".
+        self.refuses_removal = False
         self.writes = 0
         self.lock = threading.RLock()
         for prefix in ("iptables", "ip6tables"):
@@ -146,6 +147,8 @@ class Firewall:
         else:
             assert call.name.endswith("-restore") and "--noflush" in words, f"{call.name} {words} is not expected"
             script = call.stdin()
+            if self.refuses_removal and "\n-X " in script:
+                raise Failed("iptables-restore: line 5 failed: Device or resource busy")
             with self.lock:
                 tables.restore(script, commit="--test" not in words)
                 self.writes += "--test" not in words
@@ -170,6 +173,8 @@ class Firewall:
                     call.print(self.nft.list([f"{kind} {name}"], handles=handles))
                 case ["list", *_]:
                     raise NotImplementedError(script)
+                case ["delete", "table", *_] if self.refuses_removal:
+                    raise Failed("Error: Could not process rule: Device or resource busy")
                 case _:
                     self.nft.run(script)
                     self.writes += 1

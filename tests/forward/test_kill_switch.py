@@ -141,6 +141,21 @@ def test_the_app_keeps_its_subnets_the_bypass_and_its_callers_and_a_start_withou
     )
 
 
+def test_an_old_switch_that_cannot_be_removed_is_a_trouble_until_it_goes(lab, version):
+    pod = client(lab, version, "iptables", f"--exit-node={exit_node(lab).device.ipv4}")
+    assert pod.start().stop() == 0
+    # The kernel keeps a chain that is in use.
+    pod.sh("iptables-legacy -t mangle -N MINE && iptables-legacy -t mangle -A MINE -j CB-GUARD")
+    container = pod.run(env={"CONTAINERBOOT_KILL_SWITCH": None})
+    container.await_log("Cannot remove the kill switch of an earlier run yet")
+    assert "Cannot remove the kill switch" in container.get("/readyz").text
+
+    pod.sh("iptables-legacy -t mangle -F MINE")
+    container.await_log("Removed the kill switch")
+    container.await_ready()
+    assert "CB-" not in pod.sh("iptables-legacy-save; ip6tables-legacy-save") and "5151" not in pod.sh("ip rule")
+
+
 def test_it_is_healthy_only_while_the_exit_node_is_set_and_online(lab, version):
     gate = exit_node(lab)
     pod = client(lab, version, "iptables", f"--exit-node={gate.device.ipv4}")

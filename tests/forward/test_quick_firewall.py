@@ -5,6 +5,7 @@ import pytest
 from tests.fakes import wire
 from tests.fakes.entrypoint import soon
 from tests.fakes.kernel import FORWARDING
+from tests.support.waiting import throughout
 
 BACKEND = "10.43.0.30"
 
@@ -31,6 +32,20 @@ def test_rules_are_written_once_replaced_after_a_restart_and_removed_with_the_mo
     assert "ts-forward" in proxy.firewall.text(firewall)
 
 
+def test_old_rules_that_cannot_be_removed_are_a_trouble_until_they_go(proxy, firewall):
+    proxy.env["TS_DEBUG_FIREWALL_MODE"] = firewall
+    proxy.start(TS_DEST_IP=BACKEND).stop()
+    proxy.firewall.refuses_removal = True
+    entrypoint = proxy.run()
+    entrypoint.await_trouble(f"Cannot remove the {firewall} rules of an earlier run yet")
+    assert proxy.firewall.backends(proxy.tailnet.device.ipv4) == [BACKEND]
+    entrypoint.await_answer("/healthz", 200)
+
+    proxy.firewall.refuses_removal = False
+    entrypoint.await_ready()
+    assert proxy.firewall.backends(proxy.tailnet.device.ipv4) == []
+
+
 def test_rules_that_something_else_removed_are_put_back(proxy, firewall):
     entrypoint = proxy.shorten("firewall audit").start(TS_DEST_IP=BACKEND, TS_DEBUG_FIREWALL_MODE=firewall)
     if firewall == "iptables":
@@ -47,6 +62,14 @@ def test_without_the_legacy_tables_both_programs_use_nftables(proxy):
     proxy.start(TS_DEST_IP=BACKEND)
     assert BACKEND in proxy.firewall.text("nftables")
     assert proxy.tailscaled.call.env["TS_DEBUG_FIREWALL_MODE"] == "nftables"
+
+
+def test_a_backend_that_does_not_work_has_nothing_to_remove(proxy, firewall):
+    proxy.firewall.broken = {"iptables", "nftables"} - {firewall}
+    proxy.start(TS_DEST_IP=BACKEND).stop()
+    entrypoint = proxy.start()
+    entrypoint.await_log(f"Removed the {firewall} rules of an earlier run")
+    throughout(lambda: "Cannot remove" not in entrypoint.log, 0.5)
 
 
 def test_with_no_backend_a_proxy_does_not_start(proxy):
