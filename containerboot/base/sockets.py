@@ -1,6 +1,7 @@
 """Listening sockets. They are bound before anything starts, so that a port in use changes nothing."""
 
 import errno
+import fcntl
 import os
 import socket
 
@@ -8,6 +9,7 @@ from containerboot.base.addresses import Address, Endpoint, family
 from containerboot.base.errors import Refused
 
 BACKLOG = 1024
+_SIOCGIFADDR, _IFREQ_BYTES = 0x8915, 40
 
 
 def socket_family(host: str) -> socket.AddressFamily:
@@ -75,6 +77,16 @@ def is_local(address: Address) -> bool:
     except OSError:
         return False
     return True
+
+
+def lacks_ipv4(link: str) -> bool:
+    """Whether the link is known to exist, and to have no IPv4 address."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(link)[:_IFREQ_BYTES].ljust(_IFREQ_BYTES, b"\0"))
+    except OSError as error:
+        return error.errno == errno.EADDRNOTAVAIL
+    return False
 
 
 def source_towards(address: Address) -> str:

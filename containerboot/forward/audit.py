@@ -14,9 +14,12 @@ from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
 from containerboot.tailscale.tailnet import Node, Tailnet
+from containerboot.tailscale.tunnel import tunnel_is_bare
 
 SOURCE = Source(Topic.DAEMON, "rules")
 SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.
+PATIENT_LOOKS = 4  # For a tunnel that is bare again after a restart: on a slow machine it may only be late.
+_BARE = "tunnel address"
 _ALWAYS_ROUTED = Address("100.100.100.100")
 
 
@@ -28,7 +31,10 @@ async def audit_daemon(
     restarted_on_a_guess: Fact[bool],
     troubles: Troubles,
 ) -> NoReturn:
-    """Whatever was once there must stay. `restarted_on_a_guess` outlives tailscaled, so that we guess only once."""
+    """Whatever was once there must stay, and what traffic needs must come.
+
+    `restarted_on_a_guess` outlives tailscaled, so that we guess only once that a start would bring its rules.
+    """
     seen: set[str] = set()
     seen_under: object = None
     looks = 0
@@ -45,19 +51,22 @@ async def audit_daemon(
             seen |= present
             forwards = settings.has_rules or now.prefs.advertise_routes
             missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
+            if seen.isdisjoint(f"address {address}" for address in node.addresses) and tunnel_is_bare(settings, node):
+                missing.add(_BARE)
         looks = looks + 1 if missing else 0
         if not missing:
             troubles.set(SOURCE, "")
             restarted_on_a_guess.set(False)
         elif looks > 1:
             lost, is_guess = ", ".join(sorted(missing)), seen.isdisjoint(missing)
-            if is_guess and restarted_on_a_guess.value:
+            if is_guess and restarted_on_a_guess.value and not (_BARE in missing and looks >= PATIENT_LOOKS):
                 fix = f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
             elif stored_id.value is None:
                 fix = "Starting it again would make a new device, since its login is not stored. Restart when you can."
             else:
                 restarted_on_a_guess.set(is_guess)
-                raise DaemonEnded(f"has lost part of what it put in the kernel ({lost})", is_repair=True)
+                how = f"has lost part of what it put in the kernel ({lost})"
+                raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
             troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {fix}")
         await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
 

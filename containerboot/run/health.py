@@ -8,6 +8,7 @@ from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.run.wiring import current_claims
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import State
+from containerboot.tailscale.tunnel import tunnel_is_bare
 
 EXIT_GRACE_SECONDS = 0.5
 _STATES = {
@@ -56,6 +57,8 @@ def why_unhealthy(settings: Settings, lasting: Lasting) -> str:
 
 def _lacks(settings: Settings, lasting: Lasting) -> Iterator[tuple[Topic, str]]:
     """What a running node still needs to be healthy."""
+    if (node := lasting.life.bus.node.value) and tunnel_is_bare(settings, node):
+        yield Topic.DAEMON, "tailscaled has not given its tunnel an address"
     if lasting.life.firewall.value is None:
         yield Topic.FIREWALL, "forwarding is not set up yet"
     if settings.kill_switch and not lasting.is_guarded.value:

@@ -49,6 +49,10 @@ class Kernel:
     def add_link(self, name, mtu=1500):
         self.write(f"/sys/class/net/{name}/mtu", f"{mtu}\n")
 
+    def leave_bare(self, name):
+        """With no address, until it is removed. No kernel has this file: it is for seams/sitecustomize.py."""
+        self.write(f"/sys/class/net/{name}/bare", "")
+
     def remove_link(self, name):
         shutil.rmtree(self.path(f"/sys/class/net/{name}"), ignore_errors=True)
 

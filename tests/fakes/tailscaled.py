@@ -24,6 +24,7 @@ class Tailscaled:
         self.before_start = lambda: None  # It may raise Failed.
         self.ignores_sigterm = False
         self.failing_writes = 0  # For the next start.
+        self.bare_starts = 0  # How many of the next starts give the tunnel no address.
         self.prefs_at_sigterm = None
         self._frozen = None
         self._one_at_a_time = threading.Lock()
@@ -83,6 +84,9 @@ class Tailscaled:
         tunnel = flags.get("tun", "tailscale0")
         if has_tunnel := tunnel != "userspace-networking":
             sandbox.kernel.add_link(tunnel)
+            if self.bare_starts:
+                self.bare_starts -= 1
+                sandbox.kernel.leave_bare(tunnel)
             sandbox.kernel.set_routing_rules(present=True)
             sandbox.firewall.add_tailscaled_rules(call.env.get("TS_DEBUG_FIREWALL_MODE"), tunnel)
 

@@ -108,6 +108,14 @@ def test_a_deleted_tunnel_is_made_again(lab, stack):
     assert proxy.container.wait() == 0
 
 
+def test_a_tunnel_with_no_address_is_unhealthy_at_once_and_is_set_up_again(lab, stack):
+    proxy = Proxy(lab, stack)
+    proxy.pod.sh("ip -4 addr flush dev tailscale0")
+    assert proxy.container.get("/healthz").status == 503
+    proxy.container.await_log("Startup complete", times=2).await_ready()
+    assert_reaches(proxy.client, SERVICE, proxy.backend)
+
+
 def test_a_route_that_cannot_be_forwarded_is_named_and_the_other_carries_traffic(lab):
     backend, client = lab.backend(), lab.node()
     backend.sh("ip addr add 10.88.0.5/24 dev eth0")

@@ -130,6 +130,22 @@ def test_a_flush_of_everyones_rules_restarts_the_daemon_and_brings_all_back(prox
     assert proxy.firewall.backends(proxy.tailnet.device.ipv4) == [BACKEND]
 
 
+@pytest.mark.parametrize("bare_starts", [1, 3])
+def test_a_daemon_that_never_sets_its_tunnel_up_is_started_again_until_it_does(proxy, bare_starts):
+    proxy.tailscaled.bare_starts = bare_starts
+    entrypoint = proxy.shorten("firewall audit", "repair", "crash limit").run()
+    entrypoint.await_log("tailscaled has not set up its tunnel. Starting it again.", times=bare_starts).await_ready()
+    assert (proxy.tailscaled.starts, entrypoint.status()["daemon_restarts"]) == (bare_starts + 1, bare_starts)
+
+
+def test_a_bare_tunnel_is_unhealthy_and_costs_no_identity_that_is_only_in_memory(proxy):
+    proxy.tailscaled.bare_starts = 1
+    entrypoint = proxy.shorten("firewall audit", "repair").start(TS_STATE_DIR=None)
+    assert entrypoint.get("/healthz").status == 503
+    entrypoint.await_trouble("lacks tailscaled's tunnel address. Starting it again would make a new device")
+    assert proxy.tailscaled.starts == 1
+
+
 def test_forwarding_that_was_turned_off_is_turned_on_again_or_named(proxy):
     entrypoint = proxy.shorten("firewall audit").start(TS_DEST_IP=BACKEND, TS_DEBUG_FIREWALL_MODE="nftables")
     proxy.kernel.set_sysctl(FORWARDING[4], 0)

@@ -7,6 +7,7 @@ Whatever gets past that is stopped by `_guard`, and fails the test. Only timers 
 import _socket
 import builtins
 import errno
+import fcntl
 import io
 import os
 import sys
@@ -65,6 +66,7 @@ MOVED = (
 )
 _PREFIXES = tuple(f"{path}/" for path in MOVED)
 _LINKS = ("lo", "eth0", "tailscale0")
+_SIOCGIFADDR = 0x8915
 ROOT = os.environ.get("QUICK_TEST_ROOT")
 
 
@@ -112,7 +114,7 @@ def _move_paths():
 
 def _replace_network():
     """Before `socket` is imported, which takes these from `_socket`."""
-    look_up = _socket.getaddrinfo
+    look_up, control = _socket.getaddrinfo, fcntl.ioctl
 
     def getaddrinfo(host, port, family=0, kind=0, proto=0, flags=0):
         import json
@@ -127,7 +129,17 @@ def _replace_network():
             raise OSError(errno.ENODEV, "no interface with this name")
         return _LINKS.index(name)
 
-    _socket.getaddrinfo = getaddrinfo
+    def ioctl(file, request, *arguments):
+        if request != _SIOCGIFADDR:
+            return control(file, request, *arguments)
+        link = os.fsdecode(arguments[0]).rstrip("\0")
+        if not os.path.exists(f"/sys/class/net/{link}"):
+            raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+        if os.path.exists(f"/sys/class/net/{link}/bare"):
+            raise OSError(errno.EADDRNOTAVAIL, os.strerror(errno.EADDRNOTAVAIL))
+        return arguments[0]
+
+    _socket.getaddrinfo, fcntl.ioctl = getaddrinfo, ioctl
     _socket.if_nametoindex, _socket.if_indextoname = if_nametoindex, _LINKS.__getitem__
     sys.modules["iptc"] = None  # It would read the machine's own tables.
 
