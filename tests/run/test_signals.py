@@ -143,8 +143,8 @@ def test_a_change_made_while_the_daemon_pauses_is_applied_after(lab):
     container.await_log("tailscaled does not answer")
     assert container.get("/healthz").status == 200
     container.daemon.resume()
-    assert "80" in container.await_ready().serve_config["TCP"]
-    assert container.status()["daemon_restarts"] == 0
+    eventually(lambda: "80" in container.serve_config["TCP"])
+    assert container.await_ready().status()["daemon_restarts"] == 0
 
 
 def test_a_watch_that_overflowed_misses_no_change(lab, version):
