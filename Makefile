@@ -1,26 +1,28 @@
+# For another Python: make unit PYTHON=python3.15 VENV_DIR=.venv-3.15
 PYTHON ?= python3
+VENV_DIR ?= .venv-unit
+# Every other target runs on the image's version of Python, which is fetched if it is not on PATH.
+LAB_PYTHON ?= $$($(PYTHON) -m tests.lab.parts image-python)
+BIN := .venv/bin
+UNIT_VENV := $(VENV_DIR)/installed-for-unit
+VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
 WORKERS ?= 4
-# For another Python: make unit PYTHON=python3.15 VENV_DIR=.venv-3.15
-VENV_DIR ?= .venv
-BIN := $(VENV_DIR)/bin
-UNIT_VENV := $(VENV_DIR)/installed-for-unit
-VENV := $(VENV_DIR)/installed
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
 
-.PHONY: demo unit test lint image image-test soak bench lab lock
+.PHONY: demo unit test lint image image-test engine-test soak bench lab lock
 
 demo: $(VENV)
 	@$(BIN)/python -m tests.lab.demo
 
 # With ARGS only some tests may run, so coverage is not judged.
 unit: $(UNIT_VENV)
-	$(BIN)/python -m tests.fakes.measure -q -n $(WORKERS) --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
-	@printf 'Statements covered, in percent: ' && $(BIN)/coverage report --format=total $(if $(ARGS),--fail-under=0)
+	$(VENV_DIR)/bin/python -m tests.fakes.measure -q -n $(WORKERS) --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
+	@printf 'Statements covered, in percent: ' && $(VENV_DIR)/bin/coverage report --format=total $(if $(ARGS),--fail-under=0)
 
 test: lab
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not soak" $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not engine and not soak" $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check . rootfs/usr/local/bin/*
@@ -36,6 +38,10 @@ image:
 image-test: lab
 	$(BIN)/pytest -s -m image
 
+engine-test: lab
+	$(BIN)/python -m tests.engines.prepare
+	$(BIN)/pytest -n 3 --dist worksteal -m engine $(ARGS)
+
 soak: lab
 	$(BIN)/pytest -n 3 -rfEP -m soak
 
@@ -49,24 +55,27 @@ lab: $(VENV)
 LOCKED_UV := import tomllib; \
 	(uv,) = (p for p in tomllib.load(open("uv.lock", "rb"))["package"] if p["name"] == "uv"); \
 	print("uv==" + uv["version"], *("--hash=" + wheel["hash"] for wheel in uv["wheels"]))
-EXPORT := $(BIN)/uv export --quiet --frozen --no-cache --python $(BIN)/python --no-emit-project --no-default-groups
-LIST := $(VENV_DIR)/requirements.txt
-INSTALL := $(BIN)/pip install --quiet --require-hashes -r $(LIST)
+# These are for the recipe of a file at the top of a venv.
+EXPORT = $(@D)/bin/uv export --quiet --frozen --no-cache --python $(@D)/bin/python --no-emit-project --no-default-groups
+INSTALL = $(@D)/bin/pip install --quiet --require-hashes -r $(@D)/requirements.txt
+define make_venv
+@echo "Installing Python packages into $(@D) (about a minute, once)"
+@python="$(1)" && "$$python" -m venv --clear $(@D)
+@$(@D)/bin/python -c '$(LOCKED_UV)' > $(@D)/requirements.txt && $(INSTALL)
+@$(EXPORT) --group build --group test > $(@D)/requirements.txt && $(INSTALL)
+@$(@D)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+endef
 
 $(UNIT_VENV): uv.lock pyproject.toml
 	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11, 2))' || \
 		{ echo "Python 3.11.2 or newer with venv is needed: apt-get install python3-venv, or set PYTHON."; exit 1; }
-	@echo "Installing Python packages into $(VENV_DIR) (about a minute, once)"
-	@$(PYTHON) -m venv $(VENV_DIR)
-	@$(PYTHON) -c '$(LOCKED_UV)' > $(LIST) && $(INSTALL)
-	@$(EXPORT) --group build --group test > $(LIST) && $(INSTALL)
-	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(call make_venv,$(PYTHON))
 	@touch $@
 
-$(VENV): $(UNIT_VENV)
+$(VENV): uv.lock pyproject.toml
 	@command -v cc >/dev/null || { echo "A C compiler is needed for python-iptables: apt-get install gcc python3-dev."; exit 1; }
-	@echo "Adding the linters and python-iptables to $(VENV_DIR)"
-	@$(EXPORT) --group dev --extra counters > $(LIST) && $(INSTALL) --no-build-isolation
+	$(call make_venv,$(LAB_PYTHON))
+	@$(EXPORT) --group dev --extra counters > $(@D)/requirements.txt && $(INSTALL) --no-build-isolation
 	@touch $@
 
 # Rewrites uv.lock from pyproject.toml; ARGS=--upgrade takes new releases.

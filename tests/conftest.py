@@ -67,7 +67,8 @@ def firewall(request):
 def pytest_collection_modifyitems(items):
     for item in items:
         uses_parts = item.function.__globals__.get("parts") is parts and "parts" in item.function.__code__.co_names
-        if uses_parts or {"world", "version", "stack"} & set(item.fixturenames) or item.get_closest_marker("image"):
+        uses_image = item.get_closest_marker("image") or item.get_closest_marker("engine")
+        if uses_parts or uses_image or {"world", "version", "stack"} & set(item.fixturenames):
             item.add_marker("lab")
 
 

@@ -1,6 +1,7 @@
 """The lab's real parts, built or installed once into a cache outside the checkout.
 
-Run as `python -m tests.lab.parts`. It needs only the standard library.
+Run as `python -m tests.lab.parts`. With `image-python` or `oldest-python`, it prints the path of that Python instead.
+It needs only the standard library.
 """
 
 import fcntl
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -32,6 +34,8 @@ OLD, NEW = "1.94.2", "1.102.5"
 VERSIONS = tuple(sorted({OLD, NEW, *_added_versions()}, key=_numbers))
 PEBBLE = "v2.10.3"
 CHECKOUT = Path(__file__).resolve().parents[2]
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+PYTHONS = {"image-python": "3.13", "oldest-python": PROJECT["requires-python"].removeprefix(">=")}
 CACHE = Path(os.environ.get("CONTAINERBOOT_LAB_CACHE") or Path.home() / ".cache/containerboot-lab")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 DEBIAN_PACKAGES = {
@@ -74,7 +78,7 @@ def step(what, argv, **options):
 
 
 @contextmanager
-def _locked(name):
+def locked(name):
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -84,7 +88,7 @@ def _locked(name):
 def system_tools(packages=DEBIAN_PACKAGES):
     if sys.platform != "linux" or os.geteuid() != 0:
         raise Missing("The lab makes network namespaces, so it needs root on Linux. Run this with sudo, or in a VM.")
-    with _locked("apt"):
+    with locked("apt"):
         missing = sorted({package for tool, package in packages.items() if not shutil.which(tool, path=SYSTEM_PATH)})
         if missing and not shutil.which("apt-get"):
             raise Missing(f"Install these with your package manager (Debian's names): {' '.join(missing)}")
@@ -105,7 +109,7 @@ def _go_build(name, program, what, arguments, cwd=None):
     directory = CACHE / name
     if (directory / program).exists():  # The lock may be held for minutes, for another program of this directory.
         return directory
-    with _locked(name):
+    with locked(name):
         if not (directory / program).exists():
             staging = CACHE / f"{name}.building"
             env = os.environ | {"CGO_ENABLED": "0", "GOBIN": str(staging)}
@@ -167,12 +171,12 @@ def kubernetes():
     if assets := os.environ.get("KUBEBUILDER_ASSETS"):
         return Path(assets)
     fix = "Set KUBEBUILDER_ASSETS to a directory that holds it and etcd"
-    return _from_conda("kubernetes", "kube-apiserver", ["kubernetes-server=1.34", "etcd"], fix)
+    return from_conda("kubernetes", "kube-apiserver", ["kubernetes-server=1.34", "etcd"], fix)
 
 
-def _from_conda(name, program, packages, fix):
+def from_conda(name, program, packages, fix):
     directory = CACHE / name
-    with _locked(name):
+    with locked(name):
         if not (directory / "bin" / program).exists():
             if not shutil.which("micromamba"):
                 raise Missing(f"{program} is missing. {fix}, or put micromamba on PATH and it is installed for you.")
@@ -188,7 +192,7 @@ def prometheus():
     if (found := shutil.which("promtool")) and shutil.which("prometheus", path=Path(found).parent):
         return Path(found).parent
     directory = CACHE / "prometheus"
-    with _locked("apt"):
+    with locked("apt"):
         if not (directory / "usr/bin/promtool").exists():
             if not shutil.which("apt-get"):
                 raise Missing("prometheus and promtool are missing. Put them on PATH.")
@@ -200,12 +204,25 @@ def prometheus():
     return directory / "usr/bin"
 
 
-@cache
-def compose():
-    """It only reads files here, so it needs no engine."""
-    if found := shutil.which("docker-compose"):
+def python(version):
+    """A Python whose version begins with this one, and that can make a venv."""
+    name = "python" + ".".join(version.split(".")[:2])
+    test = f"import ensurepip, platform; assert (platform.python_version() + '.').startswith('{version}.')"
+    if (found := shutil.which(name)) and subprocess.run([found, "-c", test], capture_output=True).returncode == 0:
         return Path(found)
-    return _from_conda("compose", "docker-compose", ["docker-compose"], "Put it on PATH") / "docker-compose"
+    return from_conda(f"python-{version}", name, [f"python={version}"], f"Put Python {version} on PATH") / name
+
+
+@cache
+def libraries(*requirements):
+    """A directory for PYTHONPATH, with other releases of our dependencies than the locked ones."""
+    name = "libraries-" + hashlib.sha256(repr((sys.version, requirements)).encode()).hexdigest()[:12]
+    with locked(name):
+        if not (CACHE / name).exists():
+            install = [sys.executable, "-m", "pip", "install", "--upgrade", f"--target={CACHE / name}.new"]
+            step(f"Fetching {' '.join(requirements)}", [*install, *requirements])
+            (CACHE / f"{name}.new").rename(CACHE / name)
+    return CACHE / name
 
 
 def prepare(*, everything=True):
@@ -220,11 +237,13 @@ def prepare(*, everything=True):
             operator_manifest(version)
         pebble()
         prometheus()
-        compose()
 
 
 if __name__ == "__main__":
     try:
-        prepare()
+        if sys.argv[1:]:
+            print(python(PYTHONS[sys.argv[1]]))
+        else:
+            prepare()
     except Missing as error:
         sys.exit(str(error))

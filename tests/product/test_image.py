@@ -62,6 +62,10 @@ def test_its_labels_name_both_versions():
     assert labels["containerboot.tailscale.version"] == f"v{parts.NEW}"
 
 
+def test_its_python_is_the_one_that_the_lab_tests(lab):
+    assert shell(lab, "python3 --version").startswith(f"Python {parts.PYTHONS['image-python']}.")
+
+
 def test_it_has_the_layout_that_users_rely_on(lab):
     output = shell(
         lab,
