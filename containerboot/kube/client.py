@@ -22,10 +22,10 @@ _spec = importlib.util.find_spec("kubernetes")
 assert _spec
 sys.modules["kubernetes"] = importlib.util.module_from_spec(_spec)
 
-import urllib3  # noqa: E402
-from kubernetes.client import Configuration  # noqa: E402
-from kubernetes.client.exceptions import ApiException  # noqa: E402
+from kubernetes.client.configuration import Configuration  # noqa: E402
 from kubernetes.client.rest import RESTClientObject  # noqa: E402
+
+from containerboot.kube.transport import rest_client, send  # noqa: E402
 
 gc.freeze()
 gc.enable()
@@ -39,17 +39,18 @@ def request(
     sent = {"Content-Type": "application/json", "Accept": "application/json", "User-Agent": _AGENT, **headers}
     sent["Authorization"] = f"Bearer {token}"
     try:
-        url, timeouts = f"https://{server}{path}", (CONNECT_SECONDS, READ_SECONDS)
-        response = _client(server).request(method, url, sent, body, _request_timeout=timeouts)
-        content = response.read().replace(token.encode(), b"<hidden>")
-    except (urllib3.exceptions.HTTPError, ApiException, OSError) as error:
+        status, retry_after, content = send(
+            _client(server), method, f"https://{server}{path}", sent, body, (CONNECT_SECONDS, READ_SECONDS)
+        )
+    except Transient as error:
         _client.cache_clear()
-        raise Transient(f"the API server at {server} cannot be reached: {_root_cause(error, token)}") from None
+        cause = str(error).replace(token, "<hidden>")
+        raise Transient(f"the API server at {server} cannot be reached: {cause}") from None
     try:
-        answer = json.loads(content)
+        answer = json.loads(content.replace(token.encode(), b"<hidden>"))
     except ValueError:
         answer = None
-    return response.status, response.getheader("Retry-After") or "", answer if isinstance(answer, dict) else None
+    return status, retry_after, answer if isinstance(answer, dict) else None
 
 
 def _token() -> str:
@@ -67,16 +68,9 @@ def _token() -> str:
 
 @cache
 def _client(server: str) -> RESTClientObject:
-    """ApiClient would only add typed models, and pydantic for them, which takes as long to load as all the rest."""
-    configuration = Configuration(host=f"https://{server}", ssl_ca_cert=f"{SERVICE_ACCOUNT}/ca.crt", retries=False)
-    configuration.proxy = None
-    return RESTClientObject(configuration)
-
-
-def _root_cause(error: BaseException, token: str) -> str:
-    while deeper := error.__cause__ or error.__context__:
-        error = deeper
-    return getattr(error, "strerror", None) or " ".join(str(error).replace(token, "<hidden>").split())[:200]
+    configuration = Configuration(host=f"https://{server}")
+    configuration.ssl_ca_cert = f"{SERVICE_ACCOUNT}/ca.crt"
+    return rest_client(configuration)
 
 
 if __name__ == "__main__":

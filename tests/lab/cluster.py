@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on the bridge. There is no kubelet and no controller."""
+"""A real kube-apiserver and etcd on the bridge. tests/engines adds the controllers and a node."""
 
 import base64
 import http.client
@@ -25,22 +25,23 @@ def _encode(fields):
 
 
 class Cluster:
-    def __init__(self, world):
+    def __init__(self, world, *, has_node=False):
         self.world = world
         directory, programs = world.directory / "cluster", parts.kubernetes()
         directory.mkdir()
         key, tokens = directory / "accounts.key", directory / "tokens.csv"
         world.sh(f"openssl genrsa -out {key} 2048")
         tokens.write_text(f"{ADMIN_TOKEN},admin,admin,system:masters\n")
-        self.ca = directory / "ca.crt"
-        # The certificate that it would make for itself lacks the bridge's IPv6 address.
+        self.ca, self.accounts_key = directory / "ca.crt", key
+        # The certificate that it would make for itself lacks the bridge's IPv6 address. The CA has no keyUsage, as
+        # MicroK8s made them: Go takes that, and Python 3.13 by default does not.
         world.sh(f"""
             cd {directory}
             issue="openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-            $issue -subj /CN=lab-ca -addext keyUsage=critical,keyCertSign -keyout ca.key -out ca.crt
+            $issue -subj /CN=lab-ca -keyout ca.key -out ca.crt
             $issue -subj /CN=apiserver -CA ca.crt -CAkey ca.key -keyout serving.key -out serving.crt \\
                 -addext basicConstraints=CA:false \\
-                -addext subjectAltName=DNS:kubernetes.default.svc,IP:{BRIDGE4},IP:{BRIDGE6}
+                -addext subjectAltName=DNS:kubernetes.default.svc,IP:{BRIDGE4},IP:{BRIDGE6},IP:10.43.0.1
         """)
         options = {
             "etcd-servers": "http://127.0.0.1:2379",
@@ -57,6 +58,10 @@ class Cluster:
             "service-cluster-ip-range": SERVICE_RANGE,
             "allow-privileged": "true",
         }
+        if has_node:  # Pods reach it through its Service, and it reaches the kubelet for `logs` and `exec`.
+            options["endpoint-reconciler-type"], options["kubelet-preferred-address-types"] = "lease", "InternalIP"
+            options["kubelet-client-certificate"] = options["tls-cert-file"]
+            options["kubelet-client-key"] = options["tls-private-key-file"]
         etcd = ["--data-dir=/run/etcd", "--listen-client-urls=http://127.0.0.1:2379"]
         etcd += ["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]
         arguments = [f"--{name}={value}" for name, value in options.items()]
@@ -149,11 +154,11 @@ class Namespace:
         )
         return {"token": issued["status"]["token"], "namespace": self.name, "ca.crt": self.cluster.ca.read_text()}
 
-    def kubeconfig(self, token=ADMIN_TOKEN):
+    def kubeconfig(self, token=ADMIN_TOKEN, namespace=None, **cluster_fields):
         """A file, as a person has on a workstation."""
         path = self.cluster.world.directory / f"kubeconfig-{self.cluster.world.number()}"
-        server = {"server": f"https://{BRIDGE4}", "certificate-authority": str(self.cluster.ca)}
-        context = {"cluster": "lab", "user": "me", "namespace": self.name}
+        server = {"server": f"https://{BRIDGE4}", "certificate-authority": str(self.cluster.ca), **cluster_fields}
+        context = {"cluster": "lab", "user": "me", "namespace": namespace or self.name}
         document = {"apiVersion": "v1", "kind": "Config", "current-context": "lab"}
         document["clusters"], document["users"] = (
             [{"name": "lab", "cluster": server}],

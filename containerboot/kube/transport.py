@@ -1,0 +1,71 @@
+"""One request through the `kubernetes` package's REST client, alike on each release that we support."""
+
+import ssl
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import urllib3
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.client.rest import RESTClientObject
+
+from containerboot.base.errors import Transient
+
+# Level 1 takes RSA keys from 1,024 bits on, as Go does.
+_CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:@SECLEVEL=1"
+
+
+class Answer(NamedTuple):
+    status: int
+    retry_after: str
+    body: bytes
+
+
+def rest_client(configuration: Configuration) -> RESTClientObject:
+    """It uses no proxy, and never retries.
+
+    ApiClient would only add typed models, and pydantic for them, which takes as long to load as all the rest.
+    """
+    configuration.retries, configuration.proxy = False, None
+    client = RESTClientObject(configuration)
+    if configuration.verify_ssl:
+        context = client.pool_manager.connection_pool_kw["ssl_context"] = _verify_as_go_does()
+        if not configuration.ssl_ca_cert:
+            context.load_default_certs()
+    return client
+
+
+def _verify_as_go_does() -> ssl.SSLContext:
+    """The chain and the name are verified. A cluster's CA need have no keyUsage, and may itself be an intermediate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.hostname_checks_common_name = False
+    context.set_ciphers(_CIPHERS)
+    return context
+
+
+def send(
+    client: RESTClientObject,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    body: object,
+    timeout_seconds: tuple[float, float],
+) -> Answer:
+    """The timeouts are to connect and for each read. Transient, with the root cause, if there is no answer."""
+    try:
+        response = client.request(method, url, headers=dict(headers), body=body, _request_timeout=timeout_seconds)
+        # Before release 37, the body is already read as text, and an error status is raised.
+        content = response.data.encode() if isinstance(response.data, str) else response.read()
+        return Answer(response.status, response.getheader("Retry-After") or "", content)
+    except (urllib3.exceptions.HTTPError, ApiException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, ApiException) and error.status:
+            content = error.body.encode() if isinstance(error.body, str) else error.body
+            return Answer(error.status, error.headers.get("Retry-After", ""), content)
+        raise Transient(_root_cause(error)) from None
+
+
+def _root_cause(error: BaseException) -> str:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
