@@ -1,6 +1,7 @@
 """The command line. Each command imports its own code, so `health` stays quick."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import click
@@ -8,6 +9,18 @@ import click
 from containerboot import __version__
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float:
+    from containerboot.settings.values import parse_seconds
+
+    try:
+        return parse_seconds(text) if text else 0
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r} {error}.", param_hint="--wait") from None
+
+
+wait = partial(click.option, "--wait", "wait_seconds", metavar="DURATION", callback=_seconds)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -68,19 +81,14 @@ def doctor(as_json: bool) -> None:
 @cli.command()
 @as_json
 @click.option("--ready", is_flag=True, help="Ask what /readyz asks, not what /healthz does.")
-@click.option("--wait", metavar="DURATION", help="Wait this long for a yes, such as 60s, unless the entrypoint fails.")
-def health(as_json: bool, ready: bool, wait: str | None) -> None:
+@wait(help="Wait this long for a yes, such as 60s, unless the entrypoint fails.")
+def health(as_json: bool, ready: bool, wait_seconds: float) -> None:
     """Say whether the node is healthy, for a HEALTHCHECK.
 
     It needs no port. Exit 0 if healthy, 1 if not.
     """
     from containerboot.commands import health
-    from containerboot.settings.values import parse_seconds
 
-    try:
-        wait_seconds = parse_seconds(wait) if wait else 0
-    except ValueError as error:
-        raise click.BadParameter(f"{wait!r} {error}.", param_hint="--wait") from None
     sys.exit(health.run(as_json=as_json, ready=ready, wait_seconds=wait_seconds))
 
 
@@ -91,6 +99,7 @@ def health(as_json: bool, ready: bool, wait: str | None) -> None:
 @click.option("-n", "--namespace", help="The operator's. As in kubectl, the default is the context's.")
 @click.option("-A", "--all-namespaces", "everywhere", is_flag=True, help="Look in every namespace.")
 @click.option("--since", metavar="FILE", help="Compare with what --json printed earlier.")
+@wait(help="Wait this long, such as 5m, for a rollout to settle with nothing worse.")
 def fleet(**options: Any) -> None:
     """List the operator's proxies, from a workstation.
 

@@ -1,6 +1,7 @@
 """`containerbootctl fleet`. It runs on a workstation, so nothing that it imports may need Linux."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 import click
 import msgspec
@@ -15,6 +16,9 @@ from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print
 from containerboot.kube.proxies import POD_SELECTOR, SECRET_SELECTOR, Pod, Proxy, Secret, list_proxies, worsenings
 
 CANNOT_TELL = 3
+POLL_SECONDS = 2
+# A new Pod's trouble is published once it has lasted 10 s, at a pass that comes every 12 s.
+SETTLED_SECONDS = 25
 _HEADINGS = ("NAME", "SERVES", "DEVICE", "ID", "POD", "VERSION", "IMAGE")
 
 
@@ -30,12 +34,10 @@ def run(
     namespace: str | None,
     everywhere: bool,
     since: str | None,
+    wait_seconds: float,
     as_json: bool,
 ) -> int:
-    try:
-        before = _read_print(since) if since else None
-        cluster = Cluster(kubeconfig, context)
-        namespace = None if everywhere else namespace or cluster.namespace
+    def look() -> Fleet:
         pods = cluster.list("pods", namespace, POD_SELECTOR, Pod)
         proxies = list_proxies(pods, cluster.list("secrets", namespace, SECRET_SELECTOR, Secret))
         # An empty print would later compare well with anything.
@@ -44,20 +46,51 @@ def run(
             raise Fatal(
                 f"{cluster.server} has no proxy of the operator's in {where if namespace else 'any namespace'}."
             )
+        return Fleet(proxies, list(worsenings(before or (), proxies)))
+
+    try:
+        before = _read_print(since) if since else None
+        cluster = Cluster(kubeconfig, context)
+        namespace = None if everywhere else namespace or cluster.namespace
+        fleet = _await_settled(look, wait_seconds)
     except Fatal as error:
         if as_json:
             print_json({"error": log.clean(str(error))})
         click.echo(log.clean(str(error)), err=True)
         return CANNOT_TELL
-    fleet = Fleet(proxies, list(worsenings(before or (), proxies)))
     if as_json:
         print_json(fleet)
     else:
-        _print(proxies, everywhere=everywhere)
+        _print(fleet.proxies, everywhere=everywhere)
         print_rows("Changed", fleet.changes, BAD)
         if before is not None and not fleet.changes:
             print_row("Unchanged", f"No proxy is gone, renamed, replaced or worse than in {since}.", GOOD)
     return 1 if fleet.changes else 0
+
+
+def _await_settled(look: Callable[[], Fleet], wait_seconds: float) -> Fleet:
+    """The fleet once nothing is worse and no row has changed for a while, or as it is when the time is up.
+
+    A first look that is fine proves nothing, since the operator may not have begun the roll yet.
+    """
+    fleet, same_since = look(), time.monotonic()
+    said: set[str] = set()
+    deadline = same_since + wait_seconds
+    while time.monotonic() < deadline and (fleet.changes or time.monotonic() - same_since < SETTLED_SECONDS):
+        for change in sorted(set(fleet.changes) - said):
+            click.echo(f"Waiting: {log.clean(change)}", err=True)
+            said.add(change)
+        time.sleep(max(0, min(POLL_SECONDS, deadline - time.monotonic())))
+        try:
+            now = look()
+        except Fatal:  # The way to the cluster may lead through a proxy that is rolling.
+            if time.monotonic() >= deadline:
+                raise
+            same_since = time.monotonic()
+            continue
+        if now != fleet:
+            fleet, same_since = now, time.monotonic()
+    return fleet
 
 
 def _read_print(path: str) -> list[Proxy]:

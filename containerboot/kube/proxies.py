@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from containerboot.kube.plan import EGRESS_STATUS
 from containerboot.kube.summary import KEY, Summary
+from containerboot.tailscale.generations import RELEASES
 from containerboot.tailscale.state import stored_prefs
 
 POD_SELECTOR = "tailscale.com/managed=true"
@@ -56,6 +57,7 @@ class _ContainerStatus(Struct, rename="camel"):
     name: str
     ready: bool = False
     restart_count: int = 0
+    image_id: str = msgspec.field(name="imageID", default="")
     state: dict[str, _Why] = {}
 
 
@@ -81,6 +83,8 @@ class Proxy(Struct, frozen=True, kw_only=True):
     serves: str = ""  # The resource that it was made for.
     services: tuple[str, ...] = ()  # The Services and routes that it advertises, or its egress Services.
     image: str = ""
+    image_digest: str = ""  # NAME@sha256:..., which still means this image after its tag has moved.
+    tailscale_version: str = ""  # Under Tailscale's entrypoint only the release, such as 1.102.
     device_name: str = ""
     device_id: str = ""
     pod_state: str = ""
@@ -133,6 +137,8 @@ def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> P
     return msgspec.structs.replace(
         _stored(pod.metadata, stored),
         image=container.image,
+        image_digest=status.image_id.rpartition("://")[2] if status else "",
+        tailscale_version=summary.tailscale_version or _release(stored),
         pod_state=state,
         pod_uid=pod.metadata.uid,
         restarts=status.restart_count if status else 0,
@@ -141,6 +147,11 @@ def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> P
         troubles=summary.troubles,
         notices=summary.notices,
     )
+
+
+def _release(stored: Mapping[str, bytes]) -> str:
+    by_capability = {str(capability): name.removeprefix("v") for capability, name in RELEASES.items()}
+    return by_capability.get(_text(stored, "tailscale_capver"), "")
 
 
 def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:

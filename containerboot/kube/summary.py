@@ -14,6 +14,7 @@ class Summary(Struct, frozen=True):
     started: int = 0  # Unix time. It ties this to a Pod that is not told its UID, and is 0 in any other.
     troubles: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    tailscale_version: str = ""
 
 
 def shortened(reasons: Sequence[str]) -> tuple[str, ...]:

@@ -5,12 +5,16 @@ import json
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from containerboot.base.errors import Fatal
+from containerboot.commands import fleet as fleet_command
+from containerboot.commands.fleet import Fleet
 from containerboot.kube.proxies import Pod, Proxy, Secret, list_proxies, worsenings
 from tests.lab.container import CONTROL
 from tests.support.fleet import add_proxy, fleet
@@ -21,6 +25,9 @@ def test_it_lists_proxies_without_their_keys_and_tells_when_one_is_gone(lab):
         add_proxy(lab.namespace, name)
     printed, before = fleet(lab.namespace, "--json").stdout, lab.directory / "before.json"
     assert "PRIVATE" not in printed and "privkey" not in printed
+    assert {(each["image_digest"], each["tailscale_version"]) for each in json.loads(printed)["proxies"]} == {
+        ("ours@sha256:01", "1.102")
+    }
     before.write_text(printed, encoding="utf-16")  # As PowerShell saves it.
     same = fleet(lab.namespace, "--since", before, "--context", "lab")
     assert same.returncode == 0
@@ -59,6 +66,83 @@ def test_it_says_which_permission_is_lacking_and_that_a_namespace_is_the_wrong_o
         assert said in done.stderr
 
 
+def test_the_first_kubeconfig_that_names_a_current_context_wins(lab):
+    add_proxy(lab.namespace, "wiki")
+    empty, other = lab.directory / "empty", lab.directory / "other"
+    empty.touch()
+    other.write_text(KUBECONFIG.replace("PORT", "1"))
+    ours = lab.namespace.kubeconfig()
+    assert "1 of 1 well" in fleet(lab.namespace, env={"KUBECONFIG": f"absent:{empty}:{ours}:{other}"}).stdout
+    assert "127.0.0.1:1 cannot be reached" in fleet(lab.namespace, env={"KUBECONFIG": f"{other}:{ours}"}).stderr
+
+
+def test_it_reaches_a_cluster_through_tailscaleds_own_proxies(lab):
+    """Only the proxy knows the server's name, as with MagicDNS."""
+    add_proxy(lab.namespace, "wiki")
+    pod = lab.sidecar(TS_SOCKS5_SERVER="127.0.0.1:1055", TS_OUTBOUND_HTTP_PROXY_LISTEN="127.0.0.1:1055")
+    pod.start()
+
+    def through(proxy_url=None, **env):
+        fields = {"server": "https://kubernetes.default.svc"} | ({"proxy-url": proxy_url} if proxy_url else {})
+        return fleet(lab.namespace, on=pod, env={"KUBECONFIG": lab.namespace.kubeconfig(**fields), **env})
+
+    for done in (
+        through("socks5://127.0.0.1:1055", NO_PROXY="*"),
+        through("http://127.0.0.1:1055", HTTPS_PROXY="http://127.0.0.1:1"),
+        through(HTTPS_PROXY="socks5://127.0.0.1:1055", https_proxy="http://127.0.0.1:1"),
+        through(https_proxy="127.0.0.1:1055"),
+        fleet(lab.namespace, on=pod, env={"HTTPS_PROXY": "127.0.0.1:1", "NO_PROXY": "a.example,10.42.0.0/16"}),
+        fleet(lab.namespace, on=pod, env={"ALL_PROXY": "socks5://127.0.0.1:1"}),
+    ):
+        assert "1 of 1 well" in done.stdout, done.stderr
+    for proxy, said in (
+        ("socks5://ann:hunter2@127.0.0.1:1", "through the proxy socks5://ann:<hidden>@127.0.0.1:1: Connection refused"),
+        ("ftp://127.0.0.1:1", "write http://, https:// or socks5://"),
+        ("http://127.0.0.1:port", "write http://, https:// or socks5://"),
+    ):
+        done = through(proxy)
+        assert (done.returncode, len(done.stderr.splitlines())) == (3, 1)
+        assert said in done.stderr
+
+
+def looks(monkeypatch, *results):
+    """A cluster that gives these, one for each look and then the last for ever, on a clock that only sleep moves."""
+    clock, left = SimpleNamespace(now=0), list(results)
+    monkeypatch.setattr(
+        fleet_command,
+        "time",
+        SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda s: vars(clock).update(now=clock.now + s)),
+    )
+
+    def look():
+        if isinstance(result := left.pop(0) if left[1:] else left[0], Fatal):
+            raise result
+        return result
+
+    return look, clock
+
+
+OLD_POD, NEW_POD = (Fleet([Proxy(namespace="", name="a-0", well=True, pod_uid=uid)]) for uid in ("old", "new"))
+ROLLING = Fleet([], ["a-0 is no longer well"])
+
+
+def test_wait_outlasts_a_roll_that_begins_late_and_cuts_the_way_to_the_cluster(monkeypatch):
+    look, clock = looks(monkeypatch, *[OLD_POD] * 5, *[ROLLING] * 30, Fatal("away"), NEW_POD)
+    assert fleet_command._await_settled(look, 300) == NEW_POD
+    assert 72 + fleet_command.SETTLED_SECONDS <= clock.now < 120
+
+
+@pytest.mark.parametrize("seconds", [0, 61])
+def test_wait_ends_on_time_with_what_is_still_wrong(monkeypatch, seconds):
+    look, clock = looks(monkeypatch, ROLLING)
+    assert (fleet_command._await_settled(look, seconds), clock.now) == (ROLLING, seconds)
+
+
+def test_wait_cannot_tell_if_the_cluster_is_away_at_the_end(monkeypatch):
+    with pytest.raises(Fatal):
+        fleet_command._await_settled(looks(monkeypatch, OLD_POD, Fatal("away"))[0], 60)
+
+
 KUBECONFIG = """
 current-context: home
 contexts: [{name: home, context: {cluster: c, user: u}}]
@@ -75,9 +159,11 @@ users: [{name: u, user: {token: hush}}]
         ("token: hush\n  : [", [], "is not YAML at line 2"),
         (KUBECONFIG, ["--context", "work"], "no context 'work'. Give --context one of: home."),
         (KUBECONFIG, [], "cannot be reached: Connection refused"),
+        (KUBECONFIG.replace("cluster: c,", "cluster: d,"), [], "cannot be used"),
+        (KUBECONFIG.replace("hush", '"hush\\nhush"'), [], "is not one line of text"),
         (KUBECONFIG, ["--since", "config"], "Make one with `containerbootctl fleet --json`"),
     ],
-    ids=["absent", "empty", "broken", "context", "closed", "since"],
+    ids=["absent", "empty", "broken", "context", "closed", "cluster", "token", "since"],
 )
 def test_with_no_cluster_it_says_why(tmp_path, content, argv, said):
     with socket.socket() as closed:

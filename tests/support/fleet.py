@@ -7,10 +7,11 @@ import subprocess
 from tests.lab.container import CONTROL
 
 
-def fleet(namespace, *argv, token=None):
+def fleet(namespace, *argv, token=None, env=None, on=None):
+    """`on` is the host to run it on, in place of the bridge."""
     path = namespace.kubeconfig(*filter(None, [token]))
-    command = [*namespace.cluster.world.enter(), CONTROL, "fleet", *map(str, argv)]
-    env = {"KUBECONFIG": str(path), "PATH": namespace.cluster.world.path}
+    command = [*(on or namespace.cluster.world).enter(), CONTROL, "fleet", *map(str, argv)]
+    env = {"KUBECONFIG": str(path), "PATH": namespace.cluster.world.path, **{k: str(v) for k, v in (env or {}).items()}}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
 
 
@@ -27,10 +28,18 @@ def add_proxy(namespace, name):
     if namespace.cluster.request("GET", f"{namespace.path}/serviceaccounts/default").status == 404:
         namespace.create("serviceaccounts", "default")
     uid = call("POST", f"{namespace.path}/pods", {"metadata": metadata, "spec": spec})["metadata"]["uid"]
-    running = {"name": "ts", "image": "ours", "imageID": "", "restartCount": 0, "ready": True, "state": {"running": {}}}
+    running = {
+        "name": "ts",
+        "image": "ours",
+        "imageID": "docker-pullable://ours@sha256:01",
+        "restartCount": 0,
+        "ready": True,
+        "state": {"running": {}},
+    }
     call("PATCH", f"{namespace.path}/pods/{name}-0/status", {"status": {"containerStatuses": [running]}})
     stored = {
         "pod_uid": uid,
+        "tailscale_capver": "142",
         "device_id": f"id-{name}",
         "device_fqdn": f"{name}.lab.ts.net.",
         "_machinekey": "privkey:",
