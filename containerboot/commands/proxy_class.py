@@ -34,6 +34,7 @@ _PODS = {
         "POD_IPS": "192.0.2.2",
         "TS_SERVE_CONFIG": "/etc/proxies/serve-config.json",
         "TS_INGRESS_PROXIES_CONFIG_PATH": "/etc/proxies/ingress-config.json",
+        "TS_EXPERIMENTAL_CERT_SHARE": "true",
     },
     "an egress ProxyGroup": {
         "POD_IPS": "192.0.2.2",

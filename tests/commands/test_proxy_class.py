@@ -48,6 +48,7 @@ def test_the_examples_pass(path):
         ({"CONTAINERBOOT_DRAIN": "soon"}, "CONTAINERBOOT_DRAIN='soon' is not a duration"),
         ({"TS_LOCAL_ADDR_PORT": "9002"}, "in the Pod of an egress ProxyGroup: TS_LOCAL_ADDR_PORT='9002'"),
         ({"TS_TAILSCALED_EXTRA_ARGS": "--verbos=1"}, "so tailscaled will not start. Write --verbose"),
+        ({"CONTAINERBOOT_CERT_DIR": "/certs"}, "in the Pod of an ingress ProxyGroup: CONTAINERBOOT_CERT_DIR cannot"),
         ({"TS_HOSTNAME": "edge"}, "TS_HOSTNAME has no effect"),
     ],
 )
