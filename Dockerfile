@@ -40,7 +40,7 @@ RUN python3 -m venv /tools \
     && /tools/bin/pip wheel --require-hashes --no-deps --no-build-isolation -r runtime.txt --wheel-dir /wheels \
     && python3 -m venv --without-pip /opt/containerboot \
     && /tools/bin/pip --python /opt/containerboot/bin/python install --no-index --no-deps --no-compile /wheels/*
-# We send plain dicts through ApiClient. The generated classes load lazily, so only their indexes must stay.
+# We send plain dicts through the REST client. The generated classes load lazily, so only their indexes must stay.
 RUN cd /opt/containerboot/lib/python3*/site-packages/kubernetes \
     && rm -r aio \
     && find client/api client/models -type f ! -name __init__.py -delete \
@@ -56,6 +56,14 @@ RUN packages="$(echo /opt/containerboot/lib/python3*/site-packages)" \
     && mkdir -p "/out$packages" \
     && mv /out/containerboot "/out$packages/" \
     && chmod -R a+rX /out
+
+# musl makes a static program of 30 kB, where glibc's has 700.
+FROM debian AS native
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc musl-tools
+COPY native /source
+RUN install -D -m 644 -t /out/usr/share/doc/musl /usr/share/doc/musl/copyright \
+    && mkdir /out/hold \
+    && musl-gcc -static -Os -s -Wall -Wextra -Werror -o /out/hold/containerboot-hold /source/hold.c
 
 # Debian's base alone is 80 MB, so /out gets only our packages and the owners of the libraries that they load.
 FROM debian AS system
@@ -94,6 +102,7 @@ FROM scratch
 COPY --from=system /out/ /
 COPY --from=tailscale /out/ /opt/tailscale/
 COPY --from=libraries /opt/containerboot /opt/containerboot
+COPY --from=native /out/ /
 COPY --from=package /out/ /
 COPY rootfs/ /
 COPY run.sh /tailscale/run.sh

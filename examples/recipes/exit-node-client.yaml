@@ -1,4 +1,4 @@
-# `app` reaches the internet through the exit node `gate` or not at all. It still reaches other containers by address.
+# `app` reaches the internet through the exit node `gate` or not at all. It still reaches other containers by name.
 services:
   tailscale:
     image: registry.example.com/containerboot:0.1.0
@@ -8,22 +8,27 @@ services:
       TS_STATE_DIR: /var/lib/tailscale
       TS_USERSPACE: "false"
       TS_EXTRA_ARGS: --exit-node=gate
-      TS_ACCEPT_DNS: "true"  # Otherwise Docker looks the app's names up, outside the tunnel.
       CONTAINERBOOT_KILL_SWITCH: "true"
+    dns: ["${PUBLIC_DNS:-9.9.9.9}"]  # Otherwise Docker looks the app's names up outside the tunnel.
     cap_add: [NET_ADMIN]
     devices: [/dev/net/tun]
-    healthcheck:
-      test: [CMD, containerbootctl, health]
-      interval: 5s
-      start_period: 60s
     volumes:
       - state:/var/lib/tailscale
+      - hold:/hold  # Docker fills this volume from the image.
     restart: unless-stopped
   app:
     image: curlimages/curl
-    command: [https://example.com]
+    # An engine that starts ignores depends_on. This runs the command once the kill switch is in force.
+    entrypoint: [/hold/containerboot-hold]
+    command: [sh, -c, "while true; do curl -sS http://example.com; sleep 10; done"]
+    init: true
+    volumes:
+      - hold:/hold:ro
     network_mode: service:tailscale
+    cap_drop: [NET_RAW]
     depends_on:
-      tailscale: {condition: service_healthy}
+      tailscale: {condition: service_started, restart: true}
+    restart: unless-stopped
 volumes:
   state:
+  hold:
