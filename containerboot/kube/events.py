@@ -4,7 +4,7 @@ import asyncio
 import time
 from binascii import crc32
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from containerboot.base import log
 from containerboot.base.converge import until_tick
@@ -17,6 +17,7 @@ from containerboot.settings.model import Settings
 LASTING_SECONDS = 30
 PASS_SECONDS = 12
 MOST_PER_PASS = 5
+REFUSED_SECONDS = 60  # Before an Event that was refused, or the permission, is tried again.
 RENEW_SECONDS = 25 * 60  # The API server drops an Event after an hour, and we may be allowed only to create them.
 
 
@@ -29,21 +30,26 @@ class _Entry(NamedTuple):
 
 async def publish_events(
     settings: Settings, server: ApiServer, troubles: Callable[[], list[Trouble]], notices: Callable[[], list[Notice]]
-) -> None:
-    published: set[_Entry] = set()
+) -> NoReturn:
+    not_before: dict[_Entry, float] = {}  # Infinite once its Event is there.
+    has_said = False
     while True:
         await asyncio.sleep(until_tick(PASS_SECONDS))
         current = dict(_entries(troubles(), notices(), time.time()))
-        published &= current.keys()
-        due = [entry for entry in current if entry not in published]
+        not_before = {entry: not_before.get(entry, 0) for entry in current}
+        due = sorted((entry for entry, at in not_before.items() if at <= time.monotonic()), key=not_before.__getitem__)
         try:
             if due and not await server.allowed("create", "events"):
-                log.info("Trouble is not shown as Events, since this Pod's service account may not create them")
-                return
+                if not has_said:
+                    log.info("Trouble is not shown as Events until this Pod's service account may create them")
+                has_said = True
+                not_before |= dict.fromkeys(due, time.monotonic() + REFUSED_SECONDS)
+                continue
             for entry in due[:MOST_PER_PASS]:
+                not_before[entry] = time.monotonic() + REFUSED_SECONDS  # One that fails must not hold up the others.
                 event = _event(settings, server.namespace, entry, *current[entry])
                 await server.request("POST", server.path("events"), event, accepted=(409,))
-                published.add(entry)
+                not_before[entry] = float("inf")
         except Transient as error:
             log.debug(f"An Event is not published yet: {error}")
 

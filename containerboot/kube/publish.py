@@ -20,7 +20,10 @@ from containerboot.settings.model import Settings
 
 FIRST_SECONDS = 0.5  # The claims go first.
 PASS_SECONDS = 12
-LASTING_SECONDS = 10  # Each write wakes the operator, so what passes at once is left out.
+# At each write the operator goes through every Ingress of the group, so writes are kept rare: what passes at once is
+# left out, and after a burst there is one write in each period.
+LASTING_SECONDS = 10
+BURST, PERIOD_SECONDS = 6, 600
 
 
 async def publish_summary(
@@ -29,16 +32,22 @@ async def publish_summary(
     is_reset: Fact[bool],
     waiting: Callable[[], list[Trouble]],
     notices: Callable[[], list[Notice]],
+    daemon_version: Callable[[], str],
 ) -> NoReturn:
     started = 0 if settings.pod_uid else int(time.time())
     await is_reset.until(bool)
     await asyncio.sleep(FIRST_SECONDS)
+    spent_until, says_well = 0.0, True
     while True:
         troubles = shortened([each.reason for each in waiting() if time.time() - each.since >= LASTING_SECONDS])
-        summary = Summary(__version__, settings.pod_uid, started, troubles, shortened([n.reason for n in notices()]))
-        if secret.writable and (encoded := msgspec.json.encode(summary)) != secret.summary:
+        noticed, version = shortened([each.reason for each in notices()]), daemon_version().partition("-")[0]
+        encoded = msgspec.json.encode(Summary(__version__, settings.pod_uid, started, troubles, noticed, version))
+        # `fleet` must never call a proxy well for want of a write.
+        may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and troubles)
+        if secret.writable and may_write and encoded != secret.summary:
             try:
                 await secret.patch({KEY: encoded})
+                spent_until, says_well = max(spent_until, time.monotonic()) + PERIOD_SECONDS, not troubles
             except Problem as error:
                 log.debug(f"The summary is not in the state Secret yet: {error}")
         await asyncio.sleep(until_tick(PASS_SECONDS))

@@ -2,12 +2,17 @@
 
 import asyncio
 import binascii
+from contextlib import suppress
 
+from containerboot.base import log
+from containerboot.base.converge import until_tick
 from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.facts import Changes, Fact
 from containerboot.kube.api import ApiServer
 from containerboot.kube.plan import Patch
 from containerboot.kube.summary import KEY as SUMMARY
 
+PERMISSION_SECONDS = 60
 # A patch is otherwise answered with the whole Secret, keys and all.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
@@ -42,6 +47,15 @@ class StateSecret:
         if stored is None and not await self.server.allowed("create", "secrets"):
             raise Fatal(f"{self.denial(['create'])} Or create the Secret yourself: it does not exist.")
         return stored, may_patch
+
+    async def await_patch_permission(self, inquiry: Fact[float]) -> None:
+        """Return once the Role grants it. It is asked for now and then, and at each inquiry."""
+        while not self.writable:
+            await Changes(inquiry).wait(until_tick(PERMISSION_SECONDS))
+            with suppress(Transient):
+                if await self.server.allowed("patch", "secrets", self.name):
+                    log.info(f"The Role now grants patch, so the node reports itself in Secret {self.name}")
+                    self.writable = True
 
     def denial(self, verbs: list[str]) -> str:
         return (

@@ -96,7 +96,8 @@ class Sources:
             if settings.pod_name:
                 notices, waiting = lasting.notices.current, partial(health.waiting, parts, lasting)
                 self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles, notices))
-                self.jobs.append(publish_summary(settings, parts.secret, lasting.secret_is_reset, waiting, notices))
+                told = lasting.secret_is_reset, waiting, notices, lambda: lasting.daemon_version
+                self.jobs.append(publish_summary(settings, parts.secret, *told))
 
     def _follow(self, file: MountedFile[T], fact: Fact[Loaded[T]], topic: Topic, what: str = "file") -> "Watcher[T]":
         from containerboot.base.watch import Watcher

@@ -75,9 +75,11 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
 
         yield partial(follow_targets, settings, life.bus.node, lasting.targets, life.troubles, lasting.notices)
     if settings.kill_switch:
+        from containerboot.forward.hold import release_apps
         from containerboot.tailscale.exit_node import watch_exit_node
 
         yield partial(watch_exit_node, parts.api, life.bus.prefs, life.exit_node_fault)
+        yield partial(release_apps, lasting.is_guarded, life.exit_node_fault)
     if settings.has_rules and parts.netlink:
         from containerboot.forward.flows import FlowsApplier
 
@@ -106,7 +108,7 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
     if not settings.state_is_in_memory:
         store = _state_store(parts)
         yield keep(lasting, IdentityApplier(parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, settings))
-    if secret := parts.writable_secret:
+    if secret := parts.secret:
         from containerboot.kube.apply import SecretApplier
 
         applier = SecretApplier(
@@ -127,7 +129,12 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
             receipt=life.claimed,
             inquiry=lasting.inquiry,
         )
-        yield keep(lasting, applier)
+
+        async def report_once_allowed() -> None:
+            await secret.await_patch_permission(lasting.inquiry)
+            await keep(lasting, applier)()  # Its first patch has all our keys, so it also does the reset's work.
+
+        yield report_once_allowed
 
 
 def current_claims(parts: Parts, lasting: Lasting) -> "Claims":

@@ -55,12 +55,13 @@ def _failure(status, message, headers=None):
 
 
 class ApiServer:
-    """Steer it by setting `token`, `allowed` and `outage`. It hangs while a test holds `lock`."""
+    """Steer it by setting `token`, `allowed`, `refused_reasons` and `outage`. It hangs while a test holds `lock`."""
 
     def __init__(self, directory, secret_name, faults):
         self.secret_name, self.secret, self.events = secret_name, Secret(), {}
         self.token = "first-token"
         self.allowed = {"secrets": {"get", "update", "patch", "create"}, "events": {"create"}}
+        self.refused_reasons = set()  # Of Events, as by an admission policy.
         self.outage = None  # An HTTP status to answer with, or "reset".
         self.turned_away, self.lock = 0, threading.Lock()
         certificate, key = self_signed("kubernetes.default.svc", datetime.now(UTC) + timedelta(days=1))
@@ -98,6 +99,9 @@ class ApiServer:
         verb = {"GET": "get", "PATCH": "patch", "POST": "create", "PUT": "update"}[request.method]
         if verb not in self.allowed[resource]:
             return _failure(403, f'{resource} "{name}" is forbidden: this user cannot {verb} it')
+        if resource == "events" and body["reason"] in self.refused_reasons:
+            self.turned_away += 1
+            return _failure(403, "a policy denied the request")
         if resource == "events":
             is_new = self.events.setdefault(body["metadata"]["name"], body) is body
             return Answer(201, body) if is_new else _failure(409, "the event already exists")

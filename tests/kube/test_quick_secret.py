@@ -1,10 +1,14 @@
 """The state Secret and Events."""
 
+from itertools import groupby
+
+from containerboot.kube.publish import BURST
 from tests.fakes import wire
 from tests.fakes.apiserver import SECRET_BYTES
 from tests.fakes.entrypoint import soon
 from tests.lab.tailnet import AUTH_KEY
 from tests.support.configs import many_ingress
+from tests.support.waiting import throughout
 
 CLAIMS = {"device_fqdn", "device_ips"}
 
@@ -59,6 +63,52 @@ def test_without_patch_the_node_runs_and_does_not_report_itself(sandbox):
     assert "may not patch" in entrypoint.log
     assert entrypoint.get("/healthz").status == 200
     assert "device_id" not in sandbox.secret.read()
+
+
+def test_a_role_that_gains_patch_needs_no_restart(sandbox):
+    sandbox.sidecar().join_cluster().api.allowed["secrets"] = {"get", "update"}
+    sandbox.secret.patch({"pod_uid": "old-uid", "https_endpoint": "stale"})
+    entrypoint = sandbox.shorten("permissions", "notices").start()
+    sandbox.api.allowed["secrets"].add("patch")
+    soon(
+        lambda: sandbox.secret["device_fqdn"] == sandbox.tailnet.device.fqdn and sandbox.secret["containerboot_status"]
+    )
+    assert not any(
+        each and each["pod_uid"] == "first-uid" and "https_endpoint" in each for each in sandbox.secret.history
+    )
+    assert entrypoint.await_ready().status()["secret_state"] == "current"
+
+
+def test_events_catch_up_once_they_are_allowed_and_one_that_is_refused_holds_up_no_other(sandbox):
+    sandbox.ingress_replica().proxies.set({"serve-config.json": "{", "ingress-config.json": "{"})
+    sandbox.api.allowed["events"], sandbox.api.refused_reasons = set(), {"ServeTrouble"}
+    entrypoint = sandbox.shorten("events", "permissions").run().await_log("Trouble is not shown as Events")
+
+    def reasons():
+        return {each["reason"] for each in list(sandbox.api.events.values())}
+
+    sandbox.api.allowed["events"] = {"create"}
+    soon(lambda: "IngressTrouble" in reasons() and sandbox.api.turned_away >= 2)
+    sandbox.api.refused_reasons = set()
+    soon(lambda: "ServeTrouble" in reasons())
+    assert entrypoint.log.count("Trouble is not shown as Events") == 1
+
+
+def test_a_trouble_that_comes_and_goes_is_published_a_few_times_and_then_stays(sandbox):
+    sandbox.ingress_replica().proxies.put("serve-config.json", {})
+    entrypoint = sandbox.shorten("notices", "summary").start()
+
+    def summaries():
+        versions = (each.get("containerboot_status") for each in filter(None, sandbox.secret.history))
+        return [summary for summary, _ in groupby(filter(None, versions))]
+
+    for number in range(BURST + 4):
+        sandbox.proxies.put("serve-config.json", "{" if number % 2 == 0 else {})
+        entrypoint.await_answer("/readyz", 200 if number % 2 else 503)
+        throughout(lambda: len(summaries()) <= BURST + 1, 0.3)
+    assert len(summaries()) >= BURST - 1
+    sandbox.proxies.put("serve-config.json", "{")
+    soon(lambda: sandbox.secret.json("containerboot_status")["troubles"])
 
 
 def test_a_key_in_the_secret_is_used_once_and_keys_that_others_changed_are_put_back(sandbox):

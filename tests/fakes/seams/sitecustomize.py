@@ -30,6 +30,15 @@ TIMERS = {
         "containerboot.run.noticing:APPROVAL_SECONDS": 0,
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
+    "summary": {"containerboot.kube.publish:LASTING_SECONDS": 0},
+    "permissions": {
+        "containerboot.kube.secret:PERMISSION_SECONDS": 0.1,
+        "containerboot.kube.events:REFUSED_SECONDS": 0.3,
+    },
+    "probes": {
+        "containerboot.run.noticing:APP_START_SECONDS": 0.1,
+        "containerboot.run.noticing:PROBE_SECONDS": 0.1,
+    },
     "reissue": {
         "containerboot.kube.reissue:REISSUE_SECONDS": 0.5,
         "containerboot.run.shutdown:LOGIN_IN_FLIGHT_SECONDS": 0.2,
