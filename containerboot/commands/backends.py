@@ -22,7 +22,7 @@ LOOKUP_SECONDS = 10
 def examine_backends(settings: Settings, files: Mounted, report: Report | None) -> Iterator[Finding]:
     if files.serve:
         name = report.node.fqdn.rstrip(".") if report and report.node else ""
-        yield from _served(files.serve.for_domain(name) if name else files.serve)
+        yield from _served(files.serve.for_domain(name) if name else files.serve, settings)
     addresses = {settings.dest_ip} if settings.dest_ip else set()
     for service in files.ingress.good.values() if files.ingress else ():
         addresses |= {mapping.to for mapping in (service.v4, service.v6) if mapping}
@@ -37,9 +37,9 @@ def examine_backends(settings: Settings, files: Mounted, report: Report | None) 
         yield from _targets(settings, report)
 
 
-def _served(config: ServeConfig) -> Iterator[Finding]:
+def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
     probes = asyncio.run(probe({route.backend for route in config.routes()}))
-    yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes).values())
+    yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes, settings).values())
     if probes and not any(probes.values()):
         yield Finding("backends", OK, f"{len(probes)} serve backends take connections")
 

@@ -4,27 +4,33 @@ import asyncio
 import socket
 import time
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Changes
 from containerboot.base.notices import Kind
-from containerboot.base.tasks import first_to_end
+from containerboot.base.tasks import first_to_end, forever
 from containerboot.run.reporting import certificates, serve_config_shown
 from containerboot.run.stores import Lasting, Parts
 from containerboot.tailscale import standing
 from containerboot.tailscale.localapi import Status
+
+if TYPE_CHECKING:
+    from containerboot.serve.backends import Prober
 
 PASS_SECONDS = 12
 APPROVAL_SECONDS = 5  # An automatic approval, or a new name, takes a moment.
 WARNING_SECONDS = 60  # Most of tailscaled's warnings pass by themselves.
 LOOK_SECONDS = 600  # It falls together with the Secret's audit.
 ANSWER_SECONDS = 2.5
+APP_START_SECONDS = 10  # An app starts beside us, or after us.
+PROBE_SECONDS = 60
 
 
 async def keep_noticing(parts: Parts, lasting: Lasting) -> None:
-    await first_to_end(_keep_current(parts, lasting), _keep_looking(parts, lasting))
+    await first_to_end(_keep_current(parts, lasting), _keep_looking(parts, lasting), _keep_probing(parts, lasting))
 
 
 async def _keep_current(parts: Parts, lasting: Lasting) -> NoReturn:
@@ -55,7 +61,7 @@ def update_notices(parts: Parts, lasting: Lasting) -> None:
         ends = {domain: at for domain, at in expiries.items() if at}
         report(Kind.CERTIFICATE_EXPIRY, notices.expiring_certificates(ends, now, parts.settings))
         if config:
-            report(Kind.BACKEND, notices.dead_backends(config, lasting.probes.value))
+            report(Kind.BACKEND, notices.dead_backends(config, lasting.probes.value, parts.settings))
             report(Kind.FUNNEL, notices.closed_funnels(config, granted), APPROVAL_SECONDS)
 
 
@@ -67,6 +73,37 @@ async def _keep_looking(parts: Parts, lasting: Lasting) -> NoReturn:
         if not parts.settings.cert_share and (config := serve_config_shown(parts, lasting)):
             await _read_expiries(parts, lasting, config.tls_domains())
         await changes.wait(until_tick(LOOK_SECONDS))
+
+
+async def _keep_probing(parts: Parts, lasting: Lasting) -> NoReturn:
+    """A sidecar's log is all that most people read, so a dead backend must show there with nobody asking.
+
+    The operator's Pods have metrics and Events for that, and may serve thousands.
+    """
+    life = lasting.life
+    if not parts.settings.probes_backends or parts.settings.operator_app:
+        await forever()
+    while True:
+        await asyncio.sleep(APP_START_SECONDS)
+        changes, backends = Changes(life.served, life.served_by_hand), _backends(parts, lasting)
+        while not changes:
+            if backends:
+                await _prober(parts, lasting).look_at(backends)
+            # A database may count empty connections against us, so only web servers are tried again and again.
+            backends = {each for each in backends if not each.startswith("tcp://")}
+            await changes.wait(until_tick(PROBE_SECONDS) if backends else None)
+
+
+def _backends(parts: Parts, lasting: Lasting) -> set[str]:
+    config = serve_config_shown(parts, lasting)
+    return {route.backend for route in config.routes()} if config else set()
+
+
+def _prober(parts: Parts, lasting: Lasting) -> "Prober":
+    from containerboot.serve.backends import Prober
+
+    lasting.prober = lasting.prober or Prober(partial(_backends, parts, lasting), lasting.probes)
+    return lasting.prober
 
 
 async def _read_served_by_hand(parts: Parts, lasting: Lasting) -> None:
@@ -96,19 +133,12 @@ async def look_now(parts: Parts, lasting: Lasting) -> Status | None:
     """For `status` and /metrics: probe the backends, and give tailscaled's status if it answers in time."""
     life = lasting.life
 
-    def backends() -> set[str]:
-        config = serve_config_shown(parts, lasting)
-        return {route.backend for route in config.routes()} if config else set()
-
     async def probe() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(ANSWER_SECONDS):
                 await _read_served_by_hand(parts, lasting)
-                if parts.settings.probes_backends and backends():
-                    from containerboot.serve.backends import Prober
-
-                    lasting.prober = lasting.prober or Prober(backends, lasting.probes)
-                    await lasting.prober.ask()
+                if parts.settings.probes_backends and _backends(parts, lasting):
+                    await _prober(parts, lasting).ask()
 
     if life.bus.tailnet.value is None:
         return None

@@ -1,4 +1,4 @@
-"""Whether the backends of a serve config take connections. They are probed only when someone asks."""
+"""Whether the backends of a serve config take connections."""
 
 import asyncio
 import os
@@ -34,6 +34,11 @@ class Prober:
             self._round = asyncio.create_task(self._run(backends))
         if self._round:
             await asyncio.shield(self._round)
+
+    async def look_at(self, backends: Collection[str]) -> None:
+        """Only these, and with nobody waiting for the result."""
+        self._round = self._round or asyncio.create_task(self._run(backends))
+        await asyncio.shield(self._round)
 
     def _look_at_the_dead(self) -> None:
         dead = [backend for backend in self._backends() if self._results.value.get(backend)]

@@ -1,5 +1,6 @@
 """Notices on what is served. Each function gives reasons by subject."""
 
+import re
 from collections.abc import Mapping
 
 from containerboot.base.errors import shown
@@ -8,21 +9,29 @@ from containerboot.settings.model import Settings
 from containerboot.tailscale.standing import WARNING_SECONDS, moment
 from containerboot.tailscale.tailnet import Standing
 
+_IN_OUR_NETWORK = r"[0-9]+$|([a-z+]+://)?(localhost\b(?![.-])|127\.|\[::1])"
+_LEFT_BEHIND = (
+    " If it runs with network_mode: service, a restart of this container alone has left it in a dead network: restart"
+    " it too."
+)
 
-def dead_backends(config: ServeConfig, probes: Mapping[str, str]) -> dict[str, str]:
+
+def dead_backends(config: ServeConfig, probes: Mapping[str, str], settings: Settings) -> dict[str, str]:
     dead: dict[str, dict[str, str]] = {}
     for route in config.routes() if any(probes.values()) else ():
         if why := probes.get(route.backend):
             dead.setdefault(route.service, {})[route.backend] = why
-    return {service: _why_dead(service, backends) for service, backends in dead.items()}
+    return {service: _why_dead(service, backends, settings) for service, backends in dead.items()}
 
 
-def _why_dead(service: str, backends: Mapping[str, str]) -> str:
+def _why_dead(service: str, backends: Mapping[str, str], settings: Settings) -> str:
     first, *others = backends
+    # A Pod's network outlasts its containers, but under Docker the network is the sidecar's own.
+    may_be_left_behind = not settings.api_server and any(re.match(_IN_OUR_NETWORK, each) for each in backends)
     also = f" Nor do its others, {shown(others, 300)}." if others else ""
     return (
         f"The backend of {service}, {shown(first)}, takes no connection: {backends[first]}.{also}"
-        " Start it, or correct its address."
+        f" Start it, or correct its address.{_LEFT_BEHIND if may_be_left_behind else ''}"
     )
 
 

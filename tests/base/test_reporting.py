@@ -9,6 +9,7 @@ from containerboot.base.notices import Kind, Notices
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import closed_funnels, dead_backends
+from containerboot.settings.read import parse_settings
 from containerboot.tailscale.standing import other_name
 from containerboot.tailscale.tailnet import Node, Prefs, Standing
 from tests.support.configs import site
@@ -70,16 +71,38 @@ def test_funnel_is_noticed_on_exactly_the_ports_that_are_not_allowed(port):
 
 def test_a_password_in_a_backends_url_is_never_shown():
     config = ServeConfig(site("me:hush@10.0.0.1"))
-    (reason,) = dead_backends(config, {route.backend: "refused" for route in config.routes()}).values()
+    (reason,) = dead_backends(
+        config, {route.backend: "refused" for route in config.routes()}, parse_settings({})
+    ).values()
     assert "'http://10.0.0.1:8080/'" in reason
 
 
 def test_a_site_with_several_dead_backends_is_one_notice_that_names_them():
     config = ServeConfig({"Web": {"a:443": {"Handlers": {f"/{name}": {"Proxy": name} for name in ("x", "y", "z")}}}})
-    (reason,) = dead_backends(config, {"x": "refused", "y": "", "z": "refused"}).values()
+    (reason,) = dead_backends(config, {"x": "refused", "y": "", "z": "refused"}, parse_settings({})).values()
     assert ("'x'" in reason, "'y'" in reason, "'z'" in reason) == (True, False, True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "env", "is_named"),
+    [
+        *((each, {}, True) for each in ("8080", "http://127.0.0.1:80", "localhost:80", "https+insecure://[::1]:443")),
+        *((each, {}, False) for each in ("http://web:80", "localhost.example:80", "unix:/run/app.sock")),
+        ("8080", {"KUBERNETES_SERVICE_HOST": "10.43.0.1"}, False),
+    ],
+)
+def test_a_dead_network_is_named_only_for_an_app_that_shares_ours_under_docker(backend, env, is_named):
+    config = ServeConfig({"Web": {"a:443": {"Handlers": {"/": {"Proxy": backend}}}}})
+    (reason,) = dead_backends(config, {backend: "refused"}, parse_settings(env)).values()
+    assert ("dead network" in reason) == is_named
 
 
 def test_a_funnel_site_with_no_backend_is_public_too():
     sites = {host: {"Handlers": {"/": {"Path": "/srv"}}} for host in ("a:443", "a:8443")}
     assert ServeConfig({"Web": sites, "AllowFunnel": {"a:443": True, "a:8443": False}}).public() == ["a:443"]
+
+
+@given(st.text("ab1%!@:", min_size=1), st.sampled_from(["https", "socks5", "https+insecure"]))
+def test_a_password_in_a_url_is_hidden_and_a_port_is_not(password, scheme):
+    url = f"{scheme}://ann:{password}@host:8443/a@b"
+    assert log.clean(f"at {url}, http://b:80 or c@d") == f"at {scheme}://ann:<hidden>@host:8443/a@b, http://b:80 or c@d"

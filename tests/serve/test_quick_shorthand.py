@@ -2,6 +2,9 @@
 
 import json
 import os
+import socket
+
+import pytest
 
 from tests.fakes.entrypoint import soon
 
@@ -60,3 +63,19 @@ def test_check_prints_the_config_and_the_kill_switchs_rules(sandbox):
         "CB-GUARD -j DROP",
     ):
         assert expected in done.stdout
+
+
+def test_with_nobody_asking_a_dead_web_server_is_logged_and_a_database_is_tried_only_once(sandbox):
+    with socket.create_server(("127.0.0.1", 0)) as web, socket.create_server(("127.0.0.1", 0)) as database:
+        web_port, database_port = web.getsockname()[1], database.getsockname()[1]
+        words = f"http:80={web_port} tcp:3306={database_port}"
+        entrypoint = sandbox.sidecar(CONTAINERBOOT_SERVE=words).shorten("probes").start()
+        web.settimeout(30)
+        for _ in range(3):
+            web.accept()[0].close()
+        web.close()
+        entrypoint.await_log(f":{web_port}', takes no connection").await_log("left it in a dead network")
+        database.setblocking(False)
+        database.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            database.accept()
