@@ -2,9 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, closing
 
+from containerboot.base import limits, log
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.files import MemoryFile
 from containerboot.settings.flags import flag_name
@@ -12,6 +13,8 @@ from containerboot.settings.values import Hidden
 from containerboot.tailscale.generations import RATE_LIMITED
 from containerboot.tailscale.process import start_failure
 
+LONGEST_SHOWN = 2000
+_LONGEST_KEPT_BYTES = limits.MIB  # Room for the command line that `up` suggests, with thousands of routes.
 # The CLI itself calls the control server to turn an OAuth secret or an ID token into a key.
 _PASSING_FAULTS = (
     "dial tcp",
@@ -70,17 +73,34 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
     output = []
     try:
         assert process.stdout
-        async for raw in process.stdout:
+        async for raw in _lines(process.stdout):
             line = raw.decode(errors="replace").rstrip()
             if line:
                 output.append(line.strip())
-                relay(line)
+                relay(_cut_short(line))
         status = await process.wait()
     finally:
         if process.returncode is None:
             process.kill()
     if status:
         raise _failure(status, output)
+
+
+async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """The stream's own `readline` raises on a line of over 64 KiB."""
+    line = b""
+    while chunk := await stream.read(64 * limits.KIB):
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield line + end
+            line = b""
+        line = (line + rest)[:_LONGEST_KEPT_BYTES]
+    yield line
+
+
+def _cut_short(line: str) -> str:
+    """Secrets are hidden first, since half of one would not be recognised."""
+    return line if len(line) <= LONGEST_SHOWN else f"{log.clean(line)[:LONGEST_SHOWN]}..."
 
 
 def _failure(status: int, output: list[str]) -> Exception:
@@ -90,9 +110,9 @@ def _failure(status: int, output: list[str]) -> Exception:
     if RATE_LIMITED in text:
         return LoginPutOff()
     if busy := next((line for line in output if re.search(_BUSY, line)), None):
-        return Busy(f"the control server is busy: {busy}")
+        return Busy(f"the control server is busy: {_cut_short(busy)}")
     # A bad flag is named first, and the help follows. Any other cause comes last.
-    cause = (output[0] if status == 2 else output[-1]) if output else f"it exited with status {status}"
+    cause = _cut_short(output[0] if status == 2 else output[-1]) if output else f"it exited with status {status}"
     if status < 0 or any(fault in text for fault in _PASSING_FAULTS):
         return Transient(f"the tailscale command failed: {cause}")
     return Refused(cause.rstrip("."))
