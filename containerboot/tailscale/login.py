@@ -122,9 +122,9 @@ class Authenticator:
     async def _reset_prefs(self, plan: PrefsPlan) -> bool:
         """For --reset, which only `up` takes. Its failure must not stop a saved login that works."""
         try:
-            await self._up(plan, first=True)
-        except Fatal as error:
-            log.warning(f"--reset in TS_EXTRA_ARGS had no effect. {error}")
+            await self._up(plan, first=True, is_patient=False)
+        except Problem as error:
+            log.warning(f"--reset in TS_EXTRA_ARGS had no effect: {error}")
             return False
         return True
 
@@ -150,7 +150,8 @@ class Authenticator:
                 " To move the node, add --force-reauth for one start, without TS_AUTH_ONCE."
             )
 
-    async def _up(self, plan: PrefsPlan, *, first: bool) -> None:
+    async def _up(self, plan: PrefsPlan, *, first: bool, is_patient: bool = True) -> None:
+        """Without `is_patient`, a passing fault such as a token service that is away is raised, and not waited out."""
         if self._settings.login.refusals:
             raise Fatal(*self._settings.login.refusals)
         flags = {name: value for name, value in plan.up.items() if first or name not in _ONE_TIME_FLAGS}
@@ -164,10 +165,10 @@ class Authenticator:
         log.info(f"Logging in with {sources}" if sources else "Logging in")
         try:
             try:
-                await self._run_up(flags, secrets)
+                await self._run_up(flags, secrets, is_patient=is_patient)
             except UnmentionedPrefs as error:
                 by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
-                await self._run_up(by_hand | flags, secrets)
+                await self._run_up(by_hand | flags, secrets, is_patient=is_patient)
             await self._await_verdict()
         except Refused as error:
             raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None
@@ -190,9 +191,11 @@ class Authenticator:
             return f"Check {key}" if key else "Set TS_AUTHKEY to a key of this tailnet"
         return f"Check TS_EXTRA_ARGS, TS_ROUTES and TS_HOSTNAME{key and f', and {key}'}"
 
-    async def _run_up(self, flags: Mapping[str, str], secrets: Mapping[str, Hidden]) -> None:
+    async def _run_up(self, flags: Mapping[str, str], secrets: Mapping[str, Hidden], *, is_patient: bool) -> None:
         while True:
             try:
+                if not is_patient:
+                    return await run_cli(cli_argv(self._settings, "up", flags), secrets, log.relay)
                 return await self._run("up", flags, secrets)
             except LoginPutOff:
                 log.info("The control server has put the login off. tailscaled tries again when it may.")

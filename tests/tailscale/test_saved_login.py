@@ -101,3 +101,14 @@ def test_an_exit_node_that_goes_and_comes_between_whole_maps_is_followed(lab, ve
     eventually(lambda: "The exit node is not visible" in container.get("/readyz").text)
     lab.control.call("delta", {"To": pod.device.number, "Changed": [gate]})
     container.await_ready()
+
+
+@pytest.mark.parametrize("fault", ["refuses connections", "is busy"])
+def test_a_saved_login_runs_with_reset_while_the_token_endpoint_fails(lab, version, fault):
+    pod = lab.sidecar(version=version, extra_args="--reset --advertise-tags=tag:app")
+    assert pod.start().stop() == 0
+    endpoint = lab.control.url if fault == "is busy" else "http://127.0.0.1:1"
+    with lab.control.busy("oauth/token", 503):
+        container = pod.start(env={"TS_AUTHKEY": f"tskey-client-secret?baseURL={endpoint}"}).await_ready()
+    assert "--reset in TS_EXTRA_ARGS had no effect" in container.log and "Using the saved login" in container.log
+    assert len(lab.control.devices()) == 1
