@@ -7,6 +7,8 @@ from contextlib import suppress
 from containerboot.base import limits
 from containerboot.base.errors import Refused
 
+_SHARED_MEMORY = "/dev/shm"
+
 
 def read_file(path: str, limit_bytes: int = limits.FILE_BYTES) -> bytes | None:
     """The file's bytes, or None if it is absent."""
@@ -92,21 +94,21 @@ def can_write_in(directory: str) -> bool:
     return os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
 
 
-def _memory_descriptor() -> int:
-    if hasattr(os, "memfd_create"):
+def _nameless_descriptor() -> int:
+    try:
         return os.memfd_create("containerboot")
-    import ctypes  # A Python that was built for an old C library, as conda's is, lacks the call.
+    except (AttributeError, OSError):  # Linux before 3.17, a strict sandbox, or a Python built for an old C library.
+        import tempfile
 
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"containerboot", 1)) < 0:  # 1 is MFD_CLOEXEC.
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
+        with tempfile.TemporaryFile(dir=_SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None) as file:
+            return os.dup(file.fileno())
 
 
 class MemoryFile:
-    """Bytes that a child reads by path, and that never touch a disk or a command line."""
+    """Bytes that a child reads by path, in a file with no name, so that they are on no command line."""
 
     def __init__(self, content: bytes) -> None:
-        self.descriptor = _memory_descriptor()
+        self.descriptor = _nameless_descriptor()
         self.inherited_path = f"/proc/self/fd/{self.descriptor}"
         # For a child that must not inherit it, since its own children would too.
         self.path = f"{os.path.realpath('/proc/self')}/fd/{self.descriptor}"

@@ -15,6 +15,7 @@ MOST_QUEUED_LINES = 2000
 MOST_NAMED = 5
 _SHORTEST_SECRET = 6  # Hiding "a" would garble every line, and show where the secret is.
 _TOKENS = r"tskey-[\w-]+|\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # Tailscale's keys, and JSON web tokens.
+_URL_PASSWORD = r'(://[^\s/:@"]*):[^\s/"]*@'
 
 _threshold = LEVELS.index("info")
 _as_json = False
@@ -55,12 +56,18 @@ def hide(secret: str) -> None:
     _secrets |= {part for part in (secret, secret.partition("?")[0]) if len(part) >= _SHORTEST_SECRET}
 
 
+def without_passwords(text: str) -> str:
+    """The text with the password of each URL in it hidden."""
+    return re.sub(_URL_PASSWORD, r"\1:<hidden>@", text) if "@" in text else text
+
+
 def clean(text: str) -> str:
     """One printable line with no secret."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "<hidden>")
     if "tskey-" in text or "eyJ" in text:
         text = re.sub(_TOKENS, "<hidden>", text)
+    text = without_passwords(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

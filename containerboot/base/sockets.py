@@ -52,8 +52,8 @@ def listen_private(path: str) -> socket.socket:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         if os.path.lexists(path):
             os.unlink(path)
+        os.fchmod(listener.fileno(), 0o600)  # Not afterwards by path, which some shared folders refuse for a socket.
         listener.bind(path)
-        os.chmod(path, 0o600)  # Before listen, so nobody gets in earlier.
         listener.listen()
     except OSError as error:
         listener.close()

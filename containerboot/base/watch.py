@@ -1,6 +1,7 @@
 """A mounted file into a Fact: inotify as a hint, and a poll as the backstop."""
 
 import asyncio
+import errno
 import os
 import time
 from contextlib import nullcontext, suppress
@@ -14,7 +15,7 @@ from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.troubles import Source, Troubles
 from containerboot.base.worker import Worker
 
-POLL_SECONDS = 5
+POLL_SECONDS = 4  # With the time to read and apply it, a change is in force within 5 s.
 HINTED_POLL_SECONDS = 12  # With inotify. It falls together with the audits.
 STALL_SECONDS = 10
 _MOST_QUEUED_EVENTS = 16384  # The kernel's default.
@@ -29,6 +30,7 @@ class Watcher(Generic[T]):
         self._file, self._fact, self._troubles, self._source = file, fact, troubles, source
         self._worker = Worker(str(source))
         self._watches: set[Watch] = set()
+        self._is_hinted = False
 
     async def follow(self) -> NoReturn:
         try:
@@ -47,7 +49,7 @@ class Watcher(Generic[T]):
                 # A file that never stops changing gets half of a core at most.
                 await asyncio.sleep(min(time.monotonic() - started, 1))
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(until_tick(HINTED_POLL_SECONDS) if inotify else POLL_SECONDS):
+                    async with asyncio.timeout(until_tick(HINTED_POLL_SECONDS) if self._is_hinted else POLL_SECONDS):
                         await (inotify.get() if inotify else asyncio.Event().wait())
 
     async def newest(self, timeout_seconds: float) -> Loaded[T]:
@@ -74,10 +76,12 @@ class Watcher(Generic[T]):
         directory = os.path.dirname(os.path.abspath(self._file.path))
         while not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        old, self._watches = self._watches, set()
+        old, self._watches, self._is_hinted = self._watches, set(), True
         for each in (directory, self._file.path):
-            with suppress(OSError):
+            try:
                 self._watches.add(inotify.add_watch(each, _EVENTS))
+            except OSError as error:  # Such as the node's limit on watches.
+                self._is_hinted &= each != directory and error.errno == errno.ENOENT
         for gone in old - self._watches:
             with suppress(OSError):
                 inotify.rm_watch(gone)

@@ -72,7 +72,7 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
     verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
     verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]
-    verdict.serve = mounted.serve and mounted.serve.document
+    verdict.serve = mounted.serve and msgspec.json.decode(log.without_passwords(mounted.serve.encode().decode()))
     plan = plan_firewall(settings, set(FAMILIES), _with_stand_ins(settings, mounted))
     if isinstance(plan, FirewallPlan):
         verdict.problems += plan.problems.values()

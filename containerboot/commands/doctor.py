@@ -170,7 +170,8 @@ async def _rbac(settings: Settings) -> list[Finding]:
 
 
 def _state(settings: Settings) -> str:
-    if problems := [*preflight.socket_problems(settings), *preflight.state_problems(settings)]:
+    tests = preflight.socket_problems, preflight.state_problems, preflight.state_owner_problems
+    if problems := [problem for test in tests for problem in test(settings)]:
         raise Refused(" ".join(problems))
     if settings.state_is_in_memory and not settings.logs_out:
         raise Refused(inputs.memory_state_warning(settings))

@@ -20,12 +20,21 @@ FLUSH_SECONDS = 0.5
 HEAD_START_SECONDS = 0.3
 # asyncio and msgspec load these if they can, which is 5 MiB that we have no use for.
 UNUSED_EXTRAS = ("ssl", "typing_extensions", "_uuid")
+_NO_THREADS = (
+    b"boot: error: No thread can be started. Raise the container's limit on processes (pids); or, if its seccomp"
+    b" profile denies clone3, as Docker's did before 20.10.10, update the engine.\n"
+)
 
 
 def run() -> int:
     gc.disable()  # Imports make many objects and no garbage. The supervisor turns it on again.
     env = Environment(os.environ)
-    log.start(env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS))
+    level, form = env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
+    try:
+        log.start(level, form)
+    except RuntimeError:
+        os.write(2, _NO_THREADS)
+        return 1
     try:
         return _refuse_second_start() or _boot()
     except Problem as error:

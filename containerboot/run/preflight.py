@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -68,12 +69,14 @@ class Prepared(NamedTuple):
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
         argv = daemon_argv(self.settings, copy.path if copy else self.config_path)
-        quiet = None
-        if self.settings.quiet_daemon:
-            from containerboot.tailscale.quiet import QuietLog
+        # tailscaled logs its control server's URL whole.
+        server = config.plain.decode() if config else self.settings.login.flags.get("login-server", "")
+        output = None
+        if self.settings.quiet_daemon or log.without_passwords(server) != server:
+            from containerboot.tailscale.daemon_log import DaemonLog
 
-            quiet = QuietLog()
-        started = Daemon(argv, environ, copy, quiet)
+            output = DaemonLog(is_quiet=self.settings.quiet_daemon)
+        started = Daemon(argv, environ, copy, output)
         log.debug(f"Started {' '.join(argv)}")
         return started
 
@@ -90,7 +93,7 @@ def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
 def prepare(settings: Settings) -> Prepared:
     if missing := list(missing_programs()):
         raise Fatal(*missing)
-    problems = list(socket_problems(settings))
+    problems = [*socket_problems(settings), *state_owner_problems(settings)]
     for problem in (*state_problems(settings), *inputs.credential_problems(settings)):
         # A saved login needs neither. People delete the key's file after the first one.
         (log.warning if inputs.may_have_saved_login(settings) else problems.append)(problem)
@@ -186,11 +189,35 @@ def socket_problems(settings: Settings) -> Iterator[str]:
 
 
 def state_problems(settings: Settings) -> Iterator[str]:
-    if settings.state_dir and not settings.kube_secret and not files.can_write_in(settings.state_dir):
-        yield (
-            f"TS_STATE_DIR={settings.state_dir} cannot hold state: user {os.geteuid()} cannot write there."
-            " Mount a volume that this user owns."
-        )
+    """Those that a saved login gets past."""
+    setting, directory = _state_directory(settings)
+    if directory and not files.can_write_in(directory):
+        fix = "Mount a volume that this user owns."
+        yield f"{setting} cannot hold state: user {os.geteuid()} cannot write there. {fix}"
+
+
+def state_owner_problems(settings: Settings) -> Iterator[str]:
+    """tailscaled sets a state directory named `tailscale` to mode 700, and opens no state if that fails."""
+    setting, directory = _state_directory(settings)
+    if os.path.basename(directory) != "tailscale" or not os.access(directory, os.W_OK):
+        return
+    if (mode := stat.S_IMODE(os.stat(directory).st_mode)) & 0o777 != 0o700:
+        try:
+            os.chmod(directory, mode)  # It changes nothing. Only the file system knows whether it would be allowed.
+        except OSError:
+            yield (
+                f"{setting} cannot hold state: tailscaled must change that directory's mode, which user {os.geteuid()}"
+                f" may not. Give the directory to this user, or use a subdirectory such as {directory}/state and move"
+                " any saved state there."
+            )
+
+
+def _state_directory(settings: Settings) -> tuple[str, str]:
+    """The setting as a message names it, and the directory of the state file. That is empty if there is no file."""
+    directory = os.path.dirname(os.path.abspath(settings.state_file)) if settings.state_file else ""
+    if settings.state_dir and directory == os.path.abspath(settings.state_dir):
+        return f"TS_STATE_DIR={settings.state_dir}", directory
+    return f"{directory}, which TS_TAILSCALED_EXTRA_ARGS names,", directory
 
 
 def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":

@@ -102,6 +102,13 @@ class Settings(NamedTuple):
         return daemon_flag(self.daemon_args, "statedir") or self.state_dir or beside_state or "/tmp"
 
     @property
+    def state_file(self) -> str:
+        """Empty if tailscaled keeps its state in memory, in a Secret or in another store."""
+        if state := daemon_flag(self.daemon_args, "state"):
+            return "" if state.startswith(("mem:", "kube:", "arn:")) else state.removeprefix("tpmseal:")
+        return "" if self.kube_secret or self.state_is_in_memory else f"{self.daemon_directory}/tailscaled.state"
+
+    @property
     def daemon_log(self) -> str:
         """For advice that sends people to it."""
         return "tailscaled's log (set CONTAINERBOOT_DAEMON_LOG=all)" if self.quiet_daemon else "tailscaled's log"

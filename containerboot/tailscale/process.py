@@ -14,7 +14,7 @@ from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
 
 if TYPE_CHECKING:
-    from containerboot.tailscale.quiet import QuietLog
+    from containerboot.tailscale.daemon_log import DaemonLog
 
 
 class DaemonEnded(Exception):
@@ -32,9 +32,9 @@ class CleanExit(Exception):
 
 class Daemon:
     def __init__(
-        self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None, quiet: "QuietLog | None"
+        self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None, output: "DaemonLog | None"
     ) -> None:
-        self.config_copy, self.quiet = config_copy, quiet
+        self.config_copy, self.output = config_copy, output
         self.status: int | None = None
         # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
         watched, self._lifeline = os.pipe()
@@ -45,7 +45,7 @@ class Daemon:
                 argv[0],
                 argv,
                 {**environ, "TS_PARENT_DEATH_FD": str(watched)},
-                file_actions=[(os.POSIX_SPAWN_DUP2, quiet.pipe, each) for each in (1, 2)] if quiet else (),
+                file_actions=[(os.POSIX_SPAWN_DUP2, output.pipe, each) for each in (1, 2)] if output else (),
                 setpgroup=0,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
@@ -55,8 +55,8 @@ class Daemon:
             raise start_failure("tailscaled", error) from None
         finally:
             os.close(watched)
-            if quiet:
-                os.close(quiet.pipe)
+            if output:
+                os.close(output.pipe)
 
     def wait(self) -> int:
         """Block until it ends. Negative for a signal."""

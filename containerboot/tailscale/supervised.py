@@ -25,8 +25,8 @@ class Supervised:
 
     async def show_last_lines(self) -> None:
         """If they were hidden."""
-        if self.process.quiet:
-            await asyncio.to_thread(self.process.quiet.show_last)
+        if self.process.output:
+            await asyncio.to_thread(self.process.output.show_last)
 
     async def stop(self, patience_seconds: float) -> bool:
         """False if it had to be killed."""

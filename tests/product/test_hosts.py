@@ -1,0 +1,119 @@
+"""Hosts as they are: we ask no more of the kernel, the file system or our libraries than we must."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab import parts
+from tests.lab.container import AS_USER_1000, CONTROL
+from tests.lab.tailnet import AUTH_KEY
+from tests.lab.traffic import ask, assert_reaches, udp_flow
+from tests.support.configs import ingress_entry, site
+from tests.support.fleet import add_proxy, fleet
+from tests.support.hurry import hurried
+from tests.support.old_kernel import without_calls
+from tests.support.waiting import eventually
+
+SERVICE = "100.100.9.9"
+OLDEST_LIBRARIES = [re.sub(r">=([^,]+).*", r"==\1", each) for each in parts.PROJECT["dependencies"]]
+
+
+def test_a_sidecar_logs_in_on_a_kernel_with_no_memfd_and_its_key_stays_out_of_argv(lab, version):
+    lab.control.policy(AuthKey=AUTH_KEY)
+    pod = lab.sidecar(version=version)
+    real = parts.tailscale(version) / "tailscale"
+    pod.shim("tailscale", f'echo "$@" >>/tmp/argv; exec {real} "$@"')
+    container = pod.start(wrap=without_calls("after-3.10")).await_ready()
+    argv = container.path("/tmp/argv").read_text()
+    assert "--auth-key=file:/proc/self/fd/" in argv and AUTH_KEY not in argv
+    assert container.exec("grep", "-rls", AUTH_KEY, "/tmp", "/dev/shm", "/var/lib/tailscale").stdout == ""
+
+
+def test_a_proxy_pod_works_with_only_the_system_calls_of_linux_3_10(lab):
+    backend, client = lab.backend(), lab.node()
+    pod = lab.proxy(TS_DEST_IP=backend.ipv4)
+    pod.config.put("cap-106.hujson", json.dumps(pod.config_fields).encode("utf-8-sig"))  # tailscaled needs a copy.
+    container = pod.start(wrap=without_calls("after-3.10")).await_ready()
+    assert_reaches(client, pod.device.ipv4, backend)
+    assert container.exec(CONTROL, "doctor").returncode == 0
+    assert container.stop() == 0
+
+
+def test_a_seccomp_profile_that_denies_threads_is_named(lab):
+    container = lab.sidecar().run(wrap=without_calls("clone3", "EPERM"))
+    assert container.wait() == 1
+    assert "denies clone3" in container.last_line and "Traceback" not in container.log
+
+
+@pytest.mark.parametrize("requirements", [OLDEST_LIBRARIES, ["kubernetes==36.*"]], ids=["oldest", "kubernetes-36"])
+def test_other_releases_of_our_libraries_work(lab, requirements):
+    libraries = str(parts.libraries(*requirements))
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod = lab.ingress_replica(cluster={"verbs": ("get", "update", "patch", "create"), "secret": None})
+    pod.env |= {"PYTHONPATH": libraries, "TS_ENABLE_METRICS": "true"}
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
+    container = pod.start().await_ready()
+    assert container.exec("python", "-c", "import kubernetes as k; print(k.__file__)").stdout.startswith(libraries)
+    assert pod.secret["device_fqdn"] == pod.device.fqdn
+    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
+    with udp_flow(client, SERVICE) as flow:
+        eventually(lambda: ask(flow) == "first")
+        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
+        eventually(lambda: ask(flow) == "second")
+    assert container.await_ready().metrics()["ready"] == 1
+    for command in ("check", "doctor", "status", "health"):
+        done = container.exec(CONTROL, command)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    add_proxy(lab.namespace, "wiki")
+    assert "1 of 1 well" in fleet(lab.namespace, env={"PYTHONPATH": libraries}).stdout
+    refused = fleet(lab.namespace, token="expired", env={"PYTHONPATH": libraries})
+    assert "does not accept your credentials" in refused.stderr
+
+
+def test_a_state_directory_named_tailscale_that_is_not_ours_gets_advice_that_works(lab, version):
+    pod = lab.sidecar(version=version)
+    pod.state.chmod(0o777)
+    container = pod.run(wrap=AS_USER_1000)
+    assert container.wait() == 1
+    assert "use a subdirectory such as /var/lib/tailscale/state" in container.last_line
+    assert "memory limit" not in container.log and list(pod.state.iterdir()) == []
+    for _ in range(2):
+        assert pod.start(env={"TS_STATE_DIR": "/var/lib/tailscale/state"}, wrap=AS_USER_1000).stop() == 0
+    assert len(lab.control.devices()) == 1
+
+
+@pytest.mark.parametrize("flag", ["--state=mem:", "--state=/tmp/elsewhere.state", "--statedir=/tmp/elsewhere"])
+def test_a_read_only_state_directory_does_not_matter_if_the_state_is_elsewhere(lab, flag):
+    pod = lab.sidecar(TS_TAILSCALED_EXTRA_ARGS=flag)
+    container = pod.start(prepare="mount -o remount,bind,ro /var/lib/tailscale").await_ready()
+    assert "cannot hold state" not in container.log
+
+
+@pytest.mark.parametrize("limit", ["max_inotify_watches", "max_inotify_instances"])
+def test_a_change_is_seen_when_inotify_cannot_be_had(lab, limit):
+    """The limit is set in a user namespace of the container's own. The usual poll is put out of reach."""
+    pod = lab.sidecar(TS_SERVE_CONFIG="/config/serve.json")
+    volume = pod.volume("/config")
+    volume.put("serve.json", site("10.0.0.1", port=80))
+    no_inotify = ["unshare", "--map-root-user", "sh", "-ec", f'echo 0 >/proc/sys/user/{limit}; exec "$@"', "sh"]
+    container = pod.start(*no_inotify, *hurried(base__watch__HINTED_POLL_SECONDS=10_000)).await_ready()
+    volume.put("serve.json", site("10.0.0.2", port=80))
+    eventually(lambda: "10.0.0.2" in json.dumps(container.serve_config))
+
+
+@pytest.mark.parametrize("kind", ["sidecar", "proxy"])
+def test_the_password_in_a_login_servers_url_is_in_no_log_and_no_print(lab, version, kind):
+    url = lab.control.url.replace("://", "://ann:hunter2@")
+    if kind == "sidecar":
+        pod = lab.sidecar(version=version, TS_EXTRA_ARGS=f"--login-server={url}", CONTAINERBOOT_LOG_LEVEL="debug")
+        pod.env["TS_SERVE_CONFIG"] = json.dumps(site("ann:hunter2@10.0.0.1", port=80))
+    else:
+        pod = lab.proxy(version=version)
+        pod.configure(ServerURL=url)
+    container = pod.start()
+    prints = [container.exec(CONTROL, *argv.split()) for argv in ("check", "check --json", "status --json", "doctor")]
+    assert container.stop() == 0
+    assert "control server key from http://ann:<hidden>@" in container.log
+    assert "hunter2" not in container.log + "".join(done.stdout + done.stderr for done in prints)
