@@ -11,6 +11,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} carries no traffic."
           runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#it-runs-but-never-becomes-healthy
+      - alert: ContainerbootUnreachable
+        # The operator's ServiceMonitor gives the label. Any other job is ours if it has had our series in the last day.
+        expr: up{ts_proxy_type!=""} == 0 or (up == 0 and on (job) last_over_time(containerboot_healthy[1d]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped, so none of its other alerts can fire."
+          runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#the-container-exits
       - alert: ContainerbootDaemonDown
         expr: containerboot_daemon_up == 0
         for: 2m

@@ -23,8 +23,15 @@ DAY = 86400
 # For each alert: its series, values that must not fire it, values that must, and the labels that it then has.
 CASES = {
     "Unhealthy": ("healthy{}", "0 1x99", "0x99", {}),
+    "Unreachable": ("up{}", "1x89 0", "1x80 0x19", {}),
     "DaemonDown": ("daemon_up{}", "0 1x99", "0x99", {}),
     "DaemonRestarting": ("daemon_restarts_total{}", "0x80 1x19", "0+1x99", {}),
+    "Unreachable from its start": (
+        'up{job="ts",ts_proxy_type="a"}',
+        "1x99",
+        "0x99",
+        {"job": "ts", "ts_proxy_type": "a"},
+    ),
     "Trouble": ('troubles{kind="serve",subject="a"}', "_x85 1x14", "1x99", {"kind": "serve"}),
     "ControlDisconnected": ("control_connected{}", "1x85 0x14", "0x99", {}),
     "BackendDown": (
@@ -47,7 +54,7 @@ CASES = {
 def test_every_alert_has_a_case_and_links_to_a_section_of_the_manual():
     headings = re.findall(r"(?m)^## (.*)", (parts.CHECKOUT / "docs/troubleshooting.md").read_text())
     anchors = {re.sub(r"[^a-z -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-    assert RULES.keys() == {f"Containerboot{name}" for name in CASES}
+    assert RULES.keys() == {f"Containerboot{name.split()[0]}" for name in CASES}
     for rule in RULES.values():
         assert rule["annotations"]["runbook_url"].partition("/docs/troubleshooting.md#")[2] in anchors
 
@@ -55,7 +62,7 @@ def test_every_alert_has_a_case_and_links_to_a_section_of_the_manual():
 @pytest.mark.parametrize("name", CASES)
 def test_an_alert_fires_for_its_cause_and_not_before(tmp_path, name):
     series, calm, bad, labels = CASES[name]
-    rule, labels = RULES[f"Containerboot{name}"], {"instance": "pod", **labels}
+    rule, labels = RULES[f"Containerboot{name.split()[0]}"], {"instance": "pod", **labels}
     texts = {
         key: re.sub(r"{{ \$labels.(\w+) }}", lambda label: labels[label[1]], text)
         for key, text in rule["annotations"].items()
@@ -63,9 +70,11 @@ def test_an_alert_fires_for_its_cause_and_not_before(tmp_path, name):
 
     def case(values, alerts):
         inputs = {'healthy{instance="pod"}': "1x99", series.replace("{", '{instance="pod",').replace(",}", "}"): values}
+        inputs = {key if key.startswith("up{") else f"containerboot_{key}": each for key, each in inputs.items()}
+        inputs['up{job="not ours"}'] = "0x99"
         return {
             "interval": "1m",
-            "input_series": [{"series": f"containerboot_{key}", "values": each} for key, each in inputs.items()],
+            "input_series": [{"series": key, "values": each} for key, each in inputs.items()],
             "alert_rule_test": [{"eval_time": "90m", "alertname": rule["alert"], "exp_alerts": alerts}],
         }
 
