@@ -13,5 +13,8 @@ services:
   app:
     image: nginxinc/nginx-unprivileged:stable
     network_mode: service:tailscale
+    depends_on:
+      tailscale: {condition: service_started, restart: true}  # A sidecar that restarts has a new network.
+    restart: unless-stopped
 volumes:
   state:

@@ -1,4 +1,5 @@
-# A sidecar with no operator: the tailnet reaches `app` on port 8080. First:
+# A sidecar with no operator: the tailnet reaches `app` on port 8080. It meets the `restricted` Pod Security level,
+# and needs Kubernetes 1.29. First:
 #   kubectl create secret generic app-tailscale --from-literal=authkey=tskey-auth-...
 apiVersion: v1
 kind: ServiceAccount
@@ -32,9 +33,13 @@ metadata:
   name: app
 spec:
   serviceAccountName: app
-  containers:
+  securityContext:
+    runAsNonRoot: true
+    seccompProfile: {type: RuntimeDefault}
+  initContainers:
     - name: tailscale
       image: registry.example.com/containerboot:0.1.0
+      restartPolicy: Always  # A native sidecar: it starts before the app, and stops after it.
       env:
         - {name: TS_KUBE_SECRET, value: app-tailscale}
         - {name: TS_AUTH_ONCE, value: "true"}
@@ -43,6 +48,20 @@ spec:
         - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
       readinessProbe:
         httpGet: {path: /healthz, port: 9002}
-      securityContext: {runAsUser: 1000, runAsGroup: 1000}
+      resources:
+        limits: {memory: 128Mi}
+      securityContext:
+        runAsUser: 1000
+        runAsGroup: 1000
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: socket, mountPath: /var/run/tailscale}  # So that a plain `tailscale` command finds the daemon.
+  containers:
     - name: app
       image: nginxinc/nginx-unprivileged:stable
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+  volumes:
+    - {name: socket, emptyDir: {}}

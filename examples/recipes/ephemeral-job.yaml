@@ -18,4 +18,4 @@ services:
     command: [--proxy, "http://127.0.0.1:1055", "http://db:8080/"]
     network_mode: service:tailscale
     depends_on:
-      tailscale: {condition: service_healthy}
+      tailscale: {condition: service_healthy, restart: true}

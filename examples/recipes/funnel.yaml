@@ -12,5 +12,6 @@ services:
     restart: unless-stopped
   web:
     image: nginxinc/nginx-unprivileged:stable
+    restart: unless-stopped
 volumes:
   state:

@@ -13,5 +13,6 @@ services:
     restart: unless-stopped
   web:
     image: nginxinc/nginx-unprivileged:stable
+    restart: unless-stopped
 volumes:
   state:

@@ -12,7 +12,9 @@ services:
     restart: unless-stopped
   web:
     image: nginxinc/nginx-unprivileged:stable
+    restart: unless-stopped
   api:
     image: nginxinc/nginx-unprivileged:stable
+    restart: unless-stopped
 volumes:
   state:
