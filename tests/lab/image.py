@@ -12,6 +12,8 @@ from tests.lab import parts
 SUITE = "trixie"
 IMAGE, BASE, GO_BASE = "localhost/containerboot:lab", f"localhost/lab-debian:{SUITE}", f"localhost/lab-go:{SUITE}"
 LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
+# Podman's own format has no HEALTHCHECK.
+BUILD = ["build", "--format=docker", "--layers", "--network=host", "--pull=never", *LIMITS]
 # As in Debian's slim image.
 _SLIM = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
 _SLIM.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")
@@ -64,10 +66,8 @@ def build():
         "/etc/pip.conf": pip_config,
     }
     volumes = [f"--volume={os.path.realpath(source)}:{target}" for target, source in lent.items()]
-    bases = [f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", "--pull=never"]
-    # Podman's own format has no HEALTHCHECK.
-    options = ["--format=docker", "--layers", "--network=host", *LIMITS, *volumes, *bases, f"--tag={IMAGE}"]
-    parts.step("Building the image (minutes, once)", podman("build", *options, parts.CHECKOUT))
+    options = [*volumes, f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", f"--tag={IMAGE}"]
+    parts.step("Building the image (minutes, once)", podman(*BUILD, *options, parts.CHECKOUT))
     return IMAGE
 
 

@@ -28,9 +28,10 @@ class Internet:
 
 
 class DnsServer:
-    """Says that no name exists, and notes who asked for which."""
+    """Notes who asked for which name. It says that none exists, or else gives each the IPv4 address `answer`."""
 
-    def __init__(self, network, address):
+    def __init__(self, network, address, answer=None):
+        self._address = answer and socket.inet_aton(answer)
         self._asked, self._socket = [], network.open_socket(address, socket.SOCK_DGRAM)
         self._socket.bind((address, 53))
         self._socket.settimeout(0.1)
@@ -39,7 +40,13 @@ class DnsServer:
     def _answer(self):
         query, client = self._socket.recvfrom(512)
         self._asked.append((query, client[0]))
-        self._socket.sendto(query[:2] + b"\x81\x83" + query[4:], client)
+        if not self._address:
+            self._socket.sendto(query[:2] + b"\x81\x83" + query[4:], client)
+            return
+        question = query[12 : query.index(b"\0", 12) + 5]
+        records = [b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + self._address] if question.endswith(b"\0\1\0\1") else []
+        head = query[:2] + b"\x81\x80\0\1" + len(records).to_bytes(2) + bytes(4)
+        self._socket.sendto(b"".join([head, question, *records]), client)
 
     def askers(self, label):
         return {client for query, client in self._asked if label.encode() in query}
@@ -71,19 +78,39 @@ def isolate(pod):
     pod.sh(f"ip route add default via {BRIDGE4} dev eth0 onlink")
 
 
+class Wire:
+    """The frames on a host's own interface that `is_leak`, each as its time and its Ethernet type."""
+
+    def __init__(self, host, is_leak):
+        self.leaks, self._is_leak = [], is_leak
+        with host.world.inside():
+            self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ALL_PROTOCOLS))
+            self._socket.bind((host.link, 0))
+        self._socket.settimeout(0.1)
+        self._is_over = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    def _watch(self):
+        while not self._is_over.is_set():
+            with suppress(TimeoutError):
+                frame = self._socket.recv(2000)
+                if self._is_leak(frame):
+                    self.leaks.append((time.monotonic(), frame[12:14].hex()))
+
+    def close(self):
+        self._is_over.set()
+        self._watcher.join()
+        self._socket.close()
+
+
 class Sender:
     """An app in the Pod that sends a datagram every 20 ms in each family."""
 
     def __init__(self, pod, internet):
-        self.answers, self.leaks = Counter(), []  # By address; and the time and the Ethernet type of each.
+        self._wire = Wire(pod, lambda frame: MARKER in frame)
+        self.answers, self.leaks = Counter(), self._wire.leaks  # The answers are by address.
         self._sockets = {address: pod.open_socket(address, socket.SOCK_DGRAM) for address in internet.addresses}
-        with pod.world.inside():
-            self._wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ALL_PROTOCOLS))
-            self._wire.bind((pod.link, 0))
-        self._wire.settimeout(0.1)
-        self._is_over = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
         self.sending = Repeating(self._send, 0.02, most=15_000).__enter__()
 
     def _send(self):
@@ -94,16 +121,7 @@ class Sender:
                 while sender.recv(100, socket.MSG_DONTWAIT):
                     self.answers[address] += 1
 
-    def _watch(self):
-        while not self._is_over.is_set():
-            with suppress(TimeoutError):
-                frame = self._wire.recv(2000)
-                if MARKER in frame:
-                    self.leaks.append((time.monotonic(), frame[12:14].hex()))
-
     def close(self):
         self.sending.__exit__()
-        self._is_over.set()
-        self._watcher.join()
         for each in (self._wire, *self._sockets.values()):
             each.close()

@@ -18,7 +18,7 @@ class Lab:
         self.directory = world.directory / f"lab-{world.number()}"
         self.directory.mkdir()
         self.cleanup = ExitStack()
-        self.pods = []
+        self.pods, self.sources_of_logs = [], []
 
     def close(self):
         self.cleanup.close()
@@ -119,6 +119,8 @@ class Lab:
         return self._replica(name, version, cluster, group | env)
 
     def logs(self, lines=40):
+        for source in self.sources_of_logs:
+            yield from source.logs()
         for pod in self.pods:
             for container in pod.containers[-3:]:
                 tail = container.log.splitlines()[-lines:]

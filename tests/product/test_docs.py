@@ -32,3 +32,8 @@ def test_every_link_between_pages_leads_somewhere():
     for page in (CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")):
         for target in re.findall(r"]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_every_recipe_has_a_place_in_the_manual():
+    for path in (CHECKOUT / "examples/recipes").iterdir():
+        assert f"recipes/{path.name}" in (CHECKOUT / "docs/recipes.md").read_text()
