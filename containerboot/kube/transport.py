@@ -55,14 +55,18 @@ def send(
     """The timeouts are to connect and for each read. Transient, with the root cause, if there is no answer."""
     try:
         response = client.request(method, url, headers=dict(headers), body=body, _request_timeout=timeout_seconds)
-        # Before release 37, the body is already read as text, and an error status is raised.
-        content = response.data.encode() if isinstance(response.data, str) else response.read()
-        return Answer(response.status, response.getheader("Retry-After") or "", content)
+        # Before release 37, the body is read already, and an error status is raised.
+        content = response.read() if response.data is None else response.data
+        return Answer(response.status, response.getheader("Retry-After") or "", _as_bytes(content))
     except (urllib3.exceptions.HTTPError, ApiException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, ApiException) and error.status:
-            content = error.body.encode() if isinstance(error.body, str) else error.body
-            return Answer(error.status, error.headers.get("Retry-After", ""), content)
+            return Answer(error.status, error.headers.get("Retry-After", ""), _as_bytes(error.body))
         raise Transient(_root_cause(error)) from None
+
+
+def _as_bytes(body: str | bytes) -> bytes:
+    """Release 35 gives text."""
+    return body.encode() if isinstance(body, str) else body
 
 
 def _root_cause(error: BaseException) -> str:

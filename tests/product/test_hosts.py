@@ -57,6 +57,7 @@ def test_other_releases_of_our_libraries_work(lab, requirements):
     assert container.exec("python", "-c", "import kubernetes as k; print(k.__file__)").stdout.startswith(libraries)
     assert pod.secret["device_fqdn"] == pod.device.fqdn
     lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
+    assert_reaches(client, SERVICE, first)
     with udp_flow(client, SERVICE) as flow:
         eventually(lambda: ask(flow) == "first")
         pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
