@@ -33,7 +33,7 @@ def assert_lasts(project, carries, approve=lambda device: None):
     def change_a_variable():
         project.set_variables(CONTAINERBOOT_LOG_LEVEL="debug")
         project("up", "--detach")
-        assert "debug: " in eventually(lambda: project.log("tailscale"))
+        eventually(lambda: "debug: " in project.log("tailscale"))
 
     project("up", "--detach")
     approve(device := control.device(name))
