@@ -21,7 +21,7 @@ _STARTED = time.monotonic()
 
 
 def until_tick(period_seconds: float) -> float:
-    """The wait for the next multiple of a period. Checks that fall together share a wake-up, and a helper's start."""
+    """The wait for the next multiple of a period. Checks that fall together share a wake-up."""
     return period_seconds - (time.monotonic() - _STARTED) % period_seconds
 
 

@@ -5,16 +5,36 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# asyncio and msgspec load these if they can, which is 5 MiB that only the Kubernetes client has a use for.
+UNUSED_EXTRAS = ("ssl", "typing_extensions")
+
+
+def never_load(*names: str) -> None:
+    """Imports of these fail from now on, so a library takes its own path for when they are not installed."""
+    # None in sys.modules is Python's documented way to make an import fail.
+    sys.modules.update(dict.fromkeys(name for name in names if name not in sys.modules))  # type: ignore[arg-type]
+
 
 @contextmanager
 def as_if_missing(*names: str) -> Iterator[None]:
-    """Imports of these fail meanwhile, so a library takes its own path for when they are not installed."""
+    """Like `never_load`, but only meanwhile."""
     hidden = [name for name in names if name not in sys.modules]
-    # None in sys.modules is Python's documented way to make an import fail.
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    never_load(*hidden)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         for name in hidden:
             del sys.modules[name]
+
+
+def skip_init(*packages: str) -> None:
+    """Let the modules of these packages be imported without the package's `__init__`, which would load all of them.
+
+    Neither kubernetes nor pyroute2 supports this, so tests/product/test_hosts.py runs each release that we allow.
+    """
+    import importlib.util
+
+    for name in packages:
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,41 +1,54 @@
 """Running UDP flows onto the current rules."""
 
 from functools import cache
-
-from msgspec.structs import astuple
+from types import ModuleType
 
 from containerboot.base import log, sockets
 from containerboot.base.converge import Applier
+from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Topic
-from containerboot.base.worker import HelperWorker, Worker
-from containerboot.forward.ruleset import Commit, Flow, parse_flow
+from containerboot.base.worker import Worker
+from containerboot.forward.ruleset import Commit, Flow, Ruleset, parse_flow
 from containerboot.forward.stale_flows import stale_flows
 
 
 class FlowsApplier(Applier[Commit]):
     topic = Topic.CONNTRACK
     failure = "Running UDP flows keep their old backend"
-    longest_retry_seconds = 600  # Each try loads pyroute2, and a kernel may lack the module for good.
+    longest_retry_seconds = 600  # A kernel may lack the module for good.
 
-    def __init__(self, netlink: HelperWorker, commit: Fact[Commit | None], receipt: Fact[Commit | None]) -> None:
+    def __init__(self, commit: Fact[Commit | None], receipt: Fact[Commit | None]) -> None:
         """`receipt` outlives tailscaled, so a service that was removed during its restart is not forgotten."""
         self.inputs = (commit,)
-        self._netlink, self._commit, self._receipt = netlink, commit, receipt
+        self._commit, self._receipt = commit, receipt
         self._worker = Worker("conntrack")  # A long table must not hold up the next rule change.
 
     async def plan(self) -> Commit | None:
         return self._commit.value
 
     async def apply(self, wanted: Commit, done: Commit | None) -> None:
-        if (flows := await self._worker.run(_read_procfs)) is None:
-            flows = [Flow(*fields) for fields in await self._netlink.call("udp_flows")]
         before = self._receipt.value.rules if self._receipt.value else None
-        found = stale_flows(flows, before, wanted.rules, wanted.own, cache(sockets.is_local))
-        if stale := await self._worker.run(lambda: [astuple(flow)[:4] for flow in found]):
-            await self._netlink.call("forget_flows", stale)
-            log.info(f"Moved {len(stale)} UDP flows to the current rules")
+        if moved := await self._worker.run(_forget_stale_flows, before, wanted):
+            log.info(f"Moved {moved} UDP flows to the current rules")
         self._receipt.set(wanted)
+
+
+def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
+    """How many there were. Most proxies never have one, and so never load pyroute2."""
+    if (flows := _read_procfs()) is None:
+        flows = _conntrack().udp_flows()
+    if stale := list(stale_flows(flows, before, now.rules, now.own, cache(sockets.is_local))):
+        _conntrack().forget_flows(stale)
+    return len(stale)
+
+
+def _conntrack() -> ModuleType:
+    try:
+        from containerboot.forward import conntrack
+    except (ImportError, OSError) as error:
+        raise Transient(f"pyroute2 cannot be loaded: {shortage(error) or error}") from None
+    return conntrack
 
 
 def _read_procfs() -> list[Flow] | None:

@@ -7,22 +7,11 @@ from functools import partial
 from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
 from containerboot.base.converge import T, retry
-from containerboot.base.helper import Helper
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.guard_rules import places
 from containerboot.forward.netfilter import Iptables, Nftables
+from containerboot.forward.routing_rules import route_around_tunnel
 from containerboot.forward.traces import guard_table
-
-NETLINK_SECONDS = 30
-
-
-def route_around_tunnel(ranges: tuple[str, ...]) -> None:
-    """An exit node's routes take the local subnets too."""
-    helper = Helper("containerboot.forward.netlink", "pyroute2", NETLINK_SECONDS)
-    try:
-        helper.call("route_by_main_table", ranges)
-    finally:
-        helper.stop()
 
 
 def remove_rules(backend: Iptables | Nftables, tunnel: str) -> bool:

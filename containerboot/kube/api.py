@@ -3,30 +3,37 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from containerboot.base import log
-from containerboot.base.addresses import Endpoint
-from containerboot.base.errors import Transient
-from containerboot.base.helper import Helper
+from containerboot.base.addresses import Address, Endpoint
+from containerboot.base.errors import Transient, shortage
+from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
-from containerboot.base.worker import HelperWorker
+from containerboot.base.worker import Worker
 from containerboot.kube.start import environ_for, read_namespace
 from containerboot.settings.model import Settings
 
+if TYPE_CHECKING:
+    from containerboot.kube.client import Client
+
 BY_NAME = Endpoint("kubernetes.default.svc", 443)
-DNS_SECONDS = 2
+FIRST_DNS_SECONDS, DNS_SECONDS = 2, 10
 LONGEST_HOLD_SECONDS = 300
 
 
 class ApiServer:
-    def __init__(self, settings: Settings, helper: Helper) -> None:
+    def __init__(self, settings: Settings) -> None:
         assert settings.api_server
         self.namespace = read_namespace()
         self._by_address = settings.api_server._replace(host=settings.api_server.host.strip("[]"))
         # Addresses of one server. When the first does not connect, the next takes its place.
         self._servers = [self._by_address] if settings.api_server_from_env else [BY_NAME, self._by_address]
-        self._helper = HelperWorker(helper)
+        self._failed_addresses: set[Address] = set()
+        # One thread, so a call that was given up has ended before the next begins. Only it touches the client.
+        self._worker = Worker("kubernetes")
+        self._client: Client | None = None
+        self._client_is_for: tuple[Endpoint, Address] | None = None
         self._in_order = asyncio.Lock()
         self._not_before = 0.0
 
@@ -35,16 +42,13 @@ class ApiServer:
         """Sends tailscaled to the address that has just worked for us."""
         return {} if self._servers[0] == BY_NAME else environ_for(self._by_address)
 
-    def warm_up(self) -> None:
-        self._helper.warm_up()
-
     def prefer_address(self) -> None:
         self._servers.sort(key=lambda server: server == BY_NAME)
 
     async def choose_address(self) -> None:
         if self._servers[0] == BY_NAME:
             try:
-                await resolve(BY_NAME.host, DNS_SECONDS)
+                await resolve(BY_NAME.host, FIRST_DNS_SECONDS)
             except Transient as error:
                 log.info(f"{BY_NAME.host} does not resolve ({error}), so both programs use {self._by_address}")
                 self.prefer_address()
@@ -77,8 +81,8 @@ class ApiServer:
         async with self._in_order:
             await asyncio.sleep(self._not_before - time.monotonic())
             try:
-                status, retry_after, answer = await self._helper.call(
-                    "request", *self._servers[0], method, path, body, dict(headers or {})
+                status, retry_after, answer = await self._worker.run(
+                    self._send, *await self._where(), method, path, body, dict(headers or {})
                 )
             except Transient:
                 self._servers.append(self._servers.pop(0))
@@ -90,3 +94,40 @@ class ApiServer:
         if status not in (200, 201, *accepted):
             raise Transient(f"the API server answered {status}: {str(answer.get('message', ''))[:300]}")
         return status, answer
+
+    async def _where(self) -> tuple[Endpoint, Address]:
+        """A name is looked up here, where that can be given up, and not in the client's thread."""
+        server, known = self._servers[0], self._client_is_for
+        if known and known[0] == server:
+            return known
+        try:
+            addresses = await resolve(server.host, DNS_SECONDS)
+        except Transient as error:
+            raise Transient(f"the API server at {server} cannot be reached: {error}") from None
+        if addresses <= self._failed_addresses:
+            self._failed_addresses -= addresses
+        return server, min(addresses - self._failed_addresses)
+
+    def _send(
+        self, server: Endpoint, address: Address, method: str, path: str, body: object, headers: dict[str, str]
+    ) -> tuple[int, str, dict[str, Any] | None]:
+        try:
+            if self._client is None or self._client_is_for != (server, address):
+                # These would load kubeconfig, OAuth, YAML and every typed API: 20 MiB and half a second.
+                skip_init("kubernetes", "kubernetes.client", "kubernetes.utils")
+                from containerboot.kube.client import Client
+
+                self._drop_client()
+                self._client, self._client_is_for = Client(server, address), (server, address)
+            return self._client.request(method, path, body, headers)
+        except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
+            self._drop_client()
+            self._failed_addresses = self._failed_addresses | {address}
+            if isinstance(error, Transient):
+                raise
+            raise Transient(f"the Kubernetes client failed: {shortage(error) or repr(error)[:200]}") from None
+
+    def _drop_client(self) -> None:
+        if self._client:
+            self._client.close()
+        self._client = self._client_is_for = None

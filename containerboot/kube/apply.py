@@ -11,7 +11,7 @@ from containerboot.kube.plan import Claims, SecretPlan, measure, plan_secret
 from containerboot.kube.secret import StateSecret
 from containerboot.settings.model import Settings
 
-AUDIT_SECONDS = 600  # Each audit loads the Kubernetes client again.
+AUDIT_SECONDS = 600  # Each audit reads the whole Secret, and a cluster may have hundreds of proxies.
 FULL_AUDIT_SECONDS = 30  # While the status waits for room.
 ROOM = Source(Topic.SERVICES, "status")
 

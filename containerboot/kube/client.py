@@ -1,56 +1,54 @@
-"""The helper process that has `kubernetes`: one request to the API server at a time."""
+"""Requests to the API server as this Pod's service account. Every call blocks, and none looks a name up."""
 
-import gc
-import importlib.util
 import json
-import sys
-from functools import cache
 from typing import Any
 
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.rest import RESTClientObject
+
 from containerboot import __version__
-from containerboot.base.addresses import join_host_port
+from containerboot.base.addresses import Address, Endpoint, join_host_port
 from containerboot.base.errors import Transient
-from containerboot.base.helper import answer_calls
 from containerboot.base.host import SERVICE_ACCOUNT
+from containerboot.kube.transport import rest_client, send
 
-CONNECT_SECONDS, READ_SECONDS = 3, 10
-_AGENT = f"containerboot/{__version__}"
-
-gc.disable()
-# The package's own __init__ loads kubeconfig, OAuth, YAML and WebSocket support, which doubles the time to load it.
-_spec = importlib.util.find_spec("kubernetes")
-assert _spec
-sys.modules["kubernetes"] = importlib.util.module_from_spec(_spec)
-
-from kubernetes.client.configuration import Configuration  # noqa: E402
-from kubernetes.client.rest import RESTClientObject  # noqa: E402
-
-from containerboot.kube.transport import rest_client, send  # noqa: E402
-
-gc.freeze()
-gc.enable()
+CONNECT_SECONDS, CALL_SECONDS = 3, 13  # The server itself gives a patch up after 10 s.
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept": "application/json",
+    "User-Agent": f"containerboot/{__version__}",
+}
 
 
-def request(
-    host: str, port: int, method: str, path: str, body: object, headers: dict[str, str]
-) -> tuple[int, str, dict[str, Any] | None]:
-    """The status, Retry-After, and the answer if it is JSON. Transient if there is no answer."""
-    server, token = join_host_port(host, port), _token()
-    sent = {"Content-Type": "application/json", "Accept": "application/json", "User-Agent": _AGENT, **headers}
-    sent["Authorization"] = f"Bearer {token}"
-    try:
-        status, retry_after, content = send(
-            _client(server), method, f"https://{server}{path}", sent, body, (CONNECT_SECONDS, READ_SECONDS)
-        )
-    except Transient as error:
-        _client.cache_clear()
-        cause = str(error).replace(token, "<hidden>")
-        raise Transient(f"the API server at {server} cannot be reached: {cause}") from None
-    try:
-        answer = json.loads(content.replace(token.encode(), b"<hidden>"))
-    except ValueError:
-        answer = None
-    return status, retry_after, answer if isinstance(answer, dict) else None
+class Client:
+    """One connection to one address of the server. After a failure, make another: the CA may have changed too."""
+
+    def __init__(self, server: Endpoint, address: Address) -> None:
+        self._server, self._url = server, f"https://{join_host_port(address, server.port)}"
+        configuration = Configuration(host=self._url)
+        configuration.ssl_ca_cert, configuration.tls_server_name = f"{SERVICE_ACCOUNT}/ca.crt", server.host
+        self._rest: RESTClientObject = rest_client(configuration)
+
+    def request(
+        self, method: str, path: str, body: object, headers: dict[str, str]
+    ) -> tuple[int, str, dict[str, Any] | None]:
+        """The status, Retry-After, and the answer if it is JSON. Transient if there is no answer."""
+        token = _token()
+        sent = {**_HEADERS, **headers, "Host": str(self._server), "Authorization": f"Bearer {token}"}
+        try:
+            answer = send(self._rest, method, self._url + path, sent, body, (CONNECT_SECONDS, CALL_SECONDS))
+        except Transient as error:
+            raise Transient(
+                f"the API server at {self._server} cannot be reached: {error}".replace(token, "<hidden>")
+            ) from None
+        try:
+            document = json.loads(answer.body.replace(token.encode(), b"<hidden>"))
+        except ValueError:
+            document = None
+        return answer.status, answer.retry_after, document if isinstance(document, dict) else None
+
+    def close(self) -> None:
+        self._rest.pool_manager.clear()
 
 
 def _token() -> str:
@@ -64,14 +62,3 @@ def _token() -> str:
     if not (token and token.isascii() and token.isprintable()):
         raise Transient(f"{path} does not hold a token on one line. Set automountServiceAccountToken to true")
     return token
-
-
-@cache
-def _client(server: str) -> RESTClientObject:
-    configuration = Configuration(host=f"https://{server}")
-    configuration.ssl_ca_cert = f"{SERVICE_ACCOUNT}/ca.crt"
-    return rest_client(configuration)
-
-
-if __name__ == "__main__":
-    answer_calls(request)

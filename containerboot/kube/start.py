@@ -5,14 +5,7 @@ from contextlib import suppress
 from containerboot.base.addresses import Endpoint
 from containerboot.base.errors import Fatal, Refused
 from containerboot.base.files import read_file
-from containerboot.base.helper import Helper
 from containerboot.base.host import SERVICE_ACCOUNT
-
-CALL_SECONDS = 20  # The client's own limits, and time to load it.
-
-
-def client_helper() -> Helper:
-    return Helper("containerboot.kube.client", "the Kubernetes client", CALL_SECONDS)
 
 
 def read_namespace() -> str:

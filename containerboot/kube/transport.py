@@ -1,8 +1,10 @@
 """One request through the `kubernetes` package's REST client, alike on each release that we support."""
 
+import socket
 import ssl
+import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import urllib3
 from kubernetes.client.configuration import Configuration
@@ -13,6 +15,40 @@ from containerboot.base.errors import Transient
 
 # Level 1 takes RSA keys from 1,024 bits on, as Go does.
 _CIPHERS = "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:@SECLEVEL=1"
+# The connection may rest for ten minutes. The kernel keeps it known to NAT gateways, and finds out if it has died.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in _KEEP_ALIVE.items()
+        if hasattr(socket, name)
+    ),
+]
+
+
+class _BoundedSocket(ssl.SSLSocket):
+    """With a timeout on each read, a server that trickles could hold the thread for ever. It cannot be killed."""
+
+    def read(self, *args: Any) -> Any:
+        self._allow_what_is_left()
+        return super().read(*args)
+
+    def send(self, *args: Any) -> int:
+        self._allow_what_is_left()
+        return super().send(*args)
+
+    def _allow_what_is_left(self) -> None:
+        assert isinstance(self.context, _Context)
+        if (seconds := self.context.deadline - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        self.settimeout(seconds)
+
+
+class _Context(ssl.SSLContext):
+    sslsocket_class = _BoundedSocket
+    deadline = 0.0  # Of the request in progress.
 
 
 class Answer(NamedTuple):
@@ -28,6 +64,7 @@ def rest_client(configuration: Configuration) -> RESTClientObject:
     """
     configuration.retries, configuration.proxy = False, None
     client = RESTClientObject(configuration)
+    client.pool_manager.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
     if configuration.verify_ssl:
         context = client.pool_manager.connection_pool_kw["ssl_context"] = _verify_as_go_does()
         if not configuration.ssl_ca_cert:
@@ -37,7 +74,7 @@ def rest_client(configuration: Configuration) -> RESTClientObject:
 
 def _verify_as_go_does() -> ssl.SSLContext:
     """The chain and the name are verified. A cluster's CA need have no keyUsage, and may itself be an intermediate."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = _Context(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
     context.hostname_checks_common_name = False
     context.set_ciphers(_CIPHERS)
@@ -52,7 +89,9 @@ def send(
     body: object,
     timeout_seconds: tuple[float, float],
 ) -> Answer:
-    """The timeouts are to connect and for each read. Transient, with the root cause, if there is no answer."""
+    """The timeouts are to connect and for the whole call. Transient, with the root cause, if there is no answer."""
+    if context := client.pool_manager.connection_pool_kw.get("ssl_context"):
+        context.deadline = time.monotonic() + timeout_seconds[1]
     try:
         response = client.request(method, url, headers=dict(headers), body=body, _request_timeout=timeout_seconds)
         # Before release 37, the body is read already, and an error status is raised.

@@ -6,8 +6,7 @@ import os
 from containerboot import __version__, init
 from containerboot.base import files, host, log, sockets
 from containerboot.base.errors import Problem, shortage
-from containerboot.base.imports import as_if_missing
-from containerboot.kube.start import client_helper
+from containerboot.base.imports import UNUSED_EXTRAS, as_if_missing, never_load
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
@@ -18,8 +17,6 @@ from containerboot.tailscale.process import await_first_answer
 
 FLUSH_SECONDS = 0.5
 HEAD_START_SECONDS = 0.3
-# asyncio and msgspec load these if they can, which is 5 MiB that we have no use for.
-UNUSED_EXTRAS = ("ssl", "typing_extensions", "_uuid")
 _NO_THREADS = (
     b"boot: error: No thread can be started. Raise the container's limit on processes (pids); or, if its seccomp"
     b" profile denies clone3, as Docker's did before 20.10.10, update the engine.\n"
@@ -28,6 +25,7 @@ _NO_THREADS = (
 
 def run() -> int:
     gc.disable()  # Imports make many objects and no garbage. The supervisor turns it on again.
+    never_load("bz2", "lzma", "_uuid")  # shutil and uuid would, and their C libraries take 1 MiB.
     env = Environment(os.environ)
     level, form = env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
     try:
@@ -71,18 +69,13 @@ def _boot() -> int:
         prepared = preflight.prepare(settings)
     if init.stop_is_pending():
         return 0
-    daemon, kubernetes = prepared.launch_early(), client_helper() if settings.state_secret else None
-    if daemon:
+    if daemon := prepared.launch_early():
         # Imports would slow tailscaled's own start. They fit in its wait for the control server instead.
         await_first_answer(settings.socket, HEAD_START_SECONDS)
-    elif kubernetes:
-        kubernetes.start()  # tailscaled waits for it, so it loads on another core from now on.
     with as_if_missing(*UNUSED_EXTRAS):
         from containerboot.run.supervisor import supervise
 
-    if kubernetes:
-        kubernetes.start()
-    supervise(prepared, daemon, kubernetes)
+    supervise(prepared, daemon)
     return 0
 
 

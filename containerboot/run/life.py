@@ -111,8 +111,10 @@ async def _await_exit(parts: Parts, lasting: Lasting, daemon: Supervised) -> NoR
 
 async def _left_its_routes(parts: Parts) -> bool:
     """One that was asked to stop takes its routing rules with it."""
+    from containerboot.forward.routing_rules import has_tailscale_rules
+
     try:
-        return bool(parts.netlink and await parts.netlink.call("has_tailscale_rules"))
+        return not parts.settings.userspace and await asyncio.to_thread(has_tailscale_rules)
     except Problem:
         return True
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from containerboot.base import log
 from containerboot.base.converge import converge
-from containerboot.base.facts import Changes, Fact
-from containerboot.base.helper import Helper
+from containerboot.base.facts import Fact
 from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.notices import Kind, Notices
@@ -23,28 +22,22 @@ from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
     from containerboot.base.watch import Watcher
-    from containerboot.kube.api import ApiServer
 
-NETLINK_SECONDS = 120  # A full conntrack table takes long to list.
 RESTORED_SECONDS = 600  # How long the notice on a resolv.conf that we restored lasts.
 
 
-def make_parts(prepared: Prepared, kubernetes: Helper | None) -> Parts:
-    settings, secret, tables, netlink = prepared.settings, None, None, None
-    if kubernetes:
+def make_parts(prepared: Prepared) -> Parts:
+    settings, secret, tables = prepared.settings, None, None
+    if settings.state_secret:
         from containerboot.kube.api import ApiServer
         from containerboot.kube.secret import StateSecret
 
-        secret = StateSecret(ApiServer(settings, kubernetes), settings.state_secret)
+        secret = StateSecret(ApiServer(settings), settings.state_secret)
     if prepared.firewall:
         from containerboot.forward.tables import Tables
 
         tables = Tables(prepared.firewall, counts_connections=settings.metrics)
-    if not settings.userspace:
-        from containerboot.base.worker import HelperWorker
-
-        netlink = HelperWorker(Helper("containerboot.forward.netlink", "pyroute2", NETLINK_SECONDS))
-    return Parts(prepared, secret, tables, netlink)
+    return Parts(prepared, secret, tables)
 
 
 class Sources:
@@ -88,16 +81,14 @@ class Sources:
         lasting.notices.report(Kind.DNS, parts.prepared.dns_notices)
         if parts.prepared.dns_notices:
             self.jobs.append(_end_restored_notice(parts.prepared.dns_notices, lasting.notices))
-        if parts.secret:
+        if parts.secret and settings.pod_name:
             from containerboot.kube.events import publish_events
             from containerboot.kube.publish import publish_summary
 
-            self.jobs.append(_warm_up_on_change(parts.secret.server, lasting))
-            if settings.pod_name:
-                notices, waiting = lasting.notices.current, partial(health.waiting, parts, lasting)
-                self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles, notices))
-                told = lasting.secret_is_reset, waiting, notices, lambda: lasting.daemon_version
-                self.jobs.append(publish_summary(settings, parts.secret, *told))
+            notices, waiting = lasting.notices.current, partial(health.waiting, parts, lasting)
+            self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles, notices))
+            told = lasting.secret_is_reset, waiting, notices, lambda: lasting.daemon_version
+            self.jobs.append(publish_summary(settings, parts.secret, *told))
 
     def _follow(self, file: MountedFile[T], fact: Fact[Loaded[T]], topic: Topic, what: str = "file") -> "Watcher[T]":
         from containerboot.base.watch import Watcher
@@ -128,10 +119,3 @@ async def _explain_blank(path: str, fact: Fact[Loaded[T]]) -> NoReturn:
         loaded = await fact.until(lambda loaded: loaded if loaded.condition is Condition.ABSENT else None)
         log.info(f"TS_SERVE_CONFIG: {path} is applied once it is there. For now {loaded.why}.")
         await fact.until(lambda loaded: loaded.condition is not Condition.ABSENT)
-
-
-async def _warm_up_on_change(server: "ApiServer", lasting: Lasting) -> NoReturn:
-    """The client loads while the kernel is written."""
-    while True:
-        await Changes(lasting.config, lasting.serve, lasting.ingress, lasting.egress, lasting.stopping).wait()
-        server.warm_up()

@@ -21,7 +21,6 @@ from containerboot.tailscale.watchdog import Pulse
 
 if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.base.addresses import Address
-    from containerboot.base.worker import HelperWorker
     from containerboot.forward.plan import FirewallPlan
     from containerboot.forward.ruleset import Commit
     from containerboot.forward.services import EgressService, IngressService, Services
@@ -43,12 +42,10 @@ INQUIRY_SECONDS = 12
 class Parts:
     """The ways to the outside world. They are made once, and hold no facts."""
 
-    def __init__(
-        self, prepared: Prepared, secret: StateSecret | None, tables: Tables | None, netlink: HelperWorker | None
-    ) -> None:
+    def __init__(self, prepared: Prepared, secret: StateSecret | None, tables: Tables | None) -> None:
         self.prepared, self.settings = prepared, prepared.settings
         self.api = LocalApi(self.settings.socket)
-        self.secret, self.tables, self.netlink = secret, tables, netlink
+        self.secret, self.tables = secret, tables
 
     @property
     def writable_secret(self) -> StateSecret | None:

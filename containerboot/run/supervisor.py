@@ -11,7 +11,6 @@ from contextlib import suppress
 from containerboot import init
 from containerboot.base import log
 from containerboot.base.errors import Fatal
-from containerboot.base.helper import Helper
 from containerboot.base.tasks import task_group
 from containerboot.run.life import live
 from containerboot.run.preflight import Prepared
@@ -27,14 +26,14 @@ REPAIR_STOP_SECONDS = 5
 SHORTEST_REPAIR_SECONDS = 2
 
 
-def supervise(prepared: Prepared, daemon: Daemon | None, kubernetes: Helper | None) -> None:
+def supervise(prepared: Prepared, daemon: Daemon | None) -> None:
     """Return on a stop that is no failure."""
     # Not asyncio.run: at its end it waits for threads, which may be stuck in a lookup.
-    asyncio.new_event_loop().run_until_complete(_run(prepared, daemon, kubernetes))
+    asyncio.new_event_loop().run_until_complete(_run(prepared, daemon))
 
 
-async def _run(prepared: Prepared, daemon: Daemon | None, kubernetes: Helper | None) -> None:
-    parts = make_parts(prepared, kubernetes)
+async def _run(prepared: Prepared, daemon: Daemon | None) -> None:
+    parts = make_parts(prepared)
     lasting = Lasting(prepared.config, Life(parts.api))
     lasting.daemon = Supervised(daemon) if daemon else None
     for number in init.STOP_SIGNALS:

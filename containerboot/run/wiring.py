@@ -80,11 +80,11 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
 
         yield partial(watch_exit_node, parts.api, life.bus.prefs, life.exit_node_fault)
         yield partial(release_apps, lasting.is_guarded, life.exit_node_fault)
-    if settings.has_rules and parts.netlink:
+    if settings.has_rules:
         from containerboot.forward.flows import FlowsApplier
 
         # Its troubles are only logged: new flows work, so they are no reason to be unready.
-        flows = FlowsApplier(parts.netlink, lasting.commit, lasting.flows_follow)
+        flows = FlowsApplier(lasting.commit, lasting.flows_follow)
         yield partial(converge, flows, Troubles(), lasting.tallies[flows.topic])
     if tables:
         from containerboot.forward.audit import audit_daemon

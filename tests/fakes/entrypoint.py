@@ -4,9 +4,6 @@ import json
 import signal
 import socket
 import subprocess
-from contextlib import suppress
-
-import psutil
 
 from tests.lab import traffic
 from tests.lab.container import CONTROL, OURS, STARTED
@@ -52,14 +49,6 @@ class Entrypoint(Logged):
         finally:
             self.process.kill()
             self.process.wait()
-
-    def helpers(self):
-        """Its children that hold a library."""
-        found = []
-        for child in psutil.Process(self.process.pid).children():
-            with suppress(psutil.NoSuchProcess):
-                found += [child] * ("-m" in child.cmdline())
-        return found
 
     def connect(self):
         host, _, port = self.env["TS_LOCAL_ADDR_PORT"].partition(":")

@@ -2,9 +2,7 @@
 
 import itertools
 import re
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.lab import parts, traffic
@@ -24,10 +22,10 @@ def claimed(pod):
     }
 
 
-def hosting_replica(lab, stack, backend):
+def hosting_replica(lab, stack, backend, *command):
     pod = lab.ingress_replica(version=stack[0], TS_DEBUG_FIREWALL_MODE=stack[1])
     point_at(pod, backend)
-    container = pod.start()
+    container = pod.start(*command)
     lab.control.approve_routes(pod.device, services={"svc:db": list(SERVICE.values())})
     return pod, container
 
@@ -106,23 +104,28 @@ def test_udp_flows_move_with_their_backend_and_end_with_their_service(lab, stack
         eventually(lambda: f"src={second.ipv4} " not in pod.sh("conntrack -L -p udp"), 10)
 
 
+WITH_A_FAULT_IN_PYROUTE2 = """
+import os
+from containerboot.__main__ import main
+from pyroute2 import AsyncConntrack
+real = AsyncConntrack.entry
+AsyncConntrack.entry = lambda *args, **options: {}["bug"] if os.path.exists("/tmp/fault") else real(*args, **options)
+main()
+"""
+
+
 def test_udp_flows_move_even_if_the_first_try_fails(lab):
     first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
-    pod, container = hosting_replica(lab, (parts.NEW, "iptables"), first)
+    pod, container = hosting_replica(lab, (parts.NEW, "iptables"), first, "python", "-c", WITH_A_FAULT_IN_PYROUTE2)
     assert_reaches(client, SERVICE[4], first)
-
-    def kill_helper():
-        with suppress(psutil.NoSuchProcess):
-            for process in container.processes():
-                if "containerboot.forward.netlink" in process.cmdline():
-                    process.kill()
 
     with udp_flow(client, SERVICE[4]) as flow:
         eventually(lambda: ask(flow) == "first")
-        with Repeating(kill_helper, 0.005):
-            point_at(pod, second)
-            container.await_log("keep their old backend").await_ready()
-            assert ask(flow) == "first"
+        container.path("/tmp/fault").touch()
+        point_at(pod, second)
+        container.await_log("keep their old backend").await_ready()
+        assert ask(flow) == "first"
+        container.path("/tmp/fault").unlink()
         eventually(lambda: ask(flow) == "second", 20)
     assert container.log.count("keep their old backend") == 1
     assert "nf_conntrack_netlink" not in container.log

@@ -7,7 +7,7 @@ from tests.fakes import wire
 from tests.fakes.apiserver import SECRET_BYTES
 from tests.fakes.entrypoint import soon
 from tests.lab.tailnet import AUTH_KEY
-from tests.support.configs import many_ingress
+from tests.support.configs import ingress_entry, many_ingress
 from tests.support.waiting import throughout
 
 CLAIMS = {"device_fqdn", "device_ips"}
@@ -136,13 +136,30 @@ def test_a_lasting_trouble_becomes_one_event_on_the_pod(sandbox):
     assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "first-uid")
 
 
-def test_the_client_process_ends_at_rest_and_one_that_is_killed_loses_no_write(sandbox):
-    entrypoint = sandbox.proxy().shorten("rest").start()
-    soon(lambda: entrypoint.helpers() == [])
-
-    with sandbox.api.lock:  # So that the write is under way when its process dies.
-        sandbox.tailnet.device.addresses = ["100.64.9.9"]
-        (client,) = soon(entrypoint.helpers)
-        client.kill()
-    soon(lambda: sandbox.secret.json("device_ips") == ["100.64.9.9"])
+def test_an_api_server_that_hangs_holds_up_no_rule_and_no_probe_and_no_write_is_lost_or_reordered(sandbox):
+    entrypoint = sandbox.ingress_replica().start()
+    backends = [f"10.43.0.{number}" for number in range(1, 5)]
+    with sandbox.api.lock:
+        for backend in backends:
+            sandbox.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", backend))})
+            soon(lambda backend=backend: sandbox.firewall.backends("100.100.9.9") == [backend])
+            assert [entrypoint.get(path).status for path in ("/healthz", "/livez", "/readyz?probe")] == [200] * 3
     entrypoint.await_ready()
+    statuses = [each.get("ingress-config.json", "") for each in filter(None, sandbox.secret.history)]
+    claimed = [backend for status in statuses for backend in backends if backend in status]
+    assert claimed == sorted(claimed) and claimed[-1] == backends[-1]
+
+
+def test_an_api_server_that_hangs_does_not_keep_a_stop_past_its_deadline(sandbox):
+    entrypoint = sandbox.proxy().shorten("shutdown").start()
+    with sandbox.api.lock:
+        assert entrypoint.stop() == 0
+    assert "Could not check the state Secret before stopping: time ran out" in entrypoint.log
+
+
+def test_each_address_of_the_api_servers_name_is_tried(sandbox):
+    sandbox.sidecar().join_cluster().kernel.set_hosts({"kubernetes.default.svc": ["127.0.0.1", "127.0.0.0"]})
+    sandbox.start(
+        KUBERNETES_SERVICE_HOST="kubernetes.default.svc", TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV="true"
+    )
+    assert sandbox.secret["device_id"] == sandbox.tailnet.device.id

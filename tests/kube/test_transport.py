@@ -1,7 +1,8 @@
-"""Which API servers are trusted: those that Go trusts, and no others."""
+"""Which API servers are trusted, and how long one can hold a call."""
 
 import socket
 import ssl
+import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -16,6 +17,7 @@ from containerboot.kube.transport import rest_client, send
 from tests.fakes.serving import Answer, Listener, speak_http
 
 PEM = serialization.Encoding.PEM
+BUSY = speak_http(lambda request: Answer(429, {}, {"Retry-After": "7"}))
 
 
 def issue(name, issuer=None, *, key=None, is_ca=True, days=1):
@@ -31,7 +33,7 @@ def issue(name, issuer=None, *, key=None, is_ca=True, days=1):
 
 @pytest.fixture
 def ask(tmp_path):
-    def ask(trusted, issuer, name="localhost", **options):
+    def ask(trusted, issuer, name="localhost", speak=BUSY, seconds=5, **options):
         certificate, key = issue(name, issuer, is_ca=False, **options)
         private = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         (tmp_path / "server.pem").write_bytes(certificate.public_bytes(PEM) + private)
@@ -42,14 +44,14 @@ def ask(tmp_path):
 
         def handle(connection):
             with tls.wrap_socket(connection.dup(), server_side=True) as secured:
-                speak_http(lambda request: Answer(429, {}, {"Retry-After": "7"}))(secured)
+                speak(secured)
 
         with closing(Listener(socket.create_server(("127.0.0.1", 0)), handle, [])) as server:
             configuration = Configuration(host=f"https://localhost:{server.address[1]}")
             configuration.ssl_ca_cert = str(tmp_path / "ca.crt")
             client = rest_client(configuration)
             with closing(client):
-                return send(client, "GET", configuration.host, {}, None, (5, 5))
+                return send(client, "GET", configuration.host, {}, None, (5, seconds))
 
     return ask
 
@@ -71,3 +73,16 @@ def test_the_chain_the_name_and_the_dates_are_still_verified(ask):
         ask(ca, ca, "other.example")
     with pytest.raises(Transient, match="certificate has expired"):
         ask(ca, ca, days=-1)
+
+
+@pytest.mark.parametrize("head", [b"HTTP/1.1 200 OK\r\nA: ", b"HTTP/1.1 200 OK\r\nContent-Length: 600\r\n\r\n"])
+def test_a_server_that_trickles_is_given_up(ask, head):
+    def trickle(connection):
+        connection.sendall(head)
+        for _ in range(600):
+            connection.sendall(b"x")
+            time.sleep(0.05)
+
+    ca = issue("ca")
+    with pytest.raises(Transient, match="timed out"):
+        ask(ca, ca, speak=trickle, seconds=0.5)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.bench.usage import await_rest, has_helper, lasting_descriptors, memory_mib
+from tests.bench.usage import lasting_descriptors, memory_mib
 from tests.lab.acme import CertificateAuthority
 from tests.lab.api_relay import ApiRelay
 from tests.lab.cluster import Secret
@@ -52,7 +52,7 @@ class FaultRun:
         self.kills = 0
         self.in_place = [
             self.api_outage, self.control_outage, self.good_ingress, self.good_serve, self.good_config,
-            self.broken_ingress, self.broken_serve, self.broken_config, self.kill_helpers, self.hold_xtables_lock,
+            self.broken_ingress, self.broken_serve, self.broken_config, self.hold_xtables_lock,
             self.turn_away_a_login_write, self.ask_us_to_retry_later, self.take_patch_away,
         ]  # fmt: skip
         # Nothing tells the entrypoint of these.
@@ -132,9 +132,6 @@ class FaultRun:
 
     def freeze_daemon(self):
         self.kill_daemon(signal.SIGSTOP)
-
-    def kill_helpers(self):
-        self._signal(lambda process: "-m" in process.cmdline(), signal.SIGKILL)
 
     def hold_xtables_lock(self):
         with open(self.lock) as held:
@@ -242,18 +239,11 @@ class FaultRun:
         return 0
 
     def usage_at_rest(self):
-        """Nobody asks /readyz meanwhile: that brings audits forward, which keeps the Kubernetes helper loaded."""
-
-        def reading():
-            await_rest(self.container)
-            descriptors = lasting_descriptors(self.container)
-            print(f"\nOpen: {descriptors}")
-            await_rest(self.container)
-            usage = memory_mib(self.container), len(descriptors), len(self.pod.rules())
-            return not has_helper(self.container) and usage  # An Event for a lasting notice can start one meanwhile.
-
+        """Nobody asks /readyz meanwhile, since each request is a descriptor."""
         self.is_resting = True
-        usage = eventually(reading, 180)
+        descriptors = lasting_descriptors(self.container)
+        print(f"\nOpen: {descriptors}")
+        usage = memory_mib(self.container), len(descriptors), len(self.pod.rules())
         self.is_resting = False
         return usage
 
@@ -349,7 +339,6 @@ def test_all_converges_after_a_short_run_of_faults(lab, stack):
 def test_a_daemon_that_starts_from_a_copy_of_its_config_leaves_no_descriptor_behind(lab):
     pod = lab.proxy()
     container = pod.start()
-    await_rest(container)
     before = lasting_descriptors(container)
     pod.config.put("cap-106.hujson", "[]")
     container.await_log("What is in force stays")
@@ -357,7 +346,6 @@ def test_a_daemon_that_starts_from_a_copy_of_its_config_leaves_no_descriptor_beh
         container.daemon.kill()
         container.await_log("Startup complete", times=life)
         assert any("/fd/" in word for word in container.daemon.cmdline())
-    await_rest(container)
     assert len(lasting_descriptors(container)) == len(before)
 
 

@@ -1,12 +1,16 @@
 """Hosts as they are: we ask no more of the kernel, the file system or our libraries than we must."""
 
 import json
+import os
 import re
+import sys
+import sysconfig
 
 import pytest
 
 from tests.lab import parts
 from tests.lab.container import AS_USER_1000, CONTROL
+from tests.lab.internet import exit_node
 from tests.lab.tailnet import AUTH_KEY
 from tests.lab.traffic import ask, assert_reaches, udp_flow
 from tests.support.configs import ingress_entry, site
@@ -17,6 +21,15 @@ from tests.support.waiting import eventually
 
 SERVICE = "100.100.9.9"
 OLDEST_LIBRARIES = [re.sub(r">=([^,]+).*", r"==\1", each) for each in parts.PROJECT["dependencies"]]
+
+
+def assert_moves_a_flow(lab, pod, client, first, second):
+    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
+    assert_reaches(client, SERVICE, first)
+    with udp_flow(client, SERVICE) as flow:
+        eventually(lambda: ask(flow) == "first")
+        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
+        eventually(lambda: ask(flow) == "second")
 
 
 def test_a_sidecar_logs_in_on_a_kernel_with_no_memfd_and_its_key_stays_out_of_argv(lab, version):
@@ -56,12 +69,7 @@ def test_other_releases_of_our_libraries_work(lab, requirements):
     container = pod.start().await_ready()
     assert container.exec("python", "-c", "import kubernetes as k; print(k.__file__)").stdout.startswith(libraries)
     assert pod.secret["device_fqdn"] == pod.device.fqdn
-    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
-    assert_reaches(client, SERVICE, first)
-    with udp_flow(client, SERVICE) as flow:
-        eventually(lambda: ask(flow) == "first")
-        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
-        eventually(lambda: ask(flow) == "second")
+    assert_moves_a_flow(lab, pod, client, first, second)
     assert container.await_ready().metrics()["ready"] == 1
     for command in ("check", "doctor", "status", "health"):
         done = container.exec(CONTROL, command)
@@ -71,6 +79,42 @@ def test_other_releases_of_our_libraries_work(lab, requirements):
     assert "1 of 1 well" in fleet(lab.namespace, env={"PYTHONPATH": libraries}).stdout
     refused = fleet(lab.namespace, token="expired", env={"PYTHONPATH": libraries})
     assert "does not accept your credentials" in refused.stderr
+
+
+def test_a_proxy_loads_only_the_parts_of_its_libraries_that_it_uses_and_has_no_other_process(lab):
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod = lab.ingress_replica(PYTHONPROFILEIMPORTTIME="1")
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
+    container = pod.start()
+    assert_moves_a_flow(lab, pod, client, first, second)
+    imported = set(re.findall(r"(?m)^import time:.*\| +(\S+)$", container.log))
+    assert {"kubernetes.client.rest", "pyroute2.conntrack"} <= imported
+    assert not imported & {"yaml", "pydantic", "kubernetes.client.api_client", "pyroute2.ndb", "pyroute2.iproute"}
+    eventually(lambda: set(container.processes()) == {container.init, container.supervisor, container.daemon})
+    doctor = container.exec(CONTROL, "doctor")
+    assert "can be read, updated and patched" in doctor.stdout and " urllib3" not in doctor.stderr
+
+
+def test_it_works_under_a_launcher_that_adds_its_paths_from_inside_as_nixs_does(lab):
+    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
+    pod, python = lab.ingress_replica(), os.path.realpath(sys.executable)
+    for name, function in (("start", "main"), ("control", "control")):
+        lines = [f"#!{python}", f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"]
+        (pod.programs / name).write_text(
+            "\n".join([*lines, f"from containerboot.__main__ import {function} as f; f()"])
+        )
+        (pod.programs / name).chmod(0o755)
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
+    container = pod.start("start")
+    assert "ModuleNotFoundError" in container.exec(python, "-c", "import containerboot").stderr
+    assert_moves_a_flow(lab, pod, client, first, second)
+    assert container.await_ready().exec("control", "doctor").returncode == 0
+    assert json.loads(container.exec("control", "status", "--json").stdout)["forwards"][0]["packets"] >= 1
+
+    exit_node(lab)
+    sidecar = lab.sidecar(extra_args="--exit-node=gate", TS_USERSPACE="false", CONTAINERBOOT_KILL_SWITCH="true")
+    sidecar.start(pod.programs / "start").await_ready()
+    assert "5151:" in sidecar.sh("ip rule")
 
 
 def test_a_state_directory_named_tailscale_that_is_not_ours_gets_advice_that_works(lab, version):

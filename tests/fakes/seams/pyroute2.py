@@ -2,11 +2,17 @@
 
 import os
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 _FLOWS = "/proc/net/nf_conntrack"
-# The one name that is imported from deeper in the package.
-sys.modules["pyroute2.netlink.nfnetlink.nfctsocket"] = sys.modules[__name__]
+_UNDER_NETLINK = ("exceptions", "nfnetlink.nfctsocket", "nlsocket", "rtnl", "rtnl.ifinfmsg", "rtnl.rtmsg")
+for name in ("conntrack", "iproute.linux", "netlink", *(f"netlink.{each}" for each in _UNDER_NETLINK)):
+    sys.modules[f"pyroute2.{name}"] = sys.modules[__name__]
+
+NETLINK_ROUTE, NLM_F_REQUEST, NLM_F_DUMP = 0, 1, 0x300
+RTM_NEWLINK, RTM_GETLINK, RTM_NEWROUTE, RTM_GETROUTE = 16, 18, 24, 26
+rtmsg = ifinfmsg = dict
 
 
 class NetlinkError(Exception):
@@ -41,8 +47,11 @@ class AsyncConntrack:
             table.writelines(kept)
 
 
-class IPRoute:
+class NetlinkSocket:
     """The default route is by eth0, while that exists."""
+
+    def __init__(self, family=NETLINK_ROUTE):
+        self.marshal = SimpleNamespace()
 
     def __enter__(self):
         return self
@@ -50,19 +59,18 @@ class IPRoute:
     def __exit__(self, *exception):
         pass
 
-    def get_routes(self, family, table):
-        return [{"dst_len": 0, "oif": 1}] if os.path.exists("/sys/class/net/eth0") else []
-
-    def get_rules(self, family):
-        return [{"table": 52}] if os.path.exists("/run/routing-rules") else []
-
-    def get_links(self, index):
-        with open("/sys/class/net/eth0/mtu") as mtu:
-            return [{"ifname": "eth0", "mtu": int(mtu.read())}]
-
-    def route(self, command, dst, family):
-        assert command == "get"
-        is_tailnet = dst.startswith(("100.64.", "fd7a:115c:a1e0:"))
+    def nlm_request(self, question, kind, flags):
+        if kind == RTM_GETLINK:
+            with open("/sys/class/net/eth0/mtu") as mtu:
+                return [{"ifname": "eth0", "mtu": int(mtu.read())}]
+        if flags & NLM_F_DUMP:
+            return [{"table": 254, "dst_len": 0, "oif": 1}] if os.path.exists("/sys/class/net/eth0") else []
+        is_tailnet = dict(question["attrs"])["RTA_DST"].startswith(("100.64.", "fd7a:115c:a1e0:"))
         if not os.path.exists(f"/sys/class/net/{'tailscale0' if is_tailnet else 'eth0'}"):
             raise NetlinkError("Network is unreachable")
         return [{"oif": 2 if is_tailnet else 1}]
+
+
+class IPRoute(NetlinkSocket):
+    def get_rules(self, family):
+        return [{"table": 52}] if os.path.exists("/run/routing-rules") else []

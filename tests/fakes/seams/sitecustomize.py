@@ -21,7 +21,6 @@ TIMERS = {
     },
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
     "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},
-    "rest": {"containerboot.base.worker:REST_SECONDS": 0.2},
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
     "secret audit": {"containerboot.kube.apply:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.events:LASTING_SECONDS": 0.1, "containerboot.kube.events:PASS_SECONDS": 0.1},
@@ -52,7 +51,10 @@ TIMERS = {
     "certificate check": {"containerboot.serve.presence:RECHECK_SECONDS": 0.1},
     "dns": {"containerboot.forward.backends:REFRESH_SECONDS": 0.1},
     "hook": {"containerboot.forward.hook:ROUND_SECONDS": 0.05, "containerboot.forward.hook:SETTLE_SECONDS": 0.05},
-    "shutdown": {"containerboot.run.shutdown:DOCKER_LIMITS": (2, 2.5)},
+    "shutdown": {
+        "containerboot.run.shutdown:DOCKER_LIMITS": (2, 2.5),
+        "containerboot.run.shutdown:KUBERNETES_LIMITS": (2, 2.5),
+    },
     "crash limit": {"containerboot.run.supervisor:CRASH_LIMIT": 3},
 }
 # These lead into the directory of tests/fakes/kernel.py.
@@ -62,6 +64,7 @@ MOVED = (
     "/dev/termination-log",
     "/etc/resolv.conf",
     "/etc/resolv.pre-tailscale-backup.conf",
+    "/proc/net/ip6_tables_names",
     "/proc/net/ip_tables_names",
     "/proc/net/ipv6_route",
     "/proc/net/nf_conntrack",
@@ -151,6 +154,7 @@ def _replace_network():
     _socket.getaddrinfo, fcntl.ioctl = getaddrinfo, ioctl
     _socket.if_nametoindex, _socket.if_indextoname = if_nametoindex, _LINKS.__getitem__
     sys.modules["iptc"] = None  # It would read the machine's own tables.
+    import pyroute2  # noqa: F401  The stand-in beside this file, whose one module is also each of its submodules.
 
 
 def _escape(what):

@@ -1,0 +1,72 @@
+"""The kernel's UDP flows, through the one part of pyroute2 that they need. Every call blocks."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from containerboot.base.addresses import parse_address
+from containerboot.base.errors import Transient, shortage
+from containerboot.base.imports import skip_init
+from containerboot.base.sockets import socket_family
+from containerboot.forward.ruleset import Flow
+
+skip_init("pyroute2")  # 2 MiB in place of 12.
+
+from pyroute2.conntrack import AsyncConntrack  # noqa: E402
+from pyroute2.netlink.exceptions import NetlinkError  # noqa: E402
+from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple  # noqa: E402
+
+T = TypeVar("T")
+
+CALL_SECONDS = 120  # A full table takes long to list.
+_SEEN_REPLY = 2
+
+
+def udp_flows() -> list[Flow]:
+    return _run("listed", _dump())
+
+
+def forget_flows(flows: Sequence[Flow]) -> None:
+    _run("changed", _delete(flows))
+
+
+def _run(what: str, call: Coroutine[Any, Any, T]) -> T:
+    try:
+        return asyncio.run(asyncio.wait_for(call, CALL_SECONDS))
+    except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
+        may_lack_module = isinstance(error, NetlinkError | OSError) and not isinstance(error, TimeoutError)
+        why = f"{error}. Load nf_conntrack_netlink on the host" if may_lack_module else repr(error)
+        raise Transient(f"the kernel's flows cannot be {what}: {shortage(error) or why}") from None
+
+
+async def _dump() -> list[Flow]:
+    flows = []
+    for kind in (socket.AF_INET, socket.AF_INET6):
+        async with AsyncConntrack(nfgen_family=kind) as conntrack:
+            only_udp = NFCTAttrTuple(family=kind, proto=socket.IPPROTO_UDP)
+            flows += [_flow(entry) async for entry in await conntrack.dump_entries(tuple_orig=only_udp)]
+    return flows
+
+
+def _flow(entry: Any) -> Flow:
+    sent, reply = entry.tuple_orig, entry.tuple_reply
+    return Flow(
+        *(parse_address(sent.saddr), sent.sport, parse_address(sent.daddr), sent.dport),
+        *(parse_address(reply.saddr), reply.sport, parse_address(reply.daddr), bool(entry.status & _SEEN_REPLY)),
+    )
+
+
+async def _delete(flows: Sequence[Flow]) -> None:
+    for kind in {socket_family(flow.source) for flow in flows}:
+        async with AsyncConntrack(nfgen_family=kind) as conntrack:
+            for flow in (flow for flow in flows if socket_family(flow.source) == kind):
+                sent = NFCTAttrTuple(
+                    kind, flow.source, flow.destination, socket.IPPROTO_UDP, flow.source_port, flow.port
+                )
+                try:
+                    await conntrack.entry("del", tuple_orig=sent)
+                except NetlinkError as error:
+                    if error.code != errno.ENOENT:
+                        raise
