@@ -27,9 +27,15 @@ def control() -> None:
 
 def _run_command(program: str) -> None:
     init.unblock_signals()
+    legacy_counts = {}
+    if "status" in sys.argv[1:]:
+        from containerboot.forward.legacy_counters import read_legacy_counters
+
+        # Its forks end before click and the rest load. Together they would take 16 MiB of the container's limit.
+        legacy_counts = read_legacy_counters()
     from containerboot.commands.cli import cli
 
-    cli(prog_name=program)
+    cli(prog_name=program, obj=legacy_counts)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 import sys
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from containerboot import __version__
+
+if TYPE_CHECKING:
+    from containerboot.forward.legacy_counters import ChainCounts
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -56,14 +59,15 @@ def check(as_json: bool, proxyclass: str | None) -> None:
 @cli.command()
 @as_json
 @click.option("--all", "everything", is_flag=True, help="Do not shorten long lists.")
-def status(as_json: bool, everything: bool) -> None:
+@click.pass_obj
+def status(legacy_counts: "ChainCounts", as_json: bool, everything: bool) -> None:
     """Show what the running entrypoint is doing.
 
     Exit 0 if it is ready, 1 if something is waiting, 3 if it is not running.
     """
     from containerboot.commands import status
 
-    sys.exit(status.run(as_json=as_json, everything=everything))
+    sys.exit(status.run(as_json=as_json, everything=everything, legacy_counts=legacy_counts))
 
 
 @cli.command()
@@ -73,7 +77,10 @@ def doctor(as_json: bool) -> None:
 
     Exit 0 if no test fails, 1 if one does.
     """
-    from containerboot.commands import doctor
+    from containerboot.base.imports import UNUSED_EXTRAS, as_if_missing
+
+    with as_if_missing(*UNUSED_EXTRAS):
+        from containerboot.commands import doctor
 
     sys.exit(doctor.run(as_json=as_json))
 

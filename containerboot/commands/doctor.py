@@ -14,15 +14,15 @@ from containerboot.commands.backends import examine_backends
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
-from containerboot.commands.running import fetch_report
+from containerboot.commands.running import fetch_permissions, fetch_report
 from containerboot.forward.choice import choose_firewall
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.sysctls import forwarding_needs, needs_in_force
 from containerboot.kube.api import ApiServer
 from containerboot.kube.secret import StateSecret
-from containerboot.kube.start import client_helper
 from containerboot.run import preflight
-from containerboot.run.report import Depth, Report
+from containerboot.run.permissions import REVIEW_SECONDS, review_permissions
+from containerboot.run.report import Depth, Permissions, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
 from containerboot.settings.modes import describe_state
@@ -67,7 +67,7 @@ def _examine() -> Iterator[Finding]:
         yield _attempt("firewall", lambda: _firewall(settings, report))
     yield from _route()
     if settings.state_secret:
-        yield from asyncio.run(_rbac(settings))
+        yield from _rbac(settings, report)
     yield _attempt("state", lambda: _state(settings))
     yield from examine_backends(settings, mounted, report)
     for notice in report.notices if report else ():
@@ -146,27 +146,29 @@ def _route() -> Iterator[Finding]:
         yield Finding("mtu", OK, f"{link.name} has MTU {link.mtu}")
 
 
-async def _rbac(settings: Settings) -> list[Finding]:
+def _rbac(settings: Settings, report: Report | None) -> Iterator[Finding]:
     try:
-        server = ApiServer(settings, client_helper())
-        secret = StateSecret(server, settings.state_secret)
-        await server.choose_address()
-        await secret.check_access()
-        may_create_events = await server.allowed("create", "events")
+        is_running = report and report.secret_name == settings.state_secret
+        found = fetch_permissions(REVIEW_SECONDS + 5) if is_running else asyncio.run(_review_permissions(settings))
     except Transient as error:
-        return [
-            Finding("rbac", FAIL, f"Permissions are unknown: {error}. Check the Pod's network policy and its token.")
-        ]
+        found = Permissions(unknown=str(error).rstrip("."))
     except Fatal as error:
-        return [Finding("rbac", FAIL, str(error))]
-    findings = [Finding("rbac", OK, f"Secret {secret.name} can be read, updated and patched")]
-    if not secret.writable:
-        findings = [Finding("rbac", FAIL, f"{secret.denial(['patch'])} Without it the node cannot report itself.")]
-    if not may_create_events:
-        findings.append(
-            Finding("rbac", WARN, "Lasting trouble cannot become an Event. Add create on events to the Role.")
-        )
-    return findings
+        found = Permissions(denied=str(error))
+    if found.unknown:
+        fix = "Check the Pod's network policy and its token."
+        yield Finding("rbac", FAIL, f"Permissions are unknown: {found.unknown}. {fix}")
+    elif found.denied:
+        yield Finding("rbac", FAIL, found.denied)
+    else:
+        yield Finding("rbac", OK, f"Secret {settings.state_secret} can be read, updated and patched")
+    if not found.may_create_events:
+        yield Finding("rbac", WARN, "Lasting trouble cannot become an Event. Add create on events to the Role.")
+
+
+async def _review_permissions(settings: Settings) -> Permissions:
+    server = ApiServer(settings)
+    await server.choose_address()
+    return await review_permissions(StateSecret(server, settings.state_secret))
 
 
 def _state(settings: Settings) -> str:

@@ -8,7 +8,7 @@ import click
 from containerboot.base.errors import Transient
 from containerboot.base.files import read_note
 from containerboot.commands.output import print_json
-from containerboot.commands.running import NotRunning, fetch_report
+from containerboot.commands.running import NotRunning, fetch_report, why_unhealthy
 from containerboot.run.report import Depth
 from containerboot.settings.read import failure_note, socket_path
 
@@ -31,8 +31,11 @@ def _await_health(ready: bool, wait_seconds: float) -> list[str]:
     while True:
         waited = time.monotonic() - started
         try:
-            report, has_run = fetch_report(Depth.READY if ready else Depth.HEALTH), True
-            reasons = [each.reason for each in report.waiting] if ready else list(filter(None, [report.unhealthy]))
+            if ready:
+                reasons = [each.reason for each in fetch_report(Depth.READY).waiting]
+            else:
+                reasons = list(filter(None, [why_unhealthy()]))
+            has_run = True
         except NotRunning as error:
             reasons, note = [str(error)], read_note(note_path).decode(errors="replace")
             if note and (has_run or waited >= min(START_SECONDS, wait_seconds)):

@@ -6,7 +6,7 @@ import socket
 import msgspec
 
 from containerboot.base.errors import Transient
-from containerboot.run.report import Depth, Report
+from containerboot.run.report import Depth, Permissions, Report
 from containerboot.settings.read import report_socket, socket_path
 
 TIMEOUT_SECONDS = 5
@@ -17,20 +17,37 @@ class NotRunning(Transient):
 
 
 def fetch_report(depth: Depth) -> Report:
+    return msgspec.json.decode(_ask(depth), type=Report)
+
+
+def fetch_permissions(timeout_seconds: float) -> Permissions:
+    return msgspec.json.decode(_ask(Depth.PERMISSIONS, timeout_seconds), type=Permissions)
+
+
+def why_unhealthy() -> str:
+    """Empty if it is healthy. native/control.c asks the same, and has the same messages."""
+    line = _ask(Depth.HEALTH).decode(errors="replace").strip()
+    return "" if line == "ok" else line
+
+
+def _ask(depth: Depth, timeout_seconds: float = TIMEOUT_SECONDS) -> bytes:
+    """A whole answer, which ends in a line break."""
     path = report_socket(socket_path(os.environ))
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(TIMEOUT_SECONDS)
+            connection.settimeout(timeout_seconds)
             connection.connect(path)
             connection.sendall(depth.encode())
-            with connection.makefile("rb") as answer:
-                return msgspec.json.decode(answer.read(), type=Report)
+            with connection.makefile("rb") as stream:
+                if (answer := stream.readline()).endswith(b"\n"):
+                    return answer
     except PermissionError:
         raise Transient(f"{path} belongs to another user. Run this as the user that the container runs as.") from None
     except TimeoutError:
-        raise Transient(f"containerboot did not answer in {TIMEOUT_SECONDS} s. Read the container's log.") from None
-    except (OSError, msgspec.DecodeError):
-        raise NotRunning(
-            f"containerboot is not running here: nothing answers on {path}."
-            " Run this inside its container, with the same TS_SOCKET."
-        ) from None
+        raise Transient(f"containerboot did not answer in {timeout_seconds:g} s. Read the container's log.") from None
+    except OSError:
+        pass
+    raise NotRunning(
+        f"containerboot is not running here: nothing answers on {path}."
+        " Run this inside its container, with the same TS_SOCKET."
+    )

@@ -15,6 +15,7 @@ from containerboot.base.notices import Kind
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
 from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts
+from containerboot.forward.legacy_counters import ChainCounts
 from containerboot.run.report import Depth, Report
 from containerboot.serve.schedule import Certificate
 from containerboot.tailscale.standing import WARNING_SECONDS
@@ -39,7 +40,7 @@ class ProcessRow(Struct):
     descriptors: int
 
 
-def run(*, as_json: bool, everything: bool) -> int:
+def run(*, as_json: bool, everything: bool, legacy_counts: ChainCounts) -> int:
     try:
         report = fetch_report(Depth.ALL)
     except Transient as error:
@@ -48,7 +49,7 @@ def run(*, as_json: bool, everything: bool) -> int:
         else:
             click.echo(str(error), err=True)
         return NOT_RUNNING
-    forwards, processes = _forwards(report), list(_processes(report))
+    forwards, processes = _forwards(report, legacy_counts), list(_processes(report))
     if as_json:
         fields = msgspec.structs.asdict(report)
         del fields["rules"]
@@ -58,10 +59,10 @@ def run(*, as_json: bool, everything: bool) -> int:
     return 1 if report.waiting else 0
 
 
-def _forwards(report: Report) -> list[ForwardRow]:
+def _forwards(report: Report, legacy_counts: ChainCounts) -> list[ForwardRow]:
     if not (report.rules and report.rules.forwards):
         return []
-    counts = packet_counts(report.firewall, report.rules)
+    counts = packet_counts(report.firewall, report.rules, legacy_counts)
     return [
         ForwardRow(rule.name, rule.match, rule.backend, count)
         for rule, count in zip(report.rules.forwards, counts, strict=True)

@@ -14,9 +14,18 @@ from containerboot.tailscale.tailnet import Node
 class Depth(StrEnum):
     """What a command sends: how much its question may cost."""
 
-    HEALTH = auto()  # Nothing, since a HEALTHCHECK asks all day.
+    HEALTH = auto()  # Nothing, since a HEALTHCHECK asks all day. The answer is one line: "ok", or why not.
     READY = auto()  # The audits are brought forward.
     ALL = auto()  # The backends are probed too.
+    PERMISSIONS = auto()  # The API server is asked. The answer is Permissions, and no Report.
+
+
+class Permissions(Struct, frozen=True):
+    """What the Pod's service account may do, for `doctor`."""
+
+    unknown: str = ""  # Why the API server could not tell.
+    denied: str = ""  # What is lacking on the state Secret, with the fix.
+    may_create_events: bool = True
 
 
 class Backend(Struct, frozen=True, gc=False, order=True):

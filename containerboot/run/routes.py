@@ -22,7 +22,7 @@ from containerboot.settings.read import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
 MOST_REASONS = 100
-DEPTH_SECONDS = 0.5
+DEPTH_SECONDS = 5  # Under a low CPU limit, a command may be stopped for seconds between its connect and its question.
 
 
 async def start_listeners(
@@ -141,15 +141,25 @@ async def _debug(listener: Endpoint, request: Request) -> Response:
 async def _send_report(
     parts: Parts, lasting: Lasting, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    depth, status = "", None
+    depth = ""
     with suppress(OSError):
         depth = (await asyncio.wait_for(reader.read(16), DEPTH_SECONDS)).decode(errors="replace")
-    if depth in (Depth.READY, Depth.ALL):
-        lasting.inquire()
+    writer.write(await _answer(parts, lasting, depth) + b"\n")
+    writer.close()  # What is buffered is still sent.
+    asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)
+
+
+async def _answer(parts: Parts, lasting: Lasting, depth: str) -> bytes:
+    if depth == Depth.PERMISSIONS and parts.secret:
+        from containerboot.run.permissions import review_permissions
+
+        return msgspec.json.encode(await review_permissions(parts.secret))
+    if depth not in (Depth.READY, Depth.ALL):
+        return (log.clean(health.why_unhealthy(parts.settings, lasting)) or "ok").encode()
+    lasting.inquire()
+    status = None
     if depth == Depth.ALL:
         from containerboot.run.noticing import look_now
 
         status = await look_now(parts, lasting)
-    writer.write(msgspec.json.encode(make_report(parts, lasting, status)))
-    writer.close()  # What is buffered is still sent.
-    asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)
+    return msgspec.json.encode(make_report(parts, lasting, status))
