@@ -22,6 +22,10 @@ RUN version="${TAILSCALE_VERSION#v}" \
 FROM ${BASE_IMAGE} AS debian
 ENV PACKAGES="busybox ca-certificates iproute2 iptables iputils-ping netbase nftables python3"
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $PACKAGES
+# What a module holds stays in memory. So bytecode has no columns for tracebacks, and that of libraries no docstrings.
+ENV COMPILE="python3 -X no_debug_ranges -m compileall -q -f --invalidation-mode unchecked-hash"
+RUN printf '%s\n' 'import pathlib, sys' \
+        'for path in list(pathlib.Path(sys.argv[1]).rglob("*.opt-2.pyc")): path.replace(str(path)[:-9] + "pyc")' >/use-opt-2.py
 
 FROM debian AS libraries
 RUN apt-get update \
@@ -46,13 +50,13 @@ RUN cd /opt/containerboot/lib/python3*/site-packages/kubernetes \
     && find client/api client/models -type f ! -name __init__.py -delete \
     && find .. -name '*.so' -exec strip --strip-unneeded {} + \
     && /opt/containerboot/bin/python -B -c 'import kubernetes.client.rest' \
-    && python3 -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/containerboot/lib \
+    && $COMPILE -o 2 /opt/containerboot/lib && python3 /use-opt-2.py /opt/containerboot/lib \
     && chmod -R a+rX /opt/containerboot
 
 FROM libraries AS package
 COPY containerboot /out/containerboot
 RUN packages="$(echo /opt/containerboot/lib/python3*/site-packages)" \
-    && python3 -m compileall -q --invalidation-mode unchecked-hash -s /out -p "$packages" /out \
+    && $COMPILE -s /out -p "$packages" /out \
     && mkdir -p "/out$packages" \
     && mv /out/containerboot "/out$packages/" \
     && chmod -R a+rX /out
@@ -62,8 +66,11 @@ FROM debian AS native
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc musl-tools
 COPY native /source
 RUN install -D -m 644 -t /out/usr/share/doc/musl /usr/share/doc/musl/copyright \
-    && mkdir /out/hold \
-    && musl-gcc -static -Os -s -Wall -Wextra -Werror -o /out/hold/containerboot-hold /source/hold.c
+    && mkdir -p /out/hold /out/usr/local/bin \
+    && compile="musl-gcc -static -Os -s -Wall -Wextra -Werror" \
+    && $compile -o /out/hold/containerboot-hold /source/hold.c \
+    && $compile -o /out/usr/local/bin/containerboot /source/launch.c \
+    && $compile -o /out/usr/local/bin/containerbootctl /source/control.c
 
 # Debian's base alone is 80 MB, so /out gets only our packages and the owners of the libraries that they load.
 FROM debian AS system
@@ -78,13 +85,12 @@ RUN printf '%s\n' '^[^/]' '^/usr/share/(bash-completion|doc|info|lintian|locale|
         | xargs ldd 2>/dev/null | awk '$3 ~ /^\/(usr\/)?lib/ { print $3 }' | xargs realpath | xargs dpkg -S | cut -d: -f1)" \
     && echo $named $loaded | xargs -n 1 | sort -u >/packages \
     && xargs dpkg -L </packages | grep -Evf /unwanted >/files \
-    && find /etc/ssl/certs /etc/passwd /etc/group /etc/nsswitch.conf /var/run /usr/bin/env >>/files \
-    && echo coreutils >>/packages \
+    && find /etc/ssl/certs /etc/passwd /etc/group /etc/nsswitch.conf /var/run >>/files \
     && mkdir /out \
     && tar -c --no-recursion --ignore-failed-read -T /files | tar -x -C /out \
     && for package in $(cat /packages); do \
         install -D -m 644 -t /out/usr/share/doc/$package /usr/share/doc/$package/copyright || exit; done
-# The records are what vulnerability scanners read. Of coreutils there is only env, which can block signals.
+# The records are what vulnerability scanners read.
 RUN mkdir -p /out/var/lib/dpkg/info /out/usr/local/bin \
     && xargs dpkg-query --status </packages >/out/var/lib/dpkg/status \
     && for package in $(xargs dpkg-query --show -f '${binary:Package} ' </packages); do \
@@ -96,7 +102,7 @@ RUN mkdir -p /out/var/lib/dpkg/info /out/usr/local/bin \
     && for name in tailscale tailscaled; do ln -s /opt/tailscale/tailscaled /out/usr/local/bin/$name || exit; done \
     && sed -i 's|/bin/bash$|/bin/sh|' /out/etc/passwd \
     && ldconfig -r /out \
-    && chroot /out python3 -m compileall -q --invalidation-mode unchecked-hash -f "/usr/lib/$(py3versions -d)"
+    && chroot /out $COMPILE -o 2 "/usr/lib/$(py3versions -d)" && python3 /use-opt-2.py /out/usr/lib
 
 FROM scratch
 COPY --from=system /out/ /

@@ -25,7 +25,7 @@ test: lab
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not engine and not soak" $(ARGS)
 
 lint: $(VENV)
-	$(BIN)/ruff check . rootfs/usr/local/bin/*
+	$(BIN)/ruff check . $$(find rootfs -type f)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

@@ -1,4 +1,7 @@
-"""The duties of PID 1, kept in a process of their own so that reaping never steals the supervisor's children."""
+"""The duties of PID 1, kept in a process of their own so that reaping never steals the supervisor's children.
+
+In the image, native/launch.c is PID 1 and does the same.
+"""
 
 import os
 import signal

@@ -119,6 +119,13 @@ def test_the_health_check_passes_in_a_container_that_was_given_another_command(l
     assert container.is_healthy()
 
 
+def test_the_health_check_and_a_plain_health_need_no_python(lab):
+    container = start(lab, lab.sidecar())
+    assert container.exec("rm", "/opt/containerboot/bin/python").returncode == 0
+    assert container.is_healthy()
+    assert container.exec("containerbootctl", "health").stdout == "ok\n"
+
+
 def test_it_runs_the_operators_sysctler(lab):
     host = lab.host()
     code, output = finish(lab, host, "-c", SYSCTLER, options=["--privileged", "--entrypoint=/bin/sh"])

@@ -9,12 +9,20 @@ import psutil
 import pytest
 
 from containerboot import __version__
+from containerboot.init import STOP_SIGNALS
 from tests.lab import parts
 from tests.lab.container import OURS
 from tests.lab.traffic import assert_reaches
+from tests.support.native import build
 from tests.support.waiting import eventually
 
 NOT_PID_1 = ["sh", "-c", f"{OURS}; exit $?"]
+
+
+@pytest.fixture(params=["pip's", "the image's"])
+def launcher(request, lab):
+    """Each does the duties of PID 1."""
+    return OURS if request.param == "pip's" else build(lab.directory, "launch", f'-DPYTHON_ENTRYPOINT="{OURS}"')
 
 
 def test_help_and_version_work_and_a_bad_option_exits_2():
@@ -40,8 +48,8 @@ def test_run_sh_becomes_the_entrypoint(lab):
     assert container.stop() == 0
 
 
-def test_pid_1_reaps_orphans(lab):
-    container = lab.sidecar().start()
+def test_pid_1_reaps_orphans(lab, launcher):
+    container = lab.sidecar().start(launcher)
     container.exec("sh", "-c", "for i in $(seq 20); do (sleep 1 >/dev/null 2>&1 &); done")
     assert len(container.init.children()) > 1
     eventually(lambda: len(container.init.children()) == 1)
@@ -58,6 +66,21 @@ def test_a_stop_signal_exits_0_at_any_moment_of_start_up(lab, number, moment):
     container.signal(number)
     assert container.wait(15) == 0
     assert "Traceback" not in container.log
+
+
+@pytest.mark.parametrize("number", STOP_SIGNALS)
+def test_each_stop_signal_is_passed_on_from_the_first_moment(lab, launcher, number):
+    container = lab.sidecar().run(launcher)
+    eventually(container.init.children, interval=0.001)
+    container.signal(number)
+    assert container.wait(15) == 0
+
+
+def test_a_failure_and_another_command_keep_their_exit_codes(lab, launcher):
+    pod = lab.sidecar()
+    assert pod.run(launcher, env={"TS_DEST_IP": "nonsense"}).wait() == 1
+    other = pod.run(launcher, "sh", "-c", "echo $$; grep SigBlk /proc/self/status; exit 7")
+    assert (other.wait(), other.log.split()) == (7, ["1", "SigBlk:", "0" * 16])
 
 
 def test_a_signal_that_came_before_python_was_ready_is_not_lost(lab):
@@ -90,8 +113,8 @@ def test_tailscaled_does_not_outlive_a_killed_supervisor(lab):
     eventually(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE, 10)
 
 
-def test_a_killed_supervisor_gives_128_plus_the_signal(lab):
-    container = lab.sidecar().start()
+def test_a_killed_supervisor_gives_128_plus_the_signal(lab, launcher):
+    container = lab.sidecar().start(launcher)
     container.supervisor.kill()
     assert container.wait() == 137
 
