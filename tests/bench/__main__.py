@@ -14,9 +14,11 @@ from statistics import median
 
 import click
 
-from tests.bench import report, scenarios
+from tests.bench import limits, report, scenarios
 from tests.bench.scenarios import Setup
-from tests.lab import parts
+from tests.bench.under_a_kubelet import under_a_kubelet
+from tests.engines import registry
+from tests.lab import image, parts
 from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.world import World
@@ -28,11 +30,14 @@ COMPARED = {
     "peers-pod": partial(scenarios.peers, in_kubernetes=True),
     "sidecar": scenarios.sidecar,
     "pod": scenarios.operator_pod,
-    "in-use": scenarios.in_use,
+    "rested": scenarios.after_a_rest,
+    "pod-peak": limits.pod_peak,
+    "pod-peak-cached": partial(limits.pod_peak, is_cached=True),
+    "sidecar-peak": limits.sidecar_peak,
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
 IDLE_START_SECONDS = 10
-SECTIONS = (*STACKS, "scale", "rolls", "fleet", "idle", "image")
+SECTIONS = (*STACKS, "asking", "kubelet", "scale", "rolls", "status", "fleet", "idle", "image")
 
 
 def compare(run, stack, names, rounds):
@@ -85,7 +90,8 @@ def rolls(replicas, rounds):
 def main(rounds, sections, names, output):
     """Measure ours beside Tailscale's entrypoint. Exit 1 if a ceiling is not met."""
     parts.prepare()
-    results = {"machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"}
+    scenarios.image_files()
+    results = {"machine": f"{os.cpu_count()} cores, {platform.machine()}"}
     with closing(World()) as world, closing(Cluster(world)) as cluster, ThreadPoolExecutor() as pool:
 
         def run(scenario, setup):
@@ -102,18 +108,24 @@ def main(rounds, sections, names, output):
         for section, stack in STACKS.items():
             if section in sections:
                 results[section] = compare(run, stack, names, rounds if section == "main" else max(1, rounds // 3))
+        if "asking" in sections:
+            asked = [run(limits.asking, Setup(True, *STACKS["main"])) for _ in range(rounds)]
+            results["asking"] = {key: report.summary([each[key] for each in asked]) for key in report.ASKING}
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
             results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))
         if "rolls" in sections:
             results["rolls"] = {replicas: rolls(replicas, max(1, rounds // 3)) for replicas in (1, 2)}
+        if "status" in sections:
+            results["status"] = scenarios.status_write(Setup(True, *STACKS["main"]))
         if "fleet" in sections:
             results["fleet"] = report.summary(run(scenarios.fleet_of_500, Setup(True, *STACKS["main"])))
         if idle:
             results.setdefault("main", {})["idle"] = report.comparison(*(each.result()["idle"] for each in idle))
+    if "kubelet" in sections:
+        registry.fill()
+        results["kubelet"] = {key: report.comparison(**each) for key, each in under_a_kubelet(rounds).items()}
     if "image" in sections:
-        from tests.lab import image
-
         results["image_mb"] = image.size_bytes(image.build()) / 1e6
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(json.dumps(results, indent=2) + "\n")

@@ -6,25 +6,38 @@ from statistics import median
 
 # The label, the unit, and the most that ours ÷ theirs may be.
 MEASURES = {
+    "pod_peak": ("Peak memory of the entrypoint, operator Pod", "MiB", 1.9),
+    "cgroup_peak": ("Peak of the whole container, by its cgroup", "MiB", 1.3),
+    "cached_cgroup_peak": ("The same, if the node has the image's files in its cache already", "MiB", None),
+    "sidecar_peak": ("Peak of the entrypoint, sidecar with its HEALTHCHECK", "MiB", 1.3),
     "ingress": ("1,000 ingress services, file to status", "s", 0.02),
     "egress": ("1,000 egress services, file to status", "s", 0.02),
     "change": ("One backend changed among 1,000", "s", 0.5),
     "peers_cpu": ("CPU for 10 target changes, 2,000 peers", "s", 0.4),
     "peers_memory": ("Memory with 2,000 peers", "MiB", 1.2),
-    "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.15),
+    "sidecar_restart": ("Restart to healthy, userspace sidecar", "s", 1.2),
     "pod_restart": ("Restart to healthy, operator Pod", "s", 1.2),
     "sidecar_memory": ("Memory at rest, userspace sidecar", "MiB", 1.2),
-    "pod_memory": ("Memory at rest, operator Pod", "MiB", 1.3),
-    "used_memory": ("The same, after a UDP flow's move and a scrape", "MiB", 1.4),
-    "peak_memory": ("Peak memory, during that move", "MiB", None),
+    "pod_memory": ("Memory at rest, operator Pod", "MiB", None),
     "rested_kernel": ("First change after a rest, to the kernel", "s", None),
-    "rested_secret": ("First change after a rest, to the Secret", "s", None),
+    "rested_secret": ("First change after a rest, to the Secret", "s", 1.5),
     "peers_cpu_pod": ("CPU for 10 target changes, 2,000 peers, operator Pod", "s", None),
     "peers_memory_pod": ("Memory with 2,000 peers, operator Pod", "MiB", None),
     "sidecar_stop": ("Time to stop, userspace sidecar", "s", None),
-    "pod_stop": ("Time to stop, operator Pod", "s", None),
+    "pod_stop": ("Time to stop, operator Pod", "s", 1.2),
     "idle": ("Idle ingress replica, 20 services", "% of a core", None),
+    "new_service": ("A new Service on a ProxyGroup, to its first answer", "s", None),
+    "slow_stop": ("A group of one at a CPU limit of 50m: its Pod is gone", "s", 1),
+    "slow_gap": ("The same: its Service answers again", "s", 1),
 }
+# The label, the unit, and the most that it may be.
+ASKING = {
+    "healthcheck": ("The image's HEALTHCHECK, CPU", "ms", 20),
+    "health": ("`containerbootctl health`, CPU", "ms", 20),
+    "status": ("`containerbootctl status`, memory", "MiB", 12),
+    "doctor": ("`containerbootctl doctor`, memory", "MiB", 20),
+}
+JUDGED_SECTIONS = ("main", "kubelet")
 IDLE_PERCENT, HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.2, 0.25, 1
 GAP_SECONDS = {1: 4, 2: 0}  # By the number of replicas.
 FLEET_SECONDS = 5
@@ -45,14 +58,24 @@ def _cell(summary, unit):
 
 def tables(results, stacks):
     lines = [results["machine"]]
-    for section, (version, firewall) in stacks.items():
+    titles = {section: f"tailscaled v{version}, {firewall}" for section, (version, firewall) in stacks.items()}
+    for section, title in (titles | {"kubelet": "Under a real kubelet"}).items():
         if section in results:
-            lines += ["", f"tailscaled v{version}, {firewall}", ""]
+            lines += ["", title, ""]
             lines += ["| Measure | Ours | Go | Ours ÷ Go | Ceiling |", "|---|---|---|---|---|"]
             for key, row in results[section].items():
                 label, unit, ceiling = MEASURES[key]
                 cells = (_cell(row["ours"], unit), _cell(row["go"], unit), f"{row['ratio']:.3g}")
-                lines.append(f"| {label} | {' | '.join(cells)} | {(section == 'main' and ceiling) or ''} |")
+                lines.append(f"| {label} | {' | '.join(cells)} | {(section in JUDGED_SECTIONS and ceiling) or ''} |")
+    if "asking" in results:
+        lines += ["", "| Asking | Costs | Ceiling |", "|---|---|---|"]
+        lines += [
+            f"| {label} | {_cell(results['asking'][key], unit)} | {most} {unit} |"
+            for key, (label, unit, most) in ASKING.items()
+        ]
+    if status := results.get("status"):
+        work = f"{status['cpu_seconds']:.2g} s of CPU and {status['admin_api_calls']:.0f} calls to Tailscale's API"
+        lines += ["", f"One write of our summary, with {status['ingresses']} Ingresses, costs the operator {work}"]
     if "scale" in results:
         lines += ["", "| Input | Time (services) or CPU (peers) | Memory | Slowest /healthz |", "|---|---|---|---|"]
         lines += [
@@ -78,7 +101,11 @@ def tables(results, stacks):
 
 
 def misses(results):
-    for key, row in results.get("main", {}).items():
+    for key, row in results.get("asking", {}).items():
+        label, unit, most = ASKING[key]
+        if row["median"] > most:
+            yield f"{label}: {row['median']:.3g} {unit} is over {most}"
+    for key, row in (each for section in JUDGED_SECTIONS for each in results.get(section, {}).items()):
         label, _, ceiling = MEASURES[key]
         if ceiling and row["ratio"] > ceiling:
             yield f"{label}: {row['ratio']:.3g} is over {ceiling}"

@@ -2,14 +2,17 @@
 
 import json
 import queue
+import shutil
 import time
 from collections import defaultdict
 from contextlib import closing, contextmanager
+from functools import cache
 from typing import NamedTuple
 
-from tests.bench.usage import await_rest, cpu_seconds, memory_mib
+from tests.bench.usage import cpu_seconds, memory_mib
+from tests.lab import image, parts
 from tests.lab.acme import CertificateAuthority
-from tests.lab.container import OURS
+from tests.lab.cluster import Secret
 from tests.lab.operator import OUR_IMAGE, Operator, gap_of_a_roll, own_lab, publish_https_ingress
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
@@ -22,7 +25,17 @@ from tests.support.waiting import eventually
 SETTLE_SECONDS = 1  # Start-up's tail is not part of what follows it.
 CONVERGE_SECONDS = 300
 IDLE_SECONDS = 600
+REST_SECONDS = 16
 SERVICE = "100.100.9.9"
+
+
+@cache
+def image_files():
+    """With Tailscale's entrypoint of each version beside ours."""
+    files = image.files()
+    for version in parts.VERSIONS:
+        shutil.copy(parts.tailscale(version) / "containerboot", files / f"usr/local/bin/go-{version}")
+    return files
 
 
 class Setup(NamedTuple):
@@ -30,9 +43,18 @@ class Setup(NamedTuple):
     version: str
     firewall: str
 
-    def start(self, pod, **options):
-        pod.env["TS_DEBUG_FIREWALL_MODE"] = self.firewall
-        return pod.run(OURS if self.ours else pod.upstream, **options)
+    def start(self, pod, *wrap, files=None, **options):
+        """On the image's files, so with its Python, its C library, its firewall tools and its tailscaled."""
+        files = files or image_files()
+        other_daemon = "" if self.version == parts.NEW else f"{parts.tailscale(self.version)}:"
+        pod.env |= {
+            "TS_DEBUG_FIREWALL_MODE": self.firewall,
+            "PATH": f"{other_daemon}/usr/local/bin:{parts.SYSTEM_PATH}",
+        }
+        mounts = "; ".join(f"mount --bind {files}{path} {path}" for path in ("/etc/ld.so.cache", "/opt", "/usr"))
+        return pod.run(
+            *wrap, f"/usr/local/bin/{'containerboot' if self.ours else f'go-{self.version}'}", prepare=mounts, **options
+        )
 
 
 @contextmanager
@@ -82,8 +104,6 @@ def ingress(lab, setup, count=1000, *, probe=False):
             services["svc:service-00000"] = ingress_entry(("100.100.0.1", f"10.43.200.{number}"))
             changes.append(timed(services, lambda status: status.get("configs") == services))
     assert not probes.errors
-    if probe:
-        await_rest(container)
     return {"ingress": [install], "change": changes, "memory": [memory_mib(container)], "healthz": probes.results}
 
 
@@ -117,7 +137,6 @@ def peers(lab, setup, count=2000, *, probe=False, in_kubernetes=False):
         time.sleep(SETTLE_SECONDS)
     assert not probes.errors
     cpu, suffix = cpu_seconds(container) - before, "_pod" * in_kubernetes
-    await_rest(container)
     return {f"peers_cpu{suffix}": [cpu], f"peers_memory{suffix}": [memory_mib(container)], "healthz": probes.results}
 
 
@@ -133,14 +152,13 @@ def _restarts(setup, pod, name, times):
         eventually(lambda container=container: container.get("/healthz").status == 200, interval=0.005)
         samples[f"{name}_restart"].append(time.perf_counter() - started)
         time.sleep(SETTLE_SECONDS)
-        if number < times - 1:
-            assert container.stop() == 0
-    await_rest(container)
-    samples[f"{name}_memory"].append(memory_mib(container))
-    started = time.perf_counter()
-    container.signal()
-    assert container.process.wait() == 0
-    return samples | {f"{name}_stop": [time.perf_counter() - started]}
+        if number == times - 1:
+            samples[f"{name}_memory"].append(memory_mib(container))
+        started = time.perf_counter()
+        container.signal()
+        assert container.process.wait() == 0
+        samples[f"{name}_stop"].append(time.perf_counter() - started)
+    return samples
 
 
 def sidecar(lab, setup, times=8):
@@ -151,37 +169,48 @@ def operator_pod(lab, setup, times=8):
     return _restarts(setup, lab.proxy(version=setup.version, TS_DEST_IP="10.43.0.30"), "pod", times)
 
 
-def in_use(lab, setup):
-    """A replica at rest whose backend changes under a running UDP flow, and whose metrics are then scraped."""
-    first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
-    pod = lab.ingress_replica(version=setup.version, TS_ENABLE_METRICS="true")
-    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
-    container = setup.start(pod).await_started()
-    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
-    assert_reaches(client, SERVICE, first)
-    await_rest(container)
-    time.sleep(SETTLE_SECONDS)
-    changed = {"svc:db": ingress_entry((SERVICE, second.ipv4))}
-    with (
-        udp_flow(client, SERVICE) as flow,
-        _status_timer(pod, "ingress-config.json", "ingress-config.json") as timed,
-        Repeating(lambda: (tcp_name(client, SERVICE), time.perf_counter()), 0.002) as requests,
-    ):
-        eventually(lambda: ask(flow) == "first")
-        started = time.perf_counter()
-        to_secret = timed(changed, lambda status: status.get("configs") == changed)
-        to_kernel = eventually(lambda: next((at for name, at in requests.results if name == "second"), 0)) - started
-        if setup.ours:  # Tailscale's leaves the flow on the old backend.
-            eventually(lambda: ask(flow) == "second")
-    assert container.get("/metrics").status == 200
-    peak = memory_mib(container)  # Every helper is still there.
-    await_rest(container)
-    return {
-        "used_memory": [memory_mib(container)],
-        "peak_memory": [peak],
-        "rested_kernel": [to_kernel],
-        "rested_secret": [to_secret],
-    }
+class InUse:
+    """An ingress replica with 20 services, of which a client uses one. Its backend is one of two."""
+
+    def __init__(self, lab, setup):
+        self.backends, self.client, self._lab = [lab.backend("first"), lab.backend("second")], lab.node(), lab
+        self.pod = lab.ingress_replica(version=setup.version, TS_ENABLE_METRICS="true")
+        self.pod.proxies.put("ingress-config.json", self.services(self.backends[0]))
+
+    def services(self, backend):
+        return many_ingress(19) | {"svc:db": ingress_entry((SERVICE, backend.ipv4))}
+
+    def await_traffic(self):
+        self._lab.control.approve_routes(self.pod.device, services={"svc:db": [SERVICE]})
+        assert_reaches(self.client, SERVICE, self.backends[0])
+
+    @contextmanager
+    def changing(self, setup):
+        """Gives the services with the other backend, while a UDP flow runs that must move to it."""
+        with udp_flow(self.client, SERVICE) as flow:
+            eventually(lambda: ask(flow) == self.backends[0].name)
+            self.backends.reverse()
+            yield self.services(self.backends[0])
+            if setup.ours:  # Tailscale's leaves the flow on the old backend.
+                eventually(lambda: ask(flow) == self.backends[0].name)
+
+
+def after_a_rest(lab, setup, times=3):
+    replica, samples = InUse(lab, setup), defaultdict(list)
+    setup.start(replica.pod).await_started()
+    replica.await_traffic()
+    for _ in range(times):
+        time.sleep(REST_SECONDS)
+        with (
+            replica.changing(setup) as changed,
+            _status_timer(replica.pod, "ingress-config.json", "ingress-config.json") as timed,
+            Repeating(lambda: (tcp_name(replica.client, SERVICE), time.perf_counter()), 0.002) as requests,
+        ):
+            started, new = time.perf_counter(), replica.backends[0].name
+            samples["rested_secret"].append(timed(changed, lambda status, to=changed: status.get("configs") == to))
+            arrived = eventually(lambda new=new: next((at for name, at in requests.results if name == new), 0))
+            samples["rested_kernel"].append(arrived - started)
+    return samples
 
 
 def churn(lab, setup):
@@ -200,9 +229,28 @@ def roll(setup, replicas):
         operator.proxy_class(OUR_IMAGE if setup.ours else UPSTREAM_IMAGE, lab.own(CertificateAuthority(lab)).env)
         operator.proxy_group("ingress", replicas)
         publish_https_ingress(operator, "wiki")
-        for replica in list(operator.workloads.replicas.values()):
-            await_rest(replica.container)
         return gap_of_a_roll(operator, "svc:wiki")
+
+
+def status_write(setup, ingresses=20, writes=10):
+    """What the real operator does for one write of our summary to the Secret of a group with many Ingresses."""
+    with own_lab() as lab, closing((operator := Operator(lab, setup.version)).workloads):
+        operator.proxy_class(env=lab.own(CertificateAuthority(lab)).env)
+        operator.proxy_group("ingress", 1)
+        for number in range(ingresses):
+            publish_https_ingress(operator, f"site-{number}")
+        process, secret = operator.container.init, Secret(operator.namespace, "ingress-0")
+
+        def work():
+            time.sleep(5 * SETTLE_SECONDS)
+            return sum(process.cpu_times()[:2]), len(lab.control.call("api-calls"))
+
+        before = work()
+        for number in range(writes):
+            secret.patch({"containerboot_status": json.dumps({"version": str(number)})})
+            after = work()
+        seconds, calls = ((end - start) / writes for start, end in zip(before, after, strict=True))
+        return {"ingresses": ingresses, "cpu_seconds": seconds, "admin_api_calls": calls}
 
 
 def fleet_of_500(lab, setup):
@@ -226,7 +274,7 @@ def idle(lab, setup):
     )
     container = setup.start(pod).await_started()
     time.sleep(SETTLE_SECONDS)
-    await_rest(container)
+    time.sleep(REST_SECONDS)
     before = cpu_seconds(container)
     time.sleep(IDLE_SECONDS)
     return {"idle": [100 * (cpu_seconds(container) - before) / IDLE_SECONDS]}

@@ -2,12 +2,14 @@
 
 import array
 import mmap
+import re
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.lab.traffic import Repeating
 from tests.support.waiting import eventually
 
 _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
@@ -17,17 +19,6 @@ def _counted(container):
     daemon = container.daemon
     excluded = {daemon, *daemon.children(recursive=True)}
     return [process for process in container.processes() if process not in excluded]
-
-
-def has_helper(container):
-    with suppress(psutil.NoSuchProcess):
-        return any("-m" in process.cmdline() for process in _counted(container))
-    return True
-
-
-def await_rest(container):
-    """Until our helper processes have ended."""
-    eventually(lambda: not has_helper(container), 60, 0.25)
 
 
 def lasting_descriptors(container, seconds=3):
@@ -58,9 +49,61 @@ def cpu_seconds(container):
 
 
 def memory_mib(container):
+    return _distinct_mib(_counted(container))
+
+
+class Cgroup:
+    """A memory cgroup below our own. It needs cgroup v1."""
+
+    def __init__(self, lab):
+        (own,) = (line for line in Path("/proc/self/cgroup").read_text().splitlines() if ":memory:" in line)
+        self.path = Path(f"/sys/fs/cgroup/memory{own.split(':', 2)[2]}/containerboot-bench-{lab.world.number()}")
+        self.path.mkdir()
+        self.enter = ["sh", "-c", f'echo 0 >{self.path}/cgroup.procs; exec "$@"', "sh"]  # Begins a command line.
+
+    @property
+    def peak_mib(self):
+        return int((self.path / "memory.max_usage_in_bytes").read_text()) / 2**20
+
+    def processes(self):
+        for pid in (self.path / "cgroup.procs").read_text().split():
+            with suppress(psutil.NoSuchProcess):
+                yield psutil.Process(int(pid))
+
+    def close(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        eventually(lambda: self.path.rmdir() is None)
+
+
+@contextmanager
+def entrypoints_peak(cgroup):
+    """Gives a list that ends up holding the peak of all in the cgroup but tailscaled, its children and its CLI.
+
+    It is the largest of samples taken every few milliseconds, or the kernel's high-water mark for one process if that
+    is larger.
+    """
+
+    def sample():
+        processes, marks = [], []
+        for process in cgroup.processes():
+            with suppress(psutil.Error, OSError, AttributeError, TypeError):
+                if not any(each.name().startswith("tailscale") for each in (process, process.parent())):
+                    marks.append(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]))
+                    processes.append(process)
+        return max(_distinct_mib(processes), max(marks, default=0) / 1024)
+
+    peak = []
+    with Repeating(sample, 0.005) as samples:
+        yield peak
+    peak.append(max(samples.results))
+
+
+def _distinct_mib(processes):
     """Distinct physical pages, so a page that several processes share counts once."""
     frames = set()
-    for process in _counted(container):
+    for process in processes:
         with suppress(OSError), open(f"/proc/{process.pid}/pagemap", "rb", buffering=0) as pagemap:
             for start, end in _resident_ranges(process.pid):
                 pagemap.seek(start // mmap.PAGESIZE * 8)

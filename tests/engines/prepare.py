@@ -2,14 +2,12 @@
 
 import sys
 
-from tests.engines import registry, tools
+from tests.engines import registry
 from tests.engines.machine import machine_state
 from tests.lab import parts
 
 try:
     before = machine_state()
-    parts.system_tools({"jq": "jq"})
-    tools.path()
     registry.fill()
     assert machine_state() == before, "THE MACHINE'S SYSCTLS OR CGROUPS HAVE CHANGED"
 except parts.Missing as error:

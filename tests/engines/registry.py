@@ -41,7 +41,9 @@ class Registry:
 
 
 def fill():
-    """Build the checkout's image and the others, and push them."""
+    """Fetch the engines, build the checkout's image and the others, and push those."""
+    parts.system_tools({"jq": "jq"})
+    tools.path()
     built = {OURS: image.build()}
     parts.operator(parts.NEW)
     for stage, name in OTHERS.items():

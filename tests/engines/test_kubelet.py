@@ -12,9 +12,11 @@ from tests.engines.kubelet import Kubernetes, lab_for_a_node, until
 from tests.engines.workloads import EXAMPLES, assert_replica_serves
 from tests.lab import parts
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
-from tests.lab.traffic import PORT, tcp_name
+from tests.lab.traffic import PORT, request, tcp_name
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
+
+MEMORY_FILES = ("limit_in_bytes", "max_usage_in_bytes", "oom_control")
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     assert_traffic_flows()
     devices, orders = {each.id: each.fqdn for each in lab.control.devices()}, dict(ca.orders)
     home = kubernetes.machine.directory
-    (home / "proxyclass.yaml").write_text(yaml.safe_dump(workloads.proxy_class(memory="160Mi", cpu="500m")))
+    (home / "proxyclass.yaml").write_text(yaml.safe_dump(workloads.proxy_class(memory="96Mi", cpu="500m")))
     record, check, switch_one, switch_the_rest, go_back = commands_of_the_manual()
 
     run(record)
@@ -94,6 +96,49 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     assert_traffic_flows()
     assert {each.id: each.fqdn for each in lab.control.devices()} == devices
     assert ca.orders == orders
+
+
+def test_an_ingress_replica_with_20_services_lives_within_96_mib(lab, kubernetes, ca, client):
+    kubernetes.install_operator()
+    kubernetes.apply(workloads.web_pod(), workloads.service("web"))
+    kubernetes.apply(workloads.proxy_class("monitoring/proxyclass.yaml", memory="96Mi"))
+    kubernetes.apply(workloads.proxy_group("edge", "ingress", 1, proxyClass="containerboot"))
+
+    def in_replica(*argv):
+        return kubernetes.kubectl("exec", "--namespace=tailscale", "edge-0", "--", *argv).stdout
+
+    def add_services(numbers):
+        kubernetes.apply(*(workloads.load_balancer(f"db-{number}", "edge") for number in numbers))
+        kubernetes.apply(*(workloads.https_ingress(f"site-{number}", "edge", "web") for number in numbers))
+
+    def assert_lives(count):
+        def advertises_all():
+            workloads.hurry_volumes(kubernetes, "edge-0")
+            return len(json.loads(in_replica("containerbootctl", "status", "--json"))["advertised"]) == count
+
+        until(advertises_all)
+        assert_replica_serves(lab, "edge-0", "db-1", lambda address: tcp_name(client, address))
+        assert_replica_serves(lab, "edge-0", "site-1", lambda address: ca.fetch(client, address, f"site-1.{DOMAIN}"))
+        assert "opening packets" in in_replica("containerbootctl", "status")
+        in_replica("containerbootctl", "doctor")
+        (pod,) = workloads.proxies(kubernetes)
+        metrics = request(kubernetes.machine, pod["status"]["podIP"], 9002, "/metrics", timeout=10).text
+        assert "containerboot_daemon_restarts_total 0.0" in metrics
+        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+        memory = {name: in_replica("cat", f"/sys/fs/cgroup/memory/memory.{name}") for name in MEMORY_FILES}
+        print(f"With {count} services, the peak is {int(memory['max_usage_in_bytes']) / 2**20:.0f} MiB")
+        assert int(memory["limit_in_bytes"]) == 96 * 2**20 and "oom_kill 0" in memory["oom_control"]
+        return pod["metadata"]["uid"]
+
+    add_services(range(8))
+    assert_lives(16)
+    add_services(range(8, 11))
+    kubernetes.kubectl("delete", "service/db-0", "ingress/site-0", "--wait=false")
+    first_pod = assert_lives(20)
+    kubernetes.kubectl("rollout", "restart", "--namespace=tailscale", "statefulset/edge")
+    until(lambda: workloads.proxies(kubernetes)[0]["metadata"]["uid"] != first_pod)
+    assert_lives(20)
+    assert len(lab.control.named("edge-0")) == 1
 
 
 def with_login_server(lab, example):

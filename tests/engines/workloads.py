@@ -1,6 +1,7 @@
 """What a person asks of the real operator, and the requests that show that it works."""
 
 import json
+import time
 
 import yaml
 
@@ -75,3 +76,8 @@ def assert_replica_serves(lab, replica, name, fetch):
 
 def proxies(kubernetes):
     return kubernetes.get("pods", "--namespace=tailscale", "--selector=tailscale.com/managed")["items"]
+
+
+def hurry_volumes(kubernetes, pod):
+    """A kubelet updates a Pod's volumes whenever the Pod changes, and otherwise about once a minute."""
+    kubernetes.kubectl("annotate", "--namespace=tailscale", "--overwrite", "pod", pod, f"lab/now={time.time()}")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import ssl
 import subprocess
 from functools import cache
@@ -69,6 +70,20 @@ def build():
     options = [*volumes, f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", f"--tag={IMAGE}"]
     parts.step("Building the image (minutes, once)", podman(*BUILD, *options, parts.CHECKOUT))
     return IMAGE
+
+
+def files():
+    """A directory that holds the image's files."""
+    directory = parts.CACHE / "image-files"
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir()
+    name = subprocess.run(podman("create", build()), capture_output=True, text=True, check=True).stdout.strip()
+    try:
+        archive = subprocess.run(podman("export", name), capture_output=True, check=True).stdout
+    finally:
+        subprocess.run(podman("rm", name), capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
+    return directory
 
 
 def inspect(name):

@@ -39,7 +39,8 @@ class Operator:
         for document in documents:
             create(self.cluster, document, "tailscale")
         self.namespace = Namespace(self.cluster, "tailscale")
-        start_operator(lab, self.namespace, documents, version).container.await_log("Startup complete", 120)
+        self.container = start_operator(lab, self.namespace, documents, version).container
+        self.container.await_log("Startup complete", 120)
         self.workloads = StatefulSets(lab, self.namespace, version)
 
     def create(self, version, kind, name, spec, **metadata):
