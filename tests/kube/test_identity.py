@@ -144,23 +144,20 @@ def test_with_no_key_rules_do_not_wait_for_our_client_and_claims_do(lab, version
     assert (pod.secret["pod_uid"], pod.secret["device_fqdn"]) == ("next", pod.device.fqdn)
 
 
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_client_that_dies_or_hangs_is_started_again_and_nothing_is_lost(lab, fault):
-    pod = lab.ingress_replica()
-    container = pod.start(*hurried(kube__start__CALL_SECONDS=8))
-
-    def clients():
-        return [each for each in container.supervisor.children() if "containerboot.kube.client" in each.cmdline()]
-
-    (client,) = clients()
-    getattr(client, fault)()
-    for number in (30, 31):
-        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", f"10.43.0.{number}"))})
-        eventually(lambda number=number: pod.mentions(f"10.43.0.{number}"), 7)
-    eventually(lambda: "10.43.0.31" in pod.secret["ingress-config.json"])
-    container.await_ready()
-    eventually(lambda: not clients(), 30, 0.5)  # At rest it ends.
-    assert "10.43.0.31" in pod.secret["ingress-config.json"]
+def test_a_write_that_hangs_is_given_up_holds_up_nothing_and_never_lands_after_a_later_one(lab):
+    pod, history = lab.ingress_replica(), []
+    container = pod.start().await_ready()
+    with pod.secret.watch(lambda fields: history.append(fields["ingress-config.json"])):
+        with pod.api_outage(verdict="drop"):
+            for number in (30, 31):
+                pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry(("100.100.9.9", f"10.43.0.{number}"))})
+                eventually(lambda number=number: pod.mentions(f"10.43.0.{number}"), 7)
+                assert [container.get(path).status for path in ("/healthz", "/livez", "/readyz?probe")] == [200] * 3
+            container.await_log("The state Secret is behind")
+            assert pod.sh("ss -Htn state fin-wait-1 dport 443") == ""  # Such a socket would send its patch later.
+        eventually(lambda: "10.43.0.31" in history[-1])
+        container.await_ready()
+    assert not any("10.43.0.30" in status for status in history)
 
 
 def test_an_exit_node_that_cuts_the_pod_off_from_the_api_server_is_named(lab):
