@@ -1,5 +1,6 @@
 """Each Compose file in examples/, under the real `docker compose`."""
 
+import errno
 import json
 import socket
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from tests.engines.docker import EXAMPLES, Docker, Project
 from tests.lab.internet import DnsServer, Internet, Wire, exit_node
-from tests.lab.tailnet import DOMAIN
+from tests.lab.tailnet import AUTH_KEY, DOMAIN
 from tests.lab.traffic import Backend, tcp_name
 from tests.lab.world import BRIDGE4
 from tests.support.waiting import eventually, throughout
@@ -119,6 +120,18 @@ def test_an_ephemeral_job_logs_out_after_each_run(lab, docker):
         project("up", "--exit-code-from", "job")
         assert project.log("job").count("db") >= 1
         assert "Logged out" in project.log("tailscale").rpartition("Stop signal received")[2]
+
+
+def test_the_image_logs_in_on_a_kernel_with_no_memfd(docker):
+    absent = {"names": ["memfd_create"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS}
+    profile = docker.machine.write("/run/old.json", {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [absent]})
+    docker.lab.control.policy(AuthKey=AUTH_KEY)
+    project = Project(docker, "compose.yaml")
+    project.change("tailscale", security_opt=[f"seccomp={profile}"])
+    project("up", "--detach")
+    project.await_ready()
+    tried = project("exec", "tailscale", "python3", "-c", "import os; os.memfd_create('a')", check=False)
+    assert "Function not implemented" in tried.stderr
 
 
 def test_a_dead_backend_is_in_the_log_with_nobody_asking(docker):

@@ -42,6 +42,7 @@ def _set_up(pod, mounts, termination_log):
         *_cover("/root", 755),
         "mount -t tmpfs -o mode=755 none /dev",
         *(f"mknod -m 666 /dev/{name} c {major} {minor}" for name, (major, minor) in _DEVICES.items()),
+        "mkdir -m 1777 /dev/shm",
         "mkdir /run/etc /run/etc/upper /run/etc/work",
         "mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work none /etc",
         "rm -f /etc/hosts /etc/resolv.conf; echo 'nameserver 127.0.0.1' >/etc/resolv.conf",

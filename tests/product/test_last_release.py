@@ -44,10 +44,19 @@ def last_release(world):
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    # conda's Python lacks this call, which the image's has and that release needs.
+    call = "lambda name: __import__('ctypes').CDLL(None).memfd_create(name.encode(), 1)"
+    (packages / "memfd.pth").write_text(f"import os; vars(os).setdefault('memfd_create', {call})")
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     run(python, "-m", "pip", "install", *offline, "--ignore-installed", archive)
     assert run(python, "-c", "import containerboot; print(containerboot.__file__)").startswith(str(venv))
     return venv / "bin/containerboot"
+
+
+@pytest.fixture(autouse=True)
+def usual_ca(get_cluster, monkeypatch):
+    """On Python 3.13, earlier releases refuse the lab's CA for its lack of a keyUsage."""
+    monkeypatch.setattr(get_cluster(), "ca", get_cluster().usual_ca)
 
 
 @pytest.fixture(params=["upgrade", "rollback"])
