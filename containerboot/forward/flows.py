@@ -46,7 +46,7 @@ def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
 def _conntrack() -> ModuleType:
     try:
         from containerboot.forward import conntrack
-    except (ImportError, OSError) as error:
+    except Exception as error:  # As in each call to it.
         raise Transient(f"pyroute2 cannot be loaded: {shortage(error) or error}") from None
     return conntrack
 

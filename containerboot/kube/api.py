@@ -113,7 +113,7 @@ class ApiServer:
     ) -> tuple[int, str, dict[str, Any] | None]:
         try:
             if self._client is None or self._client_is_for != (server, address):
-                # These would load kubeconfig, OAuth, YAML and every typed API: 20 MiB and half a second.
+                # These would load kubeconfig, OAuth, YAML and every typed API, which is over 20 MiB.
                 skip_init("kubernetes", "kubernetes.client", "kubernetes.utils")
                 from containerboot.kube.client import Client
 
