@@ -12,24 +12,15 @@ from tests.lab import parts
 from tests.lab.container import AS_USER_1000, CONTROL
 from tests.lab.internet import exit_node
 from tests.lab.tailnet import AUTH_KEY
-from tests.lab.traffic import ask, assert_reaches, udp_flow
+from tests.lab.traffic import assert_reaches
 from tests.support.configs import ingress_entry, site
 from tests.support.fleet import add_proxy, fleet
+from tests.support.flows import SERVICE, assert_moves_a_flow
 from tests.support.hurry import hurried
 from tests.support.old_kernel import without_calls
 from tests.support.waiting import eventually
 
-SERVICE = "100.100.9.9"
 OLDEST_LIBRARIES = [re.sub(r">=([^,]+).*", r"==\1", each) for each in parts.PROJECT["dependencies"]]
-
-
-def assert_moves_a_flow(lab, pod, client, first, second):
-    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
-    assert_reaches(client, SERVICE, first)
-    with udp_flow(client, SERVICE) as flow:
-        eventually(lambda: ask(flow) == "first")
-        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
-        eventually(lambda: ask(flow) == "second")
 
 
 def test_a_sidecar_logs_in_on_a_kernel_with_no_memfd_and_its_key_stays_out_of_argv(lab, version):

@@ -11,14 +11,13 @@ from tests.lab.container import STARTED
 from tests.lab.image import ImageContainer
 from tests.lab.internet import Internet, exit_node
 from tests.lab.pod import SYSCTLER
-from tests.lab.traffic import PORT, ask, assert_reaches, request, udp_flow
+from tests.lab.traffic import PORT, assert_reaches, request
 from tests.support.configs import ingress_entry
 from tests.support.fleet import add_proxy
+from tests.support.flows import SERVICE, assert_moves_a_flow
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(3600)]
-
-SERVICE = "100.100.9.9"
 
 
 def finish(lab, host, *command, options=()):
@@ -182,14 +181,8 @@ def test_it_moves_a_running_udp_flow_to_a_new_backend(lab, firewall):
     pod = lab.ingress_replica(version=parts.NEW, TS_DEBUG_FIREWALL_MODE=firewall)
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
     start(lab, pod, options=["--privileged"])
-    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
-    assert_reaches(client, SERVICE, first)
-
-    with udp_flow(client, SERVICE) as flow:
-        eventually(lambda: ask(flow) == "first")
-        services = {"svc:db": ingress_entry((SERVICE, second.ipv4))}
-        pod.proxies.put("ingress-config.json", services)
-        eventually(lambda: ask(flow) == "second")
+    assert_moves_a_flow(lab, pod, client, first, second)
+    services = pod.proxies.files["ingress-config.json"]
     eventually(lambda: pod.secret.json("ingress-config.json")["configs"] == services)
 
 

@@ -9,11 +9,9 @@ import pytest
 from tests.lab import parts
 from tests.lab.container import CONTROL, OURS
 from tests.lab.pod import SYSCTLER
-from tests.lab.traffic import ask, assert_reaches, udp_flow
+from tests.lab.traffic import assert_reaches
 from tests.support.configs import ingress_entry
-from tests.support.waiting import eventually
-
-SERVICE = "100.100.9.9"
+from tests.support.flows import SERVICE, assert_moves_a_flow
 
 
 @pytest.fixture
@@ -55,10 +53,4 @@ def test_a_udp_flow_follows_its_backend_with_no_conntrack_program(lab, minimal_p
     pod = lab.ingress_replica(version=parts.NEW)
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, first.ipv4))})
     pod.start("containerboot", wrap=minimal_path)
-    lab.control.approve_routes(pod.device, services={"svc:db": [SERVICE]})
-    assert_reaches(client, SERVICE, first)
-
-    with udp_flow(client, SERVICE) as flow:
-        eventually(lambda: ask(flow) == "first")
-        pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, second.ipv4))})
-        eventually(lambda: ask(flow) == "second")
+    assert_moves_a_flow(lab, pod, client, first, second)
