@@ -56,6 +56,11 @@ func (l *lab) addAdminAPI(mux *http.ServeMux) {
 		}
 		return http.StatusNotFound, map[string]any{"message": "not found"}
 	})
+	handle("DELETE", "tailnet/-/vip-services/{name}", func(name string, _ []byte) (int, any) {
+		delete(l.services, name)
+		return http.StatusOK, struct{}{}
+	})
+	number := 0
 	handle("PUT", "tailnet/-/vip-services/{name}", func(name string, body []byte) (int, any) {
 		service := map[string]any{}
 		if err := json.Unmarshal(body, &service); err != nil {
@@ -64,7 +69,7 @@ func (l *lab) addAdminAPI(mux *http.ServeMux) {
 		if old, found := l.services[name]; found {
 			service["addrs"] = old["addrs"]
 		} else {
-			number := len(l.services) + 1
+			number++
 			service["addrs"] = []string{fmt.Sprint("100.100.9.", number), fmt.Sprint("fd7a:115c:a1e0::9:", number)}
 			l.certDomains = append(l.certDomains, strings.TrimPrefix(name, "svc:")+"."+domain)
 			l.publish()
