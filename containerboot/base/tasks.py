@@ -1,11 +1,14 @@
-"""Running things side by side."""
+"""Running things side by side: task groups, and a thread for each blocking resource."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 Job = Coroutine[Any, Any, object]
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 @asynccontextmanager
@@ -29,3 +32,12 @@ async def first_to_end(*jobs: Job) -> None:
 async def forever() -> NoReturn:
     while True:
         await asyncio.Event().wait()
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+
+    def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
+        """Cancelling the result drops a call that has not begun. One that has runs on, ahead of the next."""
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)

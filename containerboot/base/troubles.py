@@ -1,4 +1,8 @@
-"""What is wrong right now, and since when. Troubles are for people: none steers code."""
+"""Troubles and notices: the two kinds of problem that we report. No code branches on either.
+
+A trouble means that something configured is not in force, and makes a plain /readyz answer 503. A notice, such as a key
+that expires soon, needs a person but leaves the node ready.
+"""
 
 import time
 from collections import deque
@@ -102,3 +106,50 @@ class Troubles:
 
     def current(self) -> list[Trouble]:
         return [trouble for troubles in self._by_source.values() for trouble in troubles.values()]
+
+
+class Kind(StrEnum):
+    """Each is a metric's label, and gives an Event's reason, such as KeyExpiryNotice. None may be renamed."""
+
+    BACKEND = auto()
+    CERTIFICATE_EXPIRY = auto()
+    DAEMON_HEALTH = auto()
+    DNS = auto()
+    EXIT_NODE_APPROVAL = auto()
+    FUNNEL = auto()
+    KEY_EXPIRY = auto()
+    NAME = auto()
+    ROUTE_APPROVAL = auto()
+    SERVICE_APPROVAL = auto()
+    TARGET = auto()
+
+
+class Notice(Struct, frozen=True):
+    kind: Kind
+    subject: str
+    reason: str  # With its fix.
+    since: float  # Unix time.
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._first_seen: dict[Kind, dict[str, float]] = {}
+        self._given: dict[Kind, dict[str, Notice]] = {}
+
+    def report(self, kind: Kind, reasons: Mapping[str, str], after_seconds: float = 0) -> None:
+        """Replace all of a kind. One is given, and logged, at the first report after it has lasted that long."""
+        now, seen, before = time.time(), self._first_seen.get(kind, {}), self._given.get(kind, {})
+        reasons = at_most(reasons, f"{kind} notices")
+        seen = self._first_seen[kind] = {subject: seen.get(subject, now) for subject in reasons}
+        given = self._given[kind] = {
+            subject: Notice(kind, subject, log.clean(reasons[subject]), since)
+            for subject, since in seen.items()
+            if subject in before or now - since >= after_seconds
+        }
+        for subject in given.keys() - before.keys():
+            log.notice(given[subject].reason)
+        for subject in before.keys() - given.keys():
+            log.info(f"No longer a notice: {kind} {subject}".rstrip())
+
+    def current(self) -> list[Notice]:
+        return [notice for kind in Kind for notice in self._given.get(kind, {}).values()]

@@ -12,8 +12,8 @@ from asyncinotify import Inotify, Mask, Watch
 from containerboot.base.converge import until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
+from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Troubles
-from containerboot.base.worker import Worker
 
 POLL_SECONDS = 4  # With the time to read and apply it, a change is in force within 5 s.
 HINTED_POLL_SECONDS = 12  # With inotify. It falls together with the audits.

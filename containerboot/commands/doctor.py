@@ -8,7 +8,7 @@ from functools import partial
 from containerboot.base import host, log, programs
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
-from containerboot.base.notices import Kind
+from containerboot.base.troubles import Kind
 from containerboot.commands import network
 from containerboot.commands.backends import examine_backends
 from containerboot.commands.findings import FAIL, OK, WARN, Finding

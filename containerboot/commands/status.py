@@ -11,7 +11,7 @@ import psutil
 from msgspec import Struct
 
 from containerboot.base.errors import Transient
-from containerboot.base.notices import Kind
+from containerboot.base.troubles import Kind
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
 from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts

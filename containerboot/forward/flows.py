@@ -7,8 +7,8 @@ from containerboot.base import log, sockets
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
+from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Topic
-from containerboot.base.worker import Worker
 from containerboot.forward.ruleset import Commit, Flow, Ruleset, parse_flow
 from containerboot.forward.stale_flows import stale_flows
 

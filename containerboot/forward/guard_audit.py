@@ -4,8 +4,8 @@ from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
+from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Topic
-from containerboot.base.worker import Worker
 from containerboot.forward.guard import GuardKeeper
 from containerboot.forward.guard_rules import Guard
 

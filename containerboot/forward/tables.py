@@ -8,8 +8,8 @@ from functools import partial
 from containerboot.base import log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Transient
+from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.base.worker import Worker
 from containerboot.forward.choice import Firewall
 from containerboot.forward.connections import Connections
 from containerboot.forward.listing import Chains

@@ -9,9 +9,8 @@ from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.notices import Kind, Notices
 from containerboot.base.resolver import resolve
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.settings.model import Settings
 from containerboot.settings.shorthand import SETTING, Word
 from containerboot.tailscale.tailnet import Node

@@ -10,7 +10,7 @@ from containerboot.base.addresses import Address, Endpoint
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
-from containerboot.base.worker import Worker
+from containerboot.base.tasks import Worker
 from containerboot.kube.start import environ_for, read_namespace
 from containerboot.settings.model import Settings
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from containerboot.base import log
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
-from containerboot.base.notices import Notice
-from containerboot.base.troubles import Trouble
+from containerboot.base.troubles import Notice, Trouble
 from containerboot.kube.api import ApiServer
 from containerboot.settings.model import Settings
 

@@ -12,8 +12,7 @@ from containerboot.base import log
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Fact
-from containerboot.base.notices import Notice
-from containerboot.base.troubles import Trouble
+from containerboot.base.troubles import Notice, Trouble
 from containerboot.kube.secret import StateSecret
 from containerboot.kube.summary import KEY, Summary, shortened
 from containerboot.settings.model import Settings

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Changes
-from containerboot.base.notices import Kind
 from containerboot.base.tasks import first_to_end, forever
+from containerboot.base.troubles import Kind
 from containerboot.run.reporting import certificates, serve_config_shown
 from containerboot.run.stores import Lasting, Parts
 from containerboot.tailscale import standing

@@ -4,8 +4,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
-from containerboot.base.notices import Notice
-from containerboot.base.troubles import Trouble
+from containerboot.base.troubles import Notice, Trouble
 from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.schedule import Certificate
 from containerboot.tailscale.tailnet import Node

@@ -10,9 +10,8 @@ from containerboot.base.converge import converge
 from containerboot.base.facts import Fact
 from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
-from containerboot.base.notices import Kind, Notices
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.forward.traces import may_be_guarded
 from containerboot.run import health
 from containerboot.run.preflight import Prepared

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 from containerboot.base.converge import Tally
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
-from containerboot.base.notices import Notices
-from containerboot.base.troubles import Trouble, Troubles
+from containerboot.base.troubles import Notices, Trouble, Troubles
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.watchdog import Pulse

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from containerboot.base.worker import Worker
+from containerboot.base.tasks import Worker
 from containerboot.tailscale.process import Daemon
 
 KILL_SECONDS = 5

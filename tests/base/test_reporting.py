@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base import log
-from containerboot.base.notices import Kind, Notices
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import closed_funnels, dead_backends
 from containerboot.settings.read import parse_settings

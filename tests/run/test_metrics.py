@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from containerboot.base.converge import Tally
-from containerboot.base.notices import Kind, Notice
+from containerboot.base.troubles import Kind, Notice
 from containerboot.forward.connections import Connections
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.run.metrics import MOST_SUBJECTS, Figures, own_metrics
