@@ -18,9 +18,8 @@ from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, n
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.forward.traces import guard_table
 from containerboot.settings import load as inputs
-from containerboot.settings.daemon_flags import daemon_flag_mistakes
-from containerboot.settings.model import Settings
-from containerboot.settings.modes import describe_extras, describe_mode, describe_state
+from containerboot.settings.flags import daemon_flag_mistakes
+from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from containerboot.tailscale.resolv_conf import IN_USERSPACE
 from containerboot.tailscale.tailnet import Dns, Node, Peer

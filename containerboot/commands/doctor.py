@@ -24,8 +24,7 @@ from containerboot.run import preflight
 from containerboot.run.permissions import REVIEW_SECONDS, review_permissions
 from containerboot.run.report import Depth, Permissions, Report
 from containerboot.settings import load as inputs
-from containerboot.settings.model import Settings
-from containerboot.settings.modes import describe_state
+from containerboot.settings.model import Settings, describe_state
 
 # The tunnel's 1280 bytes, plus WireGuard's 32, UDP's 8 and IPv4's 20.
 LEAST_MTU = 1340

@@ -15,7 +15,7 @@ from containerboot.base import log
 from containerboot.base.errors import Fatal, Refused, shown
 from containerboot.base.files import read_file, why_absent
 from containerboot.commands.output import BAD, GOOD, print_json, print_row
-from containerboot.settings.daemon_flags import daemon_flag_mistakes
+from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.read import parse_settings
 
 LARGEST_BYTES = 512 * 1024  # YAML is slow to parse.

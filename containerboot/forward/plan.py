@@ -17,7 +17,7 @@ from containerboot.tailscale.tailnet import Dns, Node, Peer
 if TYPE_CHECKING:  # Most sidecars have no rules.
     from containerboot.forward.names import Directory
     from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
-    from containerboot.settings.shorthand import Word
+    from containerboot.settings.serve_words import Word
 
 
 class Known(Struct, frozen=True):

@@ -12,7 +12,7 @@ from containerboot.base.facts import Changes, Fact
 from containerboot.base.resolver import resolve
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.settings.model import Settings
-from containerboot.settings.shorthand import SETTING, Word
+from containerboot.settings.serve_words import SETTING, Word
 from containerboot.tailscale.tailnet import Node
 
 FOLLOW_SECONDS = 3  # Docker gives a container that is made again another address.

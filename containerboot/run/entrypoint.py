@@ -10,8 +10,7 @@ from containerboot.base.imports import UNUSED_EXTRAS, as_if_missing, never_load
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
-from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS
-from containerboot.settings.modes import describe_mode, describe_state
+from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, describe_mode, describe_state
 from containerboot.settings.read import failure_note, report_socket, socket_path
 from containerboot.tailscale.process import await_first_answer
 

@@ -9,7 +9,7 @@ from containerboot.run.health import secret_state, waiting, why_unhealthy
 from containerboot.run.report import Backend, Report
 from containerboot.run.stores import Lasting, Parts
 from containerboot.serve.schedule import Certificate
-from containerboot.settings.modes import describe_extras, describe_mode
+from containerboot.settings.model import describe_extras, describe_mode
 from containerboot.tailscale.localapi import Status
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import msgspec
 from containerboot.serve.build import add_listener
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.plan import NO_HTTPS, ServePlan
-from containerboot.settings.shorthand import SETTING, WEB, Word
+from containerboot.settings.serve_words import SETTING, WEB, Word
 from containerboot.tailscale.tailnet import Dns, Node
 
 Entry = tuple[tuple[str, ...], Any]  # A port, a handler or a Funnel switch: the keys that lead to it, and its value.

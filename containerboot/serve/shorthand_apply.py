@@ -9,7 +9,7 @@ from containerboot.base import log
 from containerboot.serve.apply import ServeApplier
 from containerboot.serve.plan import ServePlan
 from containerboot.serve.shorthand import Entry, entries, lay_over, plan_shorthand
-from containerboot.settings.shorthand import SETTING, Word
+from containerboot.settings.serve_words import SETTING, Word
 
 
 class ShorthandApplier(ServeApplier):

@@ -5,7 +5,7 @@ import re
 from containerboot.base.addresses import host_prefix, maybe_address, parse_routes
 from containerboot.settings.environment import Environment
 from containerboot.settings.model import Settings
-from containerboot.settings.shorthand import SETTING, UDP, parse_shorthand
+from containerboot.settings.serve_words import SETTING, UDP, parse_shorthand
 from containerboot.settings.values import parse_boolean
 
 KILL_SWITCH = "CONTAINERBOOT_KILL_SWITCH"

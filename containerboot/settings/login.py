@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from containerboot.base.errors import shown
 from containerboot.settings.environment import Environment
+from containerboot.settings.flag_values import PARSERS, Given, contradictions, parse_advertised, refused_by_up
 from containerboot.settings.flags import KNOWN_FLAGS, SECRET_FLAGS, Flag, flag_name, parse_flags
-from containerboot.settings.prefs import PARSERS, Given, contradictions, parse_advertised, refused_by_up
 from containerboot.settings.values import GO_BOOLEANS, Hidden
 
 CREDENTIAL_VARIABLES = {

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from containerboot.commands import proxy_class
-from containerboot.settings import daemon_flags
+from containerboot.settings import flags as daemon_flags
 from tests.lab import parts
 from tests.lab.container import CONTROL
 

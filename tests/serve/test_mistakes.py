@@ -10,7 +10,7 @@ from containerboot.base.errors import Refused
 from containerboot.serve.mistakes import foreign_hosts, likely_mistakes
 from containerboot.serve.model import parse_serve
 from containerboot.serve.shorthand import as_config
-from containerboot.settings.shorthand import parse_shorthand
+from containerboot.settings.serve_words import parse_shorthand
 from tests.support.configs import site
 from tests.support.strategies import damaged
 

@@ -10,7 +10,7 @@ from containerboot.base.errors import Refused
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig, parse_serve
 from containerboot.serve.shorthand import as_config, entries, lay_over, plan_shorthand
-from containerboot.settings.shorthand import parse_shorthand
+from containerboot.settings.serve_words import parse_shorthand
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.strategies import damaged, words
 

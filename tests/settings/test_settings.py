@@ -13,7 +13,7 @@ from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings.conflicts import VIA_INGRESS
 from containerboot.settings.environment import VARIABLES
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
-from containerboot.settings.modes import describe_mode
+from containerboot.settings.model import describe_mode
 from containerboot.settings.read import parse_settings
 from containerboot.settings.values import parse_duration, parse_words
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from containerboot.base.errors import Fatal
 from containerboot.settings.read import parse_settings
-from containerboot.settings.shorthand import parse_shorthand
+from containerboot.settings.serve_words import parse_shorthand
 from tests.support.strategies import words
 
 KERNEL = {"TS_USERSPACE": "false", "TS_EXTRA_ARGS": "--exit-node=gate"}

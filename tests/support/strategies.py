@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from containerboot.base.addresses import parse_address
-from containerboot.settings.shorthand import WEB, Word
+from containerboot.settings.serve_words import WEB, Word
 
 addresses = st.ip_addresses().map(lambda address: parse_address(str(address)))
 # Few enough that they collide.
