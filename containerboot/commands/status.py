@@ -18,7 +18,7 @@ from containerboot.forward.counters import packet_counts
 from containerboot.forward.legacy_counters import ChainCounts
 from containerboot.run.report import Depth, Report
 from containerboot.serve.schedule import Certificate
-from containerboot.tailscale.standing import WARNING_SECONDS
+from containerboot.tailscale.notices import WARNING_SECONDS
 
 NOT_RUNNING = 3
 MOST_ROWS = 8

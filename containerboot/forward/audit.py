@@ -14,7 +14,7 @@ from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
 from containerboot.tailscale.tailnet import Node, Tailnet
-from containerboot.tailscale.tunnel import tunnel_is_bare
+from containerboot.tailscale.watchdog import tunnel_is_bare
 
 SOURCE = Source(Topic.DAEMON, "rules")
 SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.

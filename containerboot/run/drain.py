@@ -7,7 +7,7 @@ from contextlib import suppress
 from containerboot.base import log
 from containerboot.base.errors import Problem
 from containerboot.run.stores import Lasting, Parts
-from containerboot.tailscale.supervised import Supervised
+from containerboot.tailscale.watchdog import Supervised
 
 LOOK_SECONDS = 0.2
 QUIET_SECONDS = 1

@@ -8,7 +8,7 @@ from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.run.wiring import current_claims
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import State
-from containerboot.tailscale.tunnel import tunnel_is_bare
+from containerboot.tailscale.watchdog import tunnel_is_bare
 
 EXIT_GRACE_SECONDS = 0.5
 _STATES = {

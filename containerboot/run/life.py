@@ -19,8 +19,7 @@ from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.generations import KNOWN_RELEASES
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
-from containerboot.tailscale.supervised import Supervised
-from containerboot.tailscale.watchdog import watch_daemon
+from containerboot.tailscale.watchdog import Supervised, watch_daemon
 
 EXIT_GRACE_SECONDS = 0.2
 

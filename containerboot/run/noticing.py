@@ -14,7 +14,7 @@ from containerboot.base.tasks import first_to_end, forever
 from containerboot.base.troubles import Kind
 from containerboot.run.reporting import certificates, serve_config_shown
 from containerboot.run.stores import Lasting, Parts
-from containerboot.tailscale import standing
+from containerboot.tailscale import notices as standing
 from containerboot.tailscale.localapi import Status
 
 if TYPE_CHECKING:

@@ -73,7 +73,7 @@ class Prepared(NamedTuple):
         server = config.plain.decode() if config else self.settings.login.flags.get("login-server", "")
         output = None
         if self.settings.quiet_daemon or log.without_passwords(server) != server:
-            from containerboot.tailscale.daemon_log import DaemonLog
+            from containerboot.tailscale.process import DaemonLog
 
             output = DaemonLog(is_quiet=self.settings.quiet_daemon)
         started = Daemon(argv, environ, copy, output)

@@ -8,8 +8,8 @@ from containerboot.base import log
 from containerboot.base.errors import Problem
 from containerboot.run.stores import Lasting, Parts
 from containerboot.tailscale.state import state_is_whole
-from containerboot.tailscale.supervised import Supervised
 from containerboot.tailscale.tailnet import State, Tailnet
+from containerboot.tailscale.watchdog import Supervised
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.serve.plan import Served, ServePlan
     from containerboot.serve.schedule import Schedule
     from containerboot.tailscale.config_model import DaemonConfig
-    from containerboot.tailscale.supervised import Supervised
+    from containerboot.tailscale.watchdog import Supervised
 
 
 INQUIRY_SECONDS = 12

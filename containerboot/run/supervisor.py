@@ -19,7 +19,7 @@ from containerboot.run.shutdown import Shutdown
 from containerboot.run.sources import Sources, make_parts
 from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
-from containerboot.tailscale.supervised import Supervised
+from containerboot.tailscale.watchdog import Supervised
 
 CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
 REPAIR_STOP_SECONDS = 5

@@ -16,7 +16,7 @@ from containerboot.serve.plan import Served, certificate_domains
 from containerboot.serve.schedule import Certificate, Schedule
 from containerboot.serve.x509 import validity
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
-from containerboot.tailscale.standing import moment
+from containerboot.tailscale.notices import moment
 from containerboot.tailscale.tailnet import Dns, Node, Tailnet
 
 UNLISTED = Source(Topic.CERTIFICATES)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from containerboot.base.errors import shown
 from containerboot.serve.model import ServeConfig
 from containerboot.settings.model import Settings
-from containerboot.tailscale.standing import WARNING_SECONDS, moment
+from containerboot.tailscale.notices import WARNING_SECONDS, moment
 from containerboot.tailscale.tailnet import Standing
 
 _IN_OUR_NETWORK = r"[0-9]+$|([a-z+]+://)?(localhost\b(?![.-])|127\.|\[::1])"

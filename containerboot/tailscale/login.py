@@ -95,7 +95,7 @@ class Authenticator:
             await self._up(plan, first=False)
         await self._bus.node.known()
         if plan.exit_node:
-            from containerboot.tailscale.exit_node import set_exit_node
+            from containerboot.tailscale.prefs import set_exit_node
 
             nothing_leaks, is_as_before = asyncio.Event(), recorded.get("exit-node") == plan.exit_node["exit-node"]
             tasks.create_task(
@@ -223,7 +223,7 @@ class Authenticator:
         except Refused as error:
             if retries is None:
                 raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS.") from None
-            from containerboot.tailscale.refused_flags import keep_trying, set_each
+            from containerboot.tailscale.prefs import keep_trying, set_each
 
             refused = await set_each(flags, self._try_set, self._troubles)
             retries.create_task(keep_trying(refused, self._try_set, self._troubles))

@@ -4,17 +4,20 @@ import os
 import re
 import signal
 import socket
+import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from containerboot.base import programs, sockets
+from containerboot.base import log, programs, sockets
 from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
 
-if TYPE_CHECKING:
-    from containerboot.tailscale.daemon_log import DaemonLog
+KEPT_LINES, LONGEST_LINE_BYTES = 40, 2048
+_LONGEST_SHOWN_BYTES = 1024 * 1024
+_LOGIN_URL = b"AuthURL is "
+_END_SECONDS = 0.2
 
 
 class DaemonEnded(Exception):
@@ -110,3 +113,46 @@ def await_first_answer(socket_path: str, patience_seconds: float) -> None:
         connection.connect(socket_path)
         connection.sendall(b"GET /localapi/v0/status?peers=false HTTP/1.0\r\nHost: local-tailscaled.sock\r\n\r\n")
         connection.recv(1)
+
+
+class DaemonLog:
+    def __init__(self, *, is_quiet: bool) -> None:
+        """Give tailscaled `pipe`, and then close that. Of a quiet log only the last lines are kept."""
+        reader, self.pipe = os.pipe()
+        self._lines: deque[bytes] = deque(maxlen=KEPT_LINES)
+        self._is_crashing = False
+        read = self._read_quietly if is_quiet else _pass_on
+        self._thread = threading.Thread(target=read, args=(reader,), name="tailscaled's log", daemon=True)
+        self._thread.start()
+
+    def _read_quietly(self, reader: int) -> None:
+        with open(reader, "rb") as stream:
+            while line := stream.readline(LONGEST_LINE_BYTES):
+                if _LOGIN_URL in line:
+                    _show(line)
+                elif not self._is_crashing or len(self._lines) < KEPT_LINES:
+                    self._keep(line)
+
+    def _keep(self, line: bytes) -> None:
+        # Go gives the cause first, and then hundreds of lines of stacks, or the list of its flags.
+        if line.startswith((b"panic: ", b"fatal error: ", b"Usage of ")) and not self._is_crashing:
+            self._is_crashing = True
+            self._lines = deque(list(self._lines)[-KEPT_LINES // 2 :], maxlen=KEPT_LINES)
+        self._lines.append(line)
+
+    def show_last(self) -> None:
+        """This blocks a moment, for the last words of one that has just ended."""
+        self._thread.join(_END_SECONDS)
+        for _ in range(len(self._lines)):
+            _show(self._lines.popleft())
+
+
+def _pass_on(reader: int) -> None:
+    with open(reader, "rb") as stream:
+        while line := stream.readline(_LONGEST_SHOWN_BYTES):
+            with suppress(OSError):  # A closed log must not take the proxy down.
+                os.write(2, log.without_passwords(line.decode(errors="replace")).encode())
+
+
+def _show(line: bytes) -> None:
+    log.relay(f"tailscaled: {line.decode(errors='replace').rstrip()}")

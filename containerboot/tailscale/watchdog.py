@@ -1,17 +1,22 @@
 """What the bus never tells: whether tailscaled still answers, hears the control server, and sees its exit node."""
 
 import asyncio
+import signal
 import time
 from contextlib import suppress
 from typing import NoReturn
 
-from containerboot.base import log
+from containerboot.base import log, sockets
+from containerboot.base.addresses import of_family
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Problem
+from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.settings.model import Settings
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
-from containerboot.tailscale.process import DaemonEnded
+from containerboot.tailscale.process import Daemon, DaemonEnded
+from containerboot.tailscale.tailnet import Node
 
 POLL_SECONDS, RECHECK_SECONDS = 12, 2
 ANSWER_SECONDS = 5
@@ -24,6 +29,7 @@ _EXIT_NODE_IS_GONE = (
     "The exit node is not visible, so its traffic is dropped. Check that it is still in the tailnet, is approved, and"
     " is allowed by the ACLs."
 )
+KILL_SECONDS = 5
 
 
 class Pulse:
@@ -101,3 +107,40 @@ def _why_offline(bus: Bus) -> str:
         "The control server is not talking to this node: it cannot be reached, or the device was deleted from the"
         " tailnet. Look for the device in the admin console; if it is gone, restart with a new auth key."
     )
+
+
+class Supervised:
+    def __init__(self, process: Daemon) -> None:
+        self.process = process
+        self._exit = Worker("tailscaled").run(process.wait)
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.status is None
+
+    async def exit(self, timeout_seconds: float | None = None) -> int | None:
+        """Its status, or None if it still runs after the timeout."""
+        await asyncio.wait([self._exit], timeout=timeout_seconds)
+        return self.process.status
+
+    async def show_last_lines(self) -> None:
+        """If they were hidden."""
+        if self.process.output:
+            await asyncio.to_thread(self.process.output.show_last)
+
+    async def stop(self, patience_seconds: float) -> bool:
+        """False if it had to be killed."""
+        self.process.send(signal.SIGTERM)
+        if await self.exit(patience_seconds) is not None:
+            return True
+        await self.kill()
+        return False
+
+    async def kill(self) -> None:
+        self.process.send(signal.SIGKILL)
+        await self.exit(KILL_SECONDS)
+
+
+def tunnel_is_bare(settings: Settings, node: Node) -> bool:
+    """After a race at its start, v1.94 says Running, and never sets addresses, routes or rules."""
+    return not settings.userspace and bool(of_family(node.addresses, 4)) and sockets.lacks_ipv4(settings.tunnel)

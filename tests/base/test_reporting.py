@@ -9,7 +9,7 @@ from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import closed_funnels, dead_backends
 from containerboot.settings.read import parse_settings
-from containerboot.tailscale.standing import other_name
+from containerboot.tailscale.notices import other_name
 from containerboot.tailscale.tailnet import Node, Prefs, Standing
 from tests.support.configs import site
 

@@ -1,0 +1,74 @@
+"""A flag that `tailscale set` refuses costs a node with a saved login neither its start nor its other flags."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from containerboot.base.addresses import maybe_address
+from containerboot.base.converge import Backoff
+from containerboot.base.errors import Problem, Refused
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.tailscale.localapi import LocalApi
+
+REFUSED_FLAGS = Source(Topic.CONFIG, "flags")
+RETRY_SECONDS = 30
+
+RunSet = Callable[[Mapping[str, str]], Awaitable[None]]
+EXIT_NODE = Source(Topic.ROUTE, "exit node")
+LONGEST_RETRY_SECONDS = 20
+
+
+async def set_each(flags: Mapping[str, str], run_set: RunSet, troubles: Troubles) -> dict[str, str]:
+    """The flags that are still refused."""
+    accepted_risk = {name: value for name, value in flags.items() if name == "accept-risk"}
+    reasons = {}
+    for name in sorted(flags.keys() - accepted_risk.keys()):
+        try:
+            await run_set({name: flags[name], **accepted_risk})
+        except Problem as error:
+            reasons[name] = f"--{name} is not in force, since `tailscale set` failed: {error}. Correct its setting."
+    troubles.report(REFUSED_FLAGS, reasons)
+    return {name: flags[name] for name in reasons} | accepted_risk if reasons else {}
+
+
+async def keep_trying(flags: Mapping[str, str], run_set: RunSet, troubles: Troubles) -> None:
+    """The tailnet may yet allow them."""
+    while flags:
+        await asyncio.sleep(RETRY_SECONDS)
+        flags = await set_each(flags, run_set, troubles)
+
+
+async def set_exit_node(
+    flags: Mapping[str, str],
+    run_set: Callable[[Mapping[str, str]], Awaitable[None]],
+    api: LocalApi,
+    troubles: Troubles,
+    nothing_leaks: asyncio.Event,
+    *,
+    is_as_before: bool,
+) -> None:
+    """Try until it works. `nothing_leaks` is set once the pref is there, since that drops traffic without the peer."""
+    wanted = flags["exit-node"]
+    backoff = Backoff(1, LONGEST_RETRY_SECONDS)
+    while True:
+        try:
+            try:
+                await run_set(flags)
+                break
+            except Refused:
+                if is_as_before and (await api.prefs()).has_exit_node:
+                    nothing_leaks.set()
+                elif (address := maybe_address(wanted)) and not nothing_leaks.is_set():
+                    lan = flags.get("exit-node-allow-lan-access") == "true"
+                    await api.set_prefs(ExitNodeIP=address, ExitNodeID="", ExitNodeAllowLANAccess=lan)
+                    nothing_leaks.set()
+                raise
+        except Problem as error:
+            troubles.set(
+                EXIT_NODE,
+                f"--exit-node={wanted} in TS_EXTRA_ARGS cannot be used yet: {error}. Check that the peer is in the"
+                " tailnet, advertises itself as an exit node, and is approved.",
+                gist=wanted,
+            )
+            await asyncio.sleep(backoff.delay(str(error)))
+    troubles.set(EXIT_NODE, "")
+    nothing_leaks.set()
