@@ -14,7 +14,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject, should_bypass_proxies
 
 from containerboot.base.errors import Fatal, shown
-from containerboot.kube.start import read_namespace
+from containerboot.kube.service_account import read_namespace
 from containerboot.kube.transport import rest_client
 
 # The package checks little of a kubeconfig's shape, so a wrong one can raise any of these.

@@ -11,7 +11,7 @@ from containerboot.base.errors import Transient, shortage
 from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Worker
-from containerboot.kube.start import environ_for, read_namespace
+from containerboot.kube.service_account import environ_for, read_namespace
 from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:

@@ -1,12 +1,12 @@
 """What our keys in the state Secret should hold. Claims come from receipts, never from config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
 
 from containerboot.base import limits
-from containerboot.kube.claims import Services, egress_status, ingress_status
+from containerboot.base.addresses import Address, of_family
 from containerboot.settings.model import Settings
 from containerboot.tailscale.state import FLAGS_RECORD, LOGIN_KEYS, profile_key
 from containerboot.tailscale.tailnet import Node
@@ -18,6 +18,9 @@ _CLAIMS = ("device_fqdn", "device_ips", "https_endpoint", INGRESS_STATUS, EGRESS
 _USABLE_BYTES = limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES
 
 Patch = Mapping[str, bytes | None]  # None removes the key.
+Services = Mapping[str, object]  # Each encodes to what the operator expects.
+SUMMARY_KEY = "containerboot_status"
+MOST_LISTED, LONGEST_REASON = 5, 300
 
 
 class Claims(Struct, frozen=True):
@@ -103,3 +106,44 @@ def plan_forget_identity(stored: Mapping[str, bytes]) -> Patch:
     if profile := profile_key(stored):
         keys.append(profile)
     return dict.fromkeys(keys)
+
+
+def _pod_fields(pod_ips: tuple[Address, ...]) -> dict[str, Address]:
+    return {f"podIPv{each}": address for each in (4, 6) if (address := of_family(pod_ips, each))}
+
+
+def ingress_status(services: Services, pod_ips: tuple[Address, ...], room_bytes: int) -> tuple[bytes, list[str]]:
+    pod = _pod_fields(pod_ips)
+    return _fit(services, lambda claimed: {"configs": claimed, **pod} if claimed else pod, room_bytes)
+
+
+def egress_status(services: Services, pod_ips: tuple[Address, ...], room_bytes: int) -> tuple[bytes, list[str]]:
+    pod = {"podIPv4": "", **_pod_fields(pod_ips)}
+    return _fit(services, lambda claimed: {**pod, "services": claimed or None}, room_bytes)
+
+
+def _fit(services: Services, document: Callable[[Services], object], room_bytes: int) -> tuple[bytes, list[str]]:
+    """The status and the names left out of it. With no status at all, the operator would withdraw every service."""
+    claimed, left_out = dict(services), []
+    encoded = msgspec.json.encode(document(claimed))
+    excess = len(encoded) - room_bytes
+    while excess > 0 and claimed:
+        name, service = claimed.popitem()
+        left_out.append(name)
+        excess -= len(msgspec.json.encode({name: service})) - 1  # Less two braces, plus one comma.
+    return (msgspec.json.encode(document(claimed)) if left_out else encoded), left_out[::-1]
+
+
+class Summary(Struct, frozen=True):
+    version: str
+    pod_uid: str = ""
+    started: int = 0  # Unix time. It ties this to a Pod that is not told its UID, and is 0 in any other.
+    troubles: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    tailscale_version: str = ""
+
+
+def shortened(reasons: Sequence[str]) -> tuple[str, ...]:
+    listed = [each if len(each) <= LONGEST_REASON else f"{each[:LONGEST_REASON]}..." for each in reasons[:MOST_LISTED]]
+    more = len(reasons) - len(listed)
+    return (*listed, f"and {more} more") if more else tuple(listed)

@@ -8,8 +8,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from containerboot.kube.plan import EGRESS_STATUS
-from containerboot.kube.summary import KEY, Summary
+from containerboot.kube.plan import EGRESS_STATUS, SUMMARY_KEY, Summary
 from containerboot.tailscale.generations import RELEASES
 from containerboot.tailscale.state import stored_prefs
 
@@ -167,7 +166,7 @@ def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:
 def _summary(pod: _Metadata, stored: Mapping[str, bytes]) -> Summary:
     """An earlier Pod's is ignored: this one may run Tailscale's entrypoint, which leaves our key as it is."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        summary = msgspec.json.decode(stored.get(KEY, b""), type=Summary)
+        summary = msgspec.json.decode(stored.get(SUMMARY_KEY, b""), type=Summary)
         made = pod.creation_timestamp.timestamp() if pod.creation_timestamp else 0
         if summary.pod_uid == pod.uid if summary.pod_uid else summary.started >= made:
             return summary

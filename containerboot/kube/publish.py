@@ -2,27 +2,33 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from binascii import crc32
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
 from containerboot import __version__
 from containerboot.base import log
 from containerboot.base.converge import until_tick
-from containerboot.base.errors import Problem
+from containerboot.base.errors import Problem, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Notice, Trouble
+from containerboot.kube.api import ApiServer
+from containerboot.kube.plan import SUMMARY_KEY, Summary, shortened
 from containerboot.kube.secret import StateSecret
-from containerboot.kube.summary import KEY, Summary, shortened
 from containerboot.settings.model import Settings
 
 FIRST_SECONDS = 0.5  # The claims go first.
 PASS_SECONDS = 12
 # At each write the operator goes through every Ingress of the group, so writes are kept rare: what passes at once is
 # left out, and after a burst there is one write in each period.
-LASTING_SECONDS = 10
+SUMMARY_AFTER_SECONDS = 10
 BURST, PERIOD_SECONDS = 6, 600
+EVENT_AFTER_SECONDS = 30
+MOST_PER_PASS = 5
+REFUSED_SECONDS = 60  # Before an Event that was refused, or the permission, is tried again.
+RENEW_SECONDS = 25 * 60  # The API server drops an Event after an hour, and we may be allowed only to create them.
 
 
 async def publish_summary(
@@ -38,15 +44,89 @@ async def publish_summary(
     await asyncio.sleep(FIRST_SECONDS)
     spent_until, says_well = 0.0, True
     while True:
-        troubles = shortened([each.reason for each in waiting() if time.time() - each.since >= LASTING_SECONDS])
+        troubles = shortened([each.reason for each in waiting() if time.time() - each.since >= SUMMARY_AFTER_SECONDS])
         noticed, version = shortened([each.reason for each in notices()]), daemon_version().partition("-")[0]
         encoded = msgspec.json.encode(Summary(__version__, settings.pod_uid, started, troubles, noticed, version))
         # `fleet` must never call a proxy well for want of a write.
         may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and troubles)
         if secret.writable and may_write and encoded != secret.summary:
             try:
-                await secret.patch({KEY: encoded})
+                await secret.patch({SUMMARY_KEY: encoded})
                 spent_until, says_well = max(spent_until, time.monotonic()) + PERIOD_SECONDS, not troubles
             except Problem as error:
                 log.debug(f"The summary is not in the state Secret yet: {error}")
         await asyncio.sleep(until_tick(PASS_SECONDS))
+
+
+class _Entry(NamedTuple):
+    source: str
+    subject: str
+    since: float
+    renewal: int  # How many times its Event has been made again.
+
+
+async def publish_events(
+    settings: Settings, server: ApiServer, troubles: Callable[[], list[Trouble]], notices: Callable[[], list[Notice]]
+) -> NoReturn:
+    not_before: dict[_Entry, float] = {}  # Infinite once its Event is there.
+    has_said = False
+    while True:
+        await asyncio.sleep(until_tick(PASS_SECONDS))
+        current = dict(_entries(troubles(), notices(), time.time()))
+        not_before = {entry: not_before.get(entry, 0) for entry in current}
+        due = sorted((entry for entry, at in not_before.items() if at <= time.monotonic()), key=not_before.__getitem__)
+        try:
+            if due and not await server.allowed("create", "events"):
+                if not has_said:
+                    log.info("Trouble is not shown as Events until this Pod's service account may create them")
+                has_said = True
+                not_before |= dict.fromkeys(due, time.monotonic() + REFUSED_SECONDS)
+                continue
+            for entry in due[:MOST_PER_PASS]:
+                not_before[entry] = time.monotonic() + REFUSED_SECONDS  # One that fails must not hold up the others.
+                event = _event(settings, server.namespace, entry, *current[entry])
+                await server.request("POST", server.path("events"), event, accepted=(409,))
+                not_before[entry] = float("inf")
+        except Transient as error:
+            log.debug(f"An Event is not published yet: {error}")
+
+
+def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iterator[tuple[_Entry, tuple[str, str]]]:
+    """Each with its Event's reason and message."""
+    for each in troubles:
+        if now - each.since >= EVENT_AFTER_SECONDS:
+            entry = _Entry(each.source, each.subject, each.since, int((now - each.since) // RENEW_SECONDS))
+            yield entry, (f"{each.topic.name.title().replace('_', '')}Trouble", each.reason)
+    for notice in notices:
+        entry = _Entry(
+            f"{notice.kind} notice", notice.subject, notice.since, int((now - notice.since) // RENEW_SECONDS)
+        )
+        yield entry, (f"{notice.kind.name.title().replace('_', '')}Notice", notice.reason)
+
+
+def _event(settings: Settings, namespace: str, entry: _Entry, reason: str, message: str) -> dict[str, Any]:
+    # The same trouble in the same Pod has the same name, so a restart or a retry adds no second Event.
+    same = settings.pod_uid, entry.source, entry.subject, message, (entry.since, entry.renewal) * bool(entry.renewal)
+    text = repr(same).encode()
+    digest = f"{crc32(text):08x}{crc32(text[::-1]):08x}"  # hashlib would keep OpenSSL in memory.
+    since, now = (time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for at in (entry.since, time.time()))
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "namespace": namespace,
+        "name": settings.pod_name,
+        "uid": settings.pod_uid,
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": f"{settings.pod_name[:230]}.{digest}"},
+        "involvedObject": pod,
+        "type": "Warning",
+        "reason": reason,
+        "message": message[:1024],
+        "source": {"component": "containerboot"},
+        "firstTimestamp": since,
+        "lastTimestamp": now,
+        "count": entry.renewal + 1,
+    }

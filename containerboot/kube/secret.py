@@ -9,12 +9,13 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.kube.api import ApiServer
-from containerboot.kube.plan import Patch
-from containerboot.kube.summary import KEY as SUMMARY
+from containerboot.kube.plan import SUMMARY_KEY, Patch
+from containerboot.tailscale.state import stored_prefs
 
 PERMISSION_SECONDS = 60
 # A patch is otherwise answered with the whole Secret, keys and all.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+MOST_REPLICAS = 100
 
 
 async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
@@ -65,7 +66,7 @@ class StateSecret:
 
     async def read(self) -> dict[str, bytes] | None:
         stored = await read_secret(self.server, self.name, absent=(404,))
-        self.summary = (stored or {}).get(SUMMARY)
+        self.summary = (stored or {}).get(SUMMARY_KEY)
         return stored
 
     async def keys(self) -> dict[str, bytes]:
@@ -99,4 +100,23 @@ class StateSecret:
             raise Refused(f"Secret {self.name} would be larger than 1 MiB")
         if status == 422:
             raise Transient(f"the API server refused a change to Secret {self.name}: {answer.get('message', '')[:300]}")
-        self.summary = fields.get(SUMMARY, self.summary)
+        self.summary = fields.get(SUMMARY_KEY, self.summary)
+
+
+async def advertised_by_siblings(server: ApiServer, own_secret: str) -> frozenset[str] | None:
+    """The Services of those that run, or None if there is no other replica.
+
+    They are asked for by name, since newer operators grant no `list`. Past the last one, the Role forbids the name.
+    """
+    group, _, own = own_secret.rpartition("-")
+    found: frozenset[str] | None = None
+    for ordinal in range(MOST_REPLICAS):
+        if ordinal == int(own):
+            continue
+        stored = await read_secret(server, f"{group}-{ordinal}", absent=(403, 404))
+        if stored is None and ordinal > int(own):
+            break
+        if stored is not None:
+            prefs = stored_prefs(stored) if stored.get("device_fqdn") else None
+            found = (found or frozenset()) | (prefs.advertised if prefs else frozenset())
+    return found

@@ -46,7 +46,7 @@ async def drain(
 
 async def _hand_over(parts: Parts, daemon: Supervised, services: frozenset[str], latest: float) -> bool:
     """Wait until siblings run and advertise the same. True if there is none; in an API outage that is unknown."""
-    from containerboot.kube.siblings import advertised_by_siblings
+    from containerboot.kube.secret import advertised_by_siblings
 
     assert parts.secret
     ready_since, has_said = None, False

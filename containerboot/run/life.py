@@ -11,7 +11,7 @@ from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.mounted import Condition
 from containerboot.base.tasks import forever, task_group
-from containerboot.kube.start import check_token_for_daemon
+from containerboot.kube.service_account import check_token_for_daemon
 from containerboot.run import signing_in, wiring
 from containerboot.run.deadline import enforce_deadline
 from containerboot.run.loops import until_stopping

@@ -13,7 +13,7 @@ from containerboot.base import files, host, log, sockets
 from containerboot.base.addresses import family, maybe_address
 from containerboot.base.errors import Fatal, Refused
 from containerboot.forward.sysctls import target_needs
-from containerboot.kube.start import environ_for
+from containerboot.kube.service_account import environ_for
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv

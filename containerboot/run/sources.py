@@ -81,8 +81,7 @@ class Sources:
         if parts.prepared.dns_notices:
             self.jobs.append(_end_restored_notice(parts.prepared.dns_notices, lasting.notices))
         if parts.secret and settings.pod_name:
-            from containerboot.kube.events import publish_events
-            from containerboot.kube.publish import publish_summary
+            from containerboot.kube.publish import publish_events, publish_summary
 
             notices, waiting = lasting.notices.current, partial(health.waiting, parts, lasting)
             self.jobs.append(publish_events(settings, parts.secret.server, lasting.all_troubles, notices))

@@ -88,7 +88,7 @@ def test_a_dead_backend_is_found_only_when_asked_and_stays_an_event_and_in_the_s
     host = lab.host()
     pod = lab.ingress_replica(version=parts.NEW, cluster={"events": True}, TS_ENABLE_METRICS="true")
     pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site(host.ipv4, WIKI)}})
-    timers = {"kube__events__PASS_SECONDS": 0.5, "kube__events__RENEW_SECONDS": 3, "kube__publish__PASS_SECONDS": 0.5}
+    timers = {"kube__publish__RENEW_SECONDS": 3, "kube__publish__PASS_SECONDS": 0.5}
     container = pod.start(*hurried(serve__backends__RECHECK_SECONDS=1, **timers)).await_ready()
     summary = eventually(lambda: pod.secret.json("containerboot_status"))
     throughout(lambda: container.exec(CONTROL, "health").returncode == 0 and "takes no" not in container.log, 2)

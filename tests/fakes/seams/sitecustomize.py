@@ -23,16 +23,16 @@ TIMERS = {
     "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
     "secret audit": {"containerboot.kube.apply:AUDIT_SECONDS": 0.2},
-    "events": {"containerboot.kube.events:LASTING_SECONDS": 0.1, "containerboot.kube.events:PASS_SECONDS": 0.1},
+    "events": {"containerboot.kube.publish:EVENT_AFTER_SECONDS": 0.1, "containerboot.kube.publish:PASS_SECONDS": 0.1},
     "notices": {
         "containerboot.run.noticing:PASS_SECONDS": 0.1,
         "containerboot.run.noticing:APPROVAL_SECONDS": 0,
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
-    "summary": {"containerboot.kube.publish:LASTING_SECONDS": 0},
+    "summary": {"containerboot.kube.publish:SUMMARY_AFTER_SECONDS": 0},
     "permissions": {
         "containerboot.kube.secret:PERMISSION_SECONDS": 0.1,
-        "containerboot.kube.events:REFUSED_SECONDS": 0.3,
+        "containerboot.kube.publish:REFUSED_SECONDS": 0.3,
     },
     "probes": {
         "containerboot.run.noticing:APP_START_SECONDS": 0.1,
