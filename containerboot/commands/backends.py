@@ -11,9 +11,9 @@ from containerboot.commands import network
 from containerboot.commands.findings import FAIL, OK, WARN, Finding
 from containerboot.commands.mounted import Mounted
 from containerboot.run.report import Report
-from containerboot.serve.backends import probe
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import dead_backends
+from containerboot.serve.probe import probe
 from containerboot.settings.model import Settings
 
 LOOKUP_SECONDS = 10

@@ -17,7 +17,7 @@ from containerboot.commands.running import fetch_report
 from containerboot.forward.counters import packet_counts
 from containerboot.forward.legacy_counters import ChainCounts
 from containerboot.run.report import Depth, Report
-from containerboot.serve.schedule import Certificate
+from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.notices import WARNING_SECONDS
 
 NOT_RUNNING = 3

@@ -18,7 +18,7 @@ from containerboot.tailscale import notices as standing
 from containerboot.tailscale.localapi import Status
 
 if TYPE_CHECKING:
-    from containerboot.serve.backends import Prober
+    from containerboot.serve.probe import Prober
 
 PASS_SECONDS = 12
 APPROVAL_SECONDS = 5  # An automatic approval, or a new name, takes a moment.
@@ -100,7 +100,7 @@ def _backends(parts: Parts, lasting: Lasting) -> set[str]:
 
 
 def _prober(parts: Parts, lasting: Lasting) -> "Prober":
-    from containerboot.serve.backends import Prober
+    from containerboot.serve.probe import Prober
 
     lasting.prober = lasting.prober or Prober(partial(_backends, parts, lasting), lasting.probes)
     return lasting.prober
@@ -121,7 +121,7 @@ async def _read_expiries(parts: Parts, lasting: Lasting, domains: set[str]) -> N
     if not domains:
         lasting.expiries.set({})
         return
-    from containerboot.serve.expiry import expiries_in, expiries_under
+    from containerboot.serve.cert_expiry import expiries_in, expiries_under
 
     if not parts.secret:
         lasting.expiries.set(await expiries_under(parts.settings.daemon_directory, domains))

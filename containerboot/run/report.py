@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from containerboot.base.troubles import Notice, Trouble
 from containerboot.forward.ruleset import Ruleset
-from containerboot.serve.schedule import Certificate
+from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.tailnet import Node
 
 

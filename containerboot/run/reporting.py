@@ -8,7 +8,7 @@ from containerboot.base.troubles import Topic
 from containerboot.run.health import secret_state, waiting, why_unhealthy
 from containerboot.run.report import Backend, Report
 from containerboot.run.stores import Lasting, Parts
-from containerboot.serve.schedule import Certificate
+from containerboot.serve.cert_schedule import Certificate
 from containerboot.settings.model import describe_extras, describe_mode
 from containerboot.tailscale.localapi import Status
 

@@ -33,7 +33,7 @@ def serve_loops(parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored]) -> 
     is_operators = settings.serve_config and settings.config_dir and parts.secret
     yield by_file if by_file and is_operators else partial(_follow_shorthand, parts, lasting, reset, by_file)
     if settings.auto_advertise:
-        from containerboot.serve.advertise import AdvertiseApplier
+        from containerboot.serve.apply import AdvertiseApplier
 
         advertise = keep(lasting, AdvertiseApplier(parts.api, life.served, life.loaded_config))
         yield partial(until_stopping, lasting, advertise)

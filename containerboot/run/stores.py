@@ -27,10 +27,10 @@ if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.kube.plan import Claims
     from containerboot.kube.secret import StateSecret
     from containerboot.run.preflight import Prepared
-    from containerboot.serve.backends import Prober
+    from containerboot.serve.cert_schedule import Schedule
     from containerboot.serve.model import ServeConfig
     from containerboot.serve.plan import Served, ServePlan
-    from containerboot.serve.schedule import Schedule
+    from containerboot.serve.probe import Prober
     from containerboot.tailscale.config_model import DaemonConfig
     from containerboot.tailscale.watchdog import Supervised
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from containerboot.base import log
 from containerboot.base.converge import Applier
-from containerboot.base.errors import Refused
+from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
@@ -18,6 +18,7 @@ from containerboot.tailscale.localapi import ConfigIsLocked, LocalApi
 from containerboot.tailscale.tailnet import Node
 
 HTTPS = Source(Topic.HTTPS)
+AdvertisePlan = tuple[frozenset[str], frozenset[str]]  # Those that are served, and those that no longer are.
 
 
 class ServeApplier(Applier[ServePlan]):
@@ -133,3 +134,35 @@ def _name_mistakes(given: ServeConfig, filled_in: ServeConfig, node: Node) -> No
 
     for mistake in (*likely_mistakes(given), *foreign_hosts(filled_in, node.fqdn.rstrip("."))):
         log.warning(f"TS_SERVE_CONFIG: {mistake}")
+
+
+class AdvertiseApplier(Applier[AdvertisePlan]):
+    topic = Topic.ADVERTISE
+    failure = "Services are not advertised yet"
+
+    def __init__(self, api: LocalApi, served: Fact[Served | None], loaded_config: Fact[Any]) -> None:
+        self.inputs, self.refusal_inputs = (served,), (loaded_config,)
+        self._api, self._served = api, served
+
+    async def plan(self) -> AdvertisePlan | None:
+        served = self._served.value
+        if served is None:
+            return None
+        held_back = served.config.unadvertised
+        return frozenset(served.config.services) - held_back, served.dropped | held_back
+
+    async def apply(self, wanted: AdvertisePlan, done: AdvertisePlan | None) -> None:
+        services, dropped = wanted
+        if not (services or dropped):  # Then the pref is not ours to touch.
+            return
+        advertised = (await self._api.prefs()).advertised
+        if advertised != (after := services or advertised - dropped):
+            try:
+                await self._api.set_prefs(AdvertiseServices=sorted(after))
+            except Refused as error:
+                raise Refused(
+                    f"Services cannot be advertised: {error}. Correct their names, or set"
+                    " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
+                ) from None
+            if (await self._api.prefs()).advertised == advertised:
+                raise Transient("tailscaled dropped the change, as it does when it cannot store its state")

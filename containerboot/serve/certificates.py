@@ -12,9 +12,9 @@ from containerboot.base.errors import Problem, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import task_group
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.serve.cert_expiry import validity
+from containerboot.serve.cert_schedule import Certificate, Schedule
 from containerboot.serve.plan import Served, certificate_domains
-from containerboot.serve.schedule import Certificate, Schedule
-from containerboot.serve.x509 import validity
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
 from containerboot.tailscale.notices import moment
 from containerboot.tailscale.tailnet import Dns, Node, Tailnet

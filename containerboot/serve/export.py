@@ -13,7 +13,7 @@ from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import read_file
 from containerboot.base.troubles import Topic
-from containerboot.serve.schedule import Schedule
+from containerboot.serve.cert_schedule import Schedule
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.tailnet import Node

@@ -8,8 +8,7 @@ from typing import Any
 from containerboot.base import limits
 from containerboot.base.documents import type_name
 from containerboot.base.errors import shown
-from containerboot.serve.build import PLACEHOLDER, TAILNET
-from containerboot.serve.model import ServeConfig
+from containerboot.serve.model import PLACEHOLDER, TAILNET, ServeConfig
 from containerboot.settings.values import closest
 
 # The fields of each kind of object, and the type that tailscaled demands of each.

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from containerboot.base.documents import Fields, as_object, parse_document
 from containerboot.base.errors import Refused, shown
-from containerboot.serve.build import PLACEHOLDER, TAILNET
 
 TOP = Fields(("TCP", "Web", "Services", "AllowFunnel", "Foreground"))
 _SERVICE = Fields(("TCP", "Web", "Tun"))
 _PORT = Fields(("HTTPS", "HTTP", "TCPForward", "TerminateTLS"))
 _SITE = Fields(("Handlers",))
 _HANDLER = Fields(("Proxy",))
+PLACEHOLDER = "${TS_CERT_DOMAIN}"
+TAILNET = "${CONTAINERBOOT_TAILNET}"  # What follows the first dot of the node's name.
 
 
 class Route(Struct, frozen=True, gc=False):
@@ -103,7 +104,7 @@ def parse_serve(raw: bytes) -> ServeConfig | None:
     has_version = any(key.lower() == "version" for key in document) and document.keys() & TOP.names <= {"Services"}
     has_endpoints = any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope)
     if has_endpoints or (has_version and not config.services):
-        from containerboot.serve.declared import from_declared  # The operator never writes it.
+        from containerboot.serve.get_config import from_declared  # The operator never writes it.
 
         return ServeConfig(*from_declared(document))
     if document and TOP.names.isdisjoint(document):
@@ -130,3 +131,19 @@ def _site(value: Any, what: str) -> dict[str, Any]:
         return site
     handlers = as_object(site["Handlers"], f"Handlers of {what}")
     return site | {"Handlers": {path: _HANDLER.respell(entry, shown(path)) for path, entry in handlers.items()}}
+
+
+def add_listener(
+    document: dict[str, Any], service: str, kind: str, port: int, target: Any, *, path: str = "/", funnel: bool = False
+) -> None:
+    """`kind` is https or http, with a handler as the target, or tcp or tls, with an address."""
+    scope = document.setdefault("Services", {}).setdefault(service, {}) if service else document
+    name = f"{service.removeprefix('svc:')}.{TAILNET}" if service else PLACEHOLDER
+    if kind in ("https", "http"):
+        entry: dict[str, object] = {kind.upper(): True}
+        scope.setdefault("Web", {}).setdefault(f"{name}:{port}", {"Handlers": {}})["Handlers"][path] = target
+    else:
+        entry = {"TCPForward": target, "TerminateTLS": name} if kind == "tls" else {"TCPForward": target}
+    scope.setdefault("TCP", {})[str(port)] = entry
+    if funnel:
+        document.setdefault("AllowFunnel", {})[f"{name}:{port}"] = True

@@ -8,9 +8,9 @@ from typing import NamedTuple, NoReturn
 from containerboot.base.errors import Problem, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.serve.cert_expiry import validity
+from containerboot.serve.cert_schedule import POLL_SECONDS, Schedule
 from containerboot.serve.plan import Served, certificate_domains
-from containerboot.serve.schedule import POLL_SECONDS, Schedule
-from containerboot.serve.x509 import validity
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import CertificateMissing, LocalApi
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from containerboot.serve.build import add_listener
-from containerboot.serve.model import ServeConfig
+from containerboot.serve.model import ServeConfig, add_listener
 from containerboot.serve.plan import NO_HTTPS, ServePlan
 from containerboot.settings.serve_words import SETTING, WEB, Word
 from containerboot.tailscale.tailnet import Dns, Node

@@ -23,7 +23,7 @@ def test_the_certificate_and_its_key_are_kept_in_a_directory_and_replaced_togeth
     directory = pod.plain_volume("/mnt")
     chain, key = directory / "tls.crt", directory / "tls.key"
     with ca.outage():
-        container = pod.start(*hurried(serve__schedule__POLL_SECONDS=1)).await_log("cannot be obtained")
+        container = pod.start(*hurried(serve__cert_schedule__POLL_SECONDS=1)).await_log("cannot be obtained")
         assert container.get("/healthz").text == "tls.crt and tls.key are not in /mnt yet\n"
     container.await_ready()
     assert (key.stat().st_uid, key.stat().st_gid, key.stat().st_mode & 0o777) == (999, 998, 0o600)

@@ -12,7 +12,7 @@ from containerboot.forward.connections import Connections
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.run.metrics import MOST_SUBJECTS, Figures, own_metrics
 from containerboot.run.report import Backend, Report
-from containerboot.serve.schedule import Certificate
+from containerboot.serve.cert_schedule import Certificate
 from tests.lab.traffic import assert_reaches, tcp_name
 from tests.support.configs import ingress_entry
 from tests.support.waiting import eventually

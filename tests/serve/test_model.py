@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
+from containerboot.serve.cert_expiry import validity
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import parse_serve
 from containerboot.serve.plan import certificate_domains, stepping_stone
-from containerboot.serve.x509 import validity
 from tests.support.configs import site
 from tests.support.strategies import damaged, documents
 

@@ -1,8 +1,31 @@
-"""The one thing that we read in a certificate: from when until when it is valid."""
+"""When the certificates that tailscaled has stored end. Asking tailscaled itself would order those that it lacks."""
 
+import asyncio
 import binascii
+import os
 import re
+from collections.abc import Mapping, Set
 from datetime import UTC, datetime
+
+from containerboot.base.errors import Refused
+from containerboot.base.files import read_file
+
+
+def expiries_in(stored: Mapping[str, bytes], domains: Set[str]) -> dict[str, float]:
+    """A Secret's keys have the names that the files have."""
+    return {domain: valid[1] for domain in domains if (valid := validity(stored.get(f"{domain}.crt", b"")))}
+
+
+async def expiries_under(state_dir: str, domains: Set[str]) -> dict[str, float]:
+    def read() -> dict[str, bytes]:
+        directory = os.path.join(state_dir, "certs")
+        try:
+            names = {f"{domain}.crt" for domain in domains}.intersection(os.listdir(directory))
+            return {name: read_file(os.path.join(directory, name)) or b"" for name in names}
+        except (OSError, Refused):  # There is none yet.
+            return {}
+
+    return expiries_in(await asyncio.to_thread(read), domains)
 
 
 def validity(pem: bytes) -> tuple[float, float] | None:

@@ -7,7 +7,7 @@ from typing import Any
 from containerboot.base import limits
 from containerboot.base.documents import Fields, as_object
 from containerboot.base.errors import Refused, shown
-from containerboot.serve.build import add_listener
+from containerboot.serve.model import add_listener
 
 VERSION = "0.0.1"
 LONGEST_TARGET = 300
