@@ -13,10 +13,10 @@ from containerboot.base.host import FORWARDING
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
 from containerboot.forward.guard_rules import Guard, guard_listing
+from containerboot.forward.nft_query import guard_table
 from containerboot.forward.plan import FirewallPlan, Known, plan_firewall
 from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
-from containerboot.forward.traces import guard_table
 from containerboot.settings import load as inputs
 from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state

@@ -15,8 +15,8 @@ from containerboot.commands.findings import FAIL, OK, WARN, Finding
 from containerboot.commands.mounted import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
 from containerboot.commands.running import fetch_permissions, fetch_report
-from containerboot.forward.choice import choose_firewall
 from containerboot.forward.listing import is_in_place
+from containerboot.forward.netfilter import choose_firewall
 from containerboot.forward.sysctls import forwarding_needs, needs_in_force
 from containerboot.kube.api import ApiServer
 from containerboot.kube.secret import StateSecret

@@ -2,7 +2,7 @@
 
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
-from containerboot.forward.load import egress_file, ingress_file, pings_file
+from containerboot.forward.service_files import egress_file, ingress_file, pings_file
 from containerboot.run.preflight import collect, kill_switch_problems
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes

@@ -10,12 +10,15 @@ import msgspec
 import psutil
 from msgspec import Struct
 
+from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Transient
 from containerboot.base.troubles import Kind
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
 from containerboot.commands.running import fetch_report
-from containerboot.forward.counters import packet_counts
 from containerboot.forward.legacy_counters import ChainCounts
+from containerboot.forward.netfilter import Nftables
+from containerboot.forward.ruleset import Ruleset
+from containerboot.forward.syntax import iptables_chain
 from containerboot.run.report import Depth, Report
 from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.notices import WARNING_SECONDS
@@ -167,3 +170,21 @@ def _span(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def packet_counts(backend: str, rules: Ruleset, legacy: ChainCounts) -> list[int | None]:
+    """One for each forward. None where the kernel cannot be read or does not hold these rules."""
+    sizes = {each: sum(family(rule.to) == each for rule in rules.forwards) for each in FAMILIES}
+    if backend == Nftables.name:
+        try:
+            counts = Nftables().packet_counts(rules.tunnel)
+        except Transient:
+            counts = {}
+    else:
+        counts = {each: legacy.get((each, iptables_chain("PREROUTING", rules.tunnel)), []) for each in FAMILIES}
+    by_family = {each: _if_complete(counts.get(each, []), size) for each, size in sizes.items()}
+    return [next(by_family[family(rule.to)]) for rule in rules.forwards]
+
+
+def _if_complete(counts: list[int], size: int) -> Iterator[int | None]:
+    return iter(counts) if len(counts) == size else iter([None] * size)

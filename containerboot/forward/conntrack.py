@@ -10,7 +10,7 @@ from containerboot.base.addresses import parse_address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.imports import skip_init
 from containerboot.base.sockets import socket_family
-from containerboot.forward.ruleset import Flow
+from containerboot.forward.flows_plan import Flow
 
 skip_init("pyroute2")  # 2 MiB in place of 12.
 

@@ -9,8 +9,8 @@ from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Topic
-from containerboot.forward.ruleset import Commit, Flow, Ruleset, parse_flow
-from containerboot.forward.stale_flows import stale_flows
+from containerboot.forward.flows_plan import Flow, parse_flow, stale_flows
+from containerboot.forward.ruleset import Commit, Ruleset
 
 
 class FlowsApplier(Applier[Commit]):

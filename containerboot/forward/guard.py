@@ -13,8 +13,8 @@ from containerboot.base.errors import Refused, Transient
 from containerboot.forward.guard_removal import remove_rules
 from containerboot.forward.guard_rules import GROUP, Guard, as_found, iptables_guard, nft_guard
 from containerboot.forward.netfilter import Iptables, Nftables
+from containerboot.forward.nft_query import guard_table
 from containerboot.forward.routing_rules import route_around_tunnel
-from containerboot.forward.traces import guard_table
 from containerboot.settings.model import Settings
 
 _PR_SET_DUMPABLE = 4

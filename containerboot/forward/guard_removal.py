@@ -10,8 +10,8 @@ from containerboot.base.converge import T, retry
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.guard_rules import places
 from containerboot.forward.netfilter import Iptables, Nftables
+from containerboot.forward.nft_query import guard_table
 from containerboot.forward.routing_rules import route_around_tunnel
-from containerboot.forward.traces import guard_table
 
 
 def remove_rules(backend: Iptables | Nftables, tunnel: str) -> bool:

@@ -10,7 +10,7 @@ from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import text_response
 from containerboot.base.mounted import Condition
 from containerboot.base.watch import Watcher
-from containerboot.forward.load import EGRESS_SETTING
+from containerboot.forward.service_files import EGRESS_SETTING
 from containerboot.forward.services import EgressService, Services
 
 READ_SECONDS = 2

@@ -15,8 +15,8 @@ from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 if TYPE_CHECKING:  # Most sidecars have no rules.
-    from containerboot.forward.names import Directory
     from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
+    from containerboot.forward.tailnet_names import Directory
     from containerboot.settings.serve_words import Word
 
 
@@ -100,7 +100,7 @@ def plan_firewall(
 
 
 def _directory(known: Known) -> Directory:
-    from containerboot.forward.names import Directory
+    from containerboot.forward.tailnet_names import Directory
 
     return Directory(known.peers, known.dns)
 

@@ -1,19 +1,18 @@
 """The kernel's rules as the event loop sees them: reads and writes run in order, in one thread."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
 
 from containerboot.base import log
+from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.converge import retry
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.choice import Firewall
-from containerboot.forward.connections import Connections
 from containerboot.forward.listing import Chains
-from containerboot.forward.netfilter import Nftables
+from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.ruleset import Ruleset
 
 AUDIT_SECONDS = 12
@@ -73,3 +72,25 @@ class Tables:
                     chains = chains | self._firewall.other.read()
             self._last = time.monotonic(), chains
         return self._last[1]
+
+
+class Connections:
+    def __init__(self) -> None:
+        self.totals: Mapping[str, int] = {}  # Replaced and never changed, since another thread reads it.
+        self._names: dict[int, list[str]] = {}
+        self._seen: dict[int, Sequence[int]] = {}
+
+    def add(self, counts: Mapping[int, Sequence[int]]) -> None:
+        """From a reading of each family's counters. Rules that someone else has changed are not ours to count."""
+        totals = dict(self.totals)
+        for each, names in self._names.items():
+            if len(now := counts.get(each, ())) == len(names):
+                for name, seen, count in zip(names, self._seen[each], now, strict=True):
+                    totals[name] += count - seen if count >= seen else count
+                self._seen[each] = now
+        self.totals = totals
+
+    def follow(self, rules: Ruleset, started_again: Set[int]) -> None:
+        self._names = {each: [rule.name for rule in rules.forwards if family(rule.to) == each] for each in FAMILIES}
+        self._seen |= {each: [0] * len(self._names[each]) for each in started_again}
+        self.totals = {rule.name: self.totals.get(rule.name, 0) for rule in rules.forwards}

@@ -22,8 +22,8 @@ from containerboot.tailscale.process import Daemon, capability_version
 # tailscaled's launch waits for every import here, so each mode imports what only it needs.
 if TYPE_CHECKING:
     from containerboot.base.mounted import MountedFile
-    from containerboot.forward.choice import Firewall
     from containerboot.forward.guard import GuardKeeper
+    from containerboot.forward.netfilter import Firewall
     from containerboot.tailscale.config_model import DaemonConfig
 
 CONNECT_SECONDS = 0.1
@@ -245,8 +245,7 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
 
 def _choose_once_unlocked(settings: Settings) -> "Firewall | None":
     """None if a stop signal ends the wait."""
-    from containerboot.forward.choice import choose_firewall
-    from containerboot.forward.netfilter import Locked
+    from containerboot.forward.netfilter import Locked, choose_firewall
 
     patience_seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
     started, is_first = time.monotonic(), True

@@ -12,7 +12,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
-from containerboot.forward.traces import may_be_guarded
+from containerboot.forward.nft_query import may_be_guarded
 from containerboot.run import health
 from containerboot.run.preflight import Prepared
 from containerboot.run.stores import Lasting, Parts
@@ -56,12 +56,12 @@ class Sources:
                 self._follow(serve_file(settings), lasting.serve, Topic.SERVE)
                 self.jobs.append(_explain_blank(settings.serve_config, lasting.serve))
         if settings.ingress_path:
-            from containerboot.forward.load import ingress_file
+            from containerboot.forward.service_files import ingress_file
 
             self._follow(ingress_file(settings), lasting.ingress, Topic.INGRESS)
         if settings.egress_dir:
             from containerboot.forward.hook import preshutdown
-            from containerboot.forward.load import egress_file, pings_file
+            from containerboot.forward.service_files import egress_file, pings_file
 
             egress = self._follow(egress_file(settings), lasting.egress, Topic.EGRESS)
             pings = self._follow(pings_file(settings), Fact(Loaded[int]()), Topic.EGRESS, "pings file")

@@ -87,7 +87,7 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
         flows = FlowsApplier(lasting.commit, lasting.flows_follow)
         yield partial(converge, flows, Troubles(), lasting.tallies[flows.topic])
     if tables:
-        from containerboot.forward.audit import audit_daemon
+        from containerboot.forward.daemon_audit import audit_daemon
 
         async def tidy() -> None:
             await life.firewall.known()  # Traffic may need an earlier run's rules until then.

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from containerboot.forward.names import Directory
+from containerboot.forward.tailnet_names import Directory
 from containerboot.tailscale.tailnet import Dns, Peer, Record
 
 DIRECTORY = Directory(

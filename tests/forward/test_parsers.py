@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from containerboot.base import limits
 from containerboot.base.errors import Refused
-from containerboot.forward.ruleset import Flow, parse_flow
+from containerboot.forward.flows_plan import Flow, parse_flow
 from containerboot.forward.services import parse_egress, parse_ingress
 from tests.support.configs import egress_entry, ingress_entry, many_egress, many_ingress
 from tests.support.strategies import damaged

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal
+from containerboot.forward.flows_plan import Flow, stale_flows
 from containerboot.forward.plan import Hold, Known, plan_firewall, spread
-from containerboot.forward.ruleset import Flow, Forward, Ruleset, Target
+from containerboot.forward.ruleset import Forward, Ruleset, Target
 from containerboot.forward.services import parse_egress, parse_ingress
-from containerboot.forward.stale_flows import stale_flows
 from containerboot.forward.syntax import iptables_listing, nft_script
 from containerboot.settings.read import parse_settings
 from containerboot.tailscale.tailnet import Dns, Node

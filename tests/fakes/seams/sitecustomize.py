@@ -17,7 +17,7 @@ TIMERS = {
     "firewall audit": {
         "containerboot.forward.tables:AUDIT_SECONDS": 0.2,
         "containerboot.forward.tables:_FRESH_SECONDS": 0.05,
-        "containerboot.forward.audit:SECOND_LOOK_SECONDS": 0.1,
+        "containerboot.forward.daemon_audit:SECOND_LOOK_SECONDS": 0.1,
     },
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
     "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},

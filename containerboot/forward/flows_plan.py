@@ -5,8 +5,38 @@ NAT is decided at a flow's first packet, and a UDP flow that keeps sending never
 
 from collections.abc import Callable, Iterable, Iterator
 
-from containerboot.base.addresses import Address, family
-from containerboot.forward.ruleset import Flow, Forward, Ruleset
+from msgspec import Struct
+
+from containerboot.base.addresses import Address, family, parse_address
+from containerboot.forward.ruleset import Forward, Ruleset
+
+
+class Flow(Struct, frozen=True, gc=False):
+    """A UDP conntrack entry."""
+
+    source: Address
+    source_port: int
+    destination: Address
+    port: int
+    reply_source: Address
+    reply_port: int
+    reply_destination: Address
+    answered: bool
+
+
+def parse_flow(line: str) -> Flow | None:
+    """Read a line of /proc/net/nf_conntrack. None unless it is a UDP flow."""
+    words = line.split()
+    values = [word.partition("=")[2] for word in words if word.startswith(("src=", "dst=", "sport=", "dport="))]
+    if words[2:3] != ["udp"] or len(values) != 8:
+        return None
+    try:
+        source, destination, reply_source, reply_destination = (parse_address(values[i]) for i in (0, 1, 4, 5))
+        source_port, port, reply_port = (int(values[i]) for i in (2, 3, 6))
+    except ValueError:
+        return None
+    answered = "[UNREPLIED]" not in words
+    return Flow(source, source_port, destination, port, reply_source, reply_port, reply_destination, answered)
 
 
 class _Index:
