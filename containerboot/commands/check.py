@@ -10,7 +10,7 @@ from containerboot.base import log
 from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
-from containerboot.commands.mounted import Mounted
+from containerboot.commands.inputs import Mounted
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
 from containerboot.forward.guard_rules import Guard, guard_listing
 from containerboot.forward.nft_query import guard_table

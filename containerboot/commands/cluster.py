@@ -1,19 +1,38 @@
 """Reading a cluster from a workstation, with the user's kubeconfig."""
 
-from typing import Generic, TypeVar
-from urllib.parse import quote, urlencode
+import ipaddress
+import logging
+import os
+from contextlib import suppress
+from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import msgspec
+import urllib3
+import yaml
+from kubernetes import config
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.rest import RESTClientObject, should_bypass_proxies
 from msgspec import Struct, field
 
-from containerboot.base.errors import Fatal, Transient
-from containerboot.commands.kubeconfig import load_access
-from containerboot.kube.transport import send
+from containerboot.base.errors import Fatal, Transient, shown
+from containerboot.kube.service_account import read_namespace
+from containerboot.kube.transport import rest_client, send
 
 T = TypeVar("T")
 
 CONNECT_SECONDS, READ_SECONDS = 5, 60
 PAGE = 500
+# The package checks little of a kubeconfig's shape, so a wrong one can raise any of these.
+_UNUSABLE = (
+    config.ConfigException,
+    urllib3.exceptions.HTTPError,
+    OSError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    KeyError,
+)
 
 
 class _Paging(Struct):
@@ -62,3 +81,99 @@ class Cluster:
         if response.status != 200:
             raise Fatal(f"The cluster at {self.server} answered {response.status} to a list of {resource}. Try again.")
         return response.body
+
+
+class Access(NamedTuple):
+    configuration: Configuration
+    client: RESTClientObject
+    namespace: str
+    proxy: str
+
+    @property
+    def server(self) -> str:
+        return str(self.configuration.host)
+
+    def credentials(self) -> dict[str, str]:
+        """The headers for one request. A token that has expired is renewed first."""
+        headers = {each["key"]: str(each["value"]).strip() for each in self.configuration.auth_settings().values()}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise Fatal(f"The token for {self.server} is not one line of text. Correct it in the kubeconfig.")
+        return headers
+
+
+def load_access(kubeconfig: str | None, context: str | None) -> Access:
+    logging.basicConfig(format="%(message)s")  # That is how a credential plugin's failure is told.
+    configuration, proxy = Configuration(), ""
+    paths = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    found = [path for path in map(os.path.expanduser, paths.split(os.pathsep)) if os.path.exists(path)]
+    try:
+        if found:
+            namespace, proxy = _load([path for path in found if os.path.getsize(path)], paths, context, configuration)
+        elif os.environ.get("KUBERNETES_SERVICE_HOST") and not (kubeconfig or context):
+            config.load_incluster_config(configuration)
+            namespace = read_namespace()
+        else:
+            raise Fatal(f"There is no cluster to ask: {paths} does not exist. Set KUBECONFIG, as for kubectl.")
+        client, proxy = rest_client(configuration), proxy or _proxy_from_environment(configuration.host)
+    except yaml.YAMLError as error:  # Its own words would quote the file, which holds credentials.
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise Fatal(f"There is no cluster to ask: {paths} is not YAML at line {line}. Correct it.") from None
+    except _UNUSABLE as error:
+        raise Fatal(f"There is no cluster to ask: {paths} cannot be used: {error}. Try it with kubectl.") from None
+    if proxy:
+        _send_through(proxy, client)
+    return Access(configuration, client, namespace, proxy)
+
+
+def _load(files: list[str], as_given: str, context: str | None, configuration: Configuration) -> tuple[str, str]:
+    """The context's namespace and its cluster's proxy-url. No file is written to, even for a token that was renewed."""
+    merger = config.kube_config.KubeConfigMerger(os.pathsep.join(files))
+    contexts = {each["name"]: each["context"] for each in merger.config["contexts"]} if merger.config else {}
+    # For kubectl the first file that names one wins. For the package it would be the last.
+    name = context or next(filter(None, (each.get("current-context") for each in merger.config_files.values())), None)
+    if name not in contexts:
+        lack = f"no context {shown(name)}" if name else "no current context"
+        fix = f"Give --context one of: {', '.join(contexts)}" if contexts else "Set KUBECONFIG, as for kubectl"
+        raise Fatal(f"There is no cluster to ask: {as_given} has {lack}. {fix}.")
+    config.load_kube_config(os.pathsep.join(files), name, configuration, persist_config=False)
+    cluster = merger.config["clusters"].get_with_name(contexts[name]["cluster"])["cluster"]
+    return str(contexts[name].safe_get("namespace") or "default"), str(cluster.safe_get("proxy-url") or "")
+
+
+def _proxy_from_environment(server: str) -> str:
+    """Go reads the name in capitals first, and sends nothing for the machine itself to a proxy."""
+
+    def read(name: str) -> str:
+        return os.environ.get(name.upper()) or os.environ.get(name, "")
+
+    url = urlsplit(server)
+    with suppress(ValueError):
+        if url.hostname == "localhost" or ipaddress.ip_address(url.hostname or "").is_loopback:
+            return ""
+    proxy = read(f"{url.scheme}_proxy")
+    if not proxy or should_bypass_proxies(server, read("no_proxy")):
+        return ""
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _send_through(proxy: str, client: RESTClientObject) -> None:
+    options = client.pool_manager.connection_pool_kw
+    try:
+        url = urlsplit(proxy)
+        user, password = unquote(url.username or ""), unquote(url.password or "")
+        if url.scheme in ("socks5", "socks5h"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            # As in Go, the proxy looks the name up. Only tailscaled's may know a MagicDNS name.
+            address = f"socks5h://{url.netloc.rpartition('@')[2]}"
+            client.pool_manager = SOCKSProxyManager(address, user or None, password or None, **options)
+        else:
+            login = urllib3.make_headers(proxy_basic_auth=f"{user}:{password}") if user else None
+            client.pool_manager = urllib3.ProxyManager(proxy, proxy_headers=login, **options)
+    except ImportError:
+        raise Fatal(f"The proxy {proxy} needs the Python package PySocks. Install it.") from None
+    except ValueError:
+        raise Fatal(
+            f"The proxy {proxy} cannot be used. In proxy-url or HTTPS_PROXY, write http://, https:// or socks5://, and"
+            " then HOST:PORT."
+        ) from None

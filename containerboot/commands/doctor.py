@@ -9,11 +9,9 @@ from containerboot.base import host, log, programs
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
-from containerboot.commands import network
-from containerboot.commands.backends import examine_backends
-from containerboot.commands.findings import FAIL, OK, WARN, Finding
-from containerboot.commands.mounted import Mounted
-from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row
+from containerboot.commands.doctor_network import default_link, examine_backends
+from containerboot.commands.inputs import Mounted
+from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import fetch_permissions, fetch_report
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.netfilter import choose_firewall
@@ -132,7 +130,7 @@ def _firewall(settings: Settings, report: Report | None) -> str:
 
 
 def _route() -> Iterator[Finding]:
-    link = network.default_link()
+    link = default_link()
     if link is None:
         fix = "Attach the container to a network that has a gateway."
         yield Finding("route", FAIL, f"There is no default route, so the control server cannot be reached. {fix}")

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import click
 import msgspec
+from msgspec import Struct
 
 from containerboot.base import log
 
 GOOD, DOUBTFUL, BAD = "green", "yellow", "red"
 LABEL_WIDTH, NARROWEST = 13, 20
+OK, WARN, FAIL = "ok", "warn", "fail"
 
 
 def print_json(value: object) -> None:
@@ -47,3 +49,9 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+class Finding(Struct):
+    test: str
+    result: str
+    detail: str  # For a warning or a failure: the cause, then the fix.
