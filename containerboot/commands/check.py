@@ -79,7 +79,9 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
     if settings.kill_switch:
-        guard = Guard(settings.tunnel, guard_table(settings.tunnel), (*OWN_SUBNETS, *settings.bypass), has_group=True)
+        guard = Guard(
+            settings.tunnel, guard_table(settings.tunnel), (*OWN_SUBNETS, *settings.kill_switch.bypass), has_group=True
+        )
         verdict.rules += guard_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
     if mounted.config.accepts_dns if mounted.config else settings.login.flags["accept-dns"] == "true":
         verdict.warnings += [IN_USERSPACE] * settings.userspace

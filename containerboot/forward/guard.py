@@ -48,7 +48,7 @@ class GuardKeeper:
 
     def plan(self) -> Guard:
         settings = self._settings
-        ranges = set(settings.bypass)
+        ranges = set(settings.kill_switch.bypass if settings.kill_switch else ())
         for link, addresses in psutil.net_if_addrs().items():
             for each in addresses if link not in ("lo", settings.tunnel) else ():
                 # A link-local address has a zone, and needs no route.

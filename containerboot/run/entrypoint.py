@@ -10,8 +10,8 @@ from containerboot.base.imports import UNUSED_EXTRAS, as_if_missing, never_load
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
-from containerboot.settings.model import LOG_FORMATS, LOG_LEVELS, describe_mode, describe_state
-from containerboot.settings.read import failure_note, report_socket, socket_path
+from containerboot.settings.model import describe_mode, describe_state
+from containerboot.settings.read import VARIABLES, failure_note, read_log_options, report_socket, socket_path
 from containerboot.tailscale.process import await_first_answer
 
 FLUSH_SECONDS = 0.5
@@ -25,10 +25,8 @@ _NO_THREADS = (
 def run() -> int:
     gc.disable()  # Imports make many objects and no garbage. The supervisor turns it on again.
     never_load("bz2", "lzma", "_uuid")  # shutil and uuid would, and their C libraries take 1 MiB.
-    env = Environment(os.environ)
-    level, form = env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
     try:
-        log.start(level, form)
+        log.start(*read_log_options(Environment(os.environ, VARIABLES)))
     except RuntimeError:
         os.write(2, _NO_THREADS)
         return 1

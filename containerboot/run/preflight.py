@@ -160,8 +160,8 @@ def _prepare_dns(settings: Settings, config: "DaemonConfig | None") -> Mapping[s
 
 
 def kill_switch_problems(settings: Settings, config: "DaemonConfig | None") -> Iterator[str]:
-    if settings.kill_switch and config and not config.has_exit_node:
-        yield "CONTAINERBOOT_KILL_SWITCH needs an exit node. Add ExitNode to the config file."
+    if settings.kill_switch and config:
+        yield from settings.kill_switch.config_file_problems(has_exit_node=config.has_exit_node)
 
 
 def cert_dir_problems(settings: Settings) -> Iterator[str]:
@@ -233,7 +233,7 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
         try:
             firewall = _choose_once_unlocked(settings)
         except Refused as error:
-            if settings.has_rules or settings.kill_switch:
+            if settings.needs_firewall:
                 raise
             log.warning(str(error))  # A plain node runs without one, as it does under Tailscale's entrypoint.
         else:

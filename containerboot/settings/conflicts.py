@@ -14,6 +14,15 @@ _TARGETS = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP
 
 
 def check_conflicts(env: Environment, settings: Settings) -> None:
+    if settings.cert_dir and settings.cert_share:
+        env.problems.append("CONTAINERBOOT_CERT_DIR cannot be used with TS_EXPERIMENTAL_CERT_SHARE. Remove one.")
+    # A PeerRelay's Pod is not told that it is the operator's.
+    is_operators = settings.operator_app.startswith("k8s-operator") or (settings.config_dir and settings.state_secret)
+    if settings.logs_out and is_operators:
+        env.problems.append(
+            "CONTAINERBOOT_LOGOUT cannot be used in a Pod of the operator's, which would have no key to log in again."
+            " Remove it."
+        )
     if settings.userspace:
         _check_userspace(env, settings)
     if not settings.state_secret:
@@ -27,7 +36,7 @@ def check_conflicts(env: Environment, settings: Settings) -> None:
         name = "--socket in TS_TAILSCALED_EXTRA_ARGS" if daemon_flag(settings.daemon_args, "socket") else "TS_SOCKET"
         env.problems.append(f"{name} is longer than the {LONGEST_SOCKET_PATH} bytes that Linux allows. Shorten it.")
     # The name goes into rules and chain names.
-    if (settings.has_rules or settings.kill_switch) and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
+    if settings.needs_firewall and not re.fullmatch(r"[A-Za-z0-9_.-]{1,15}", settings.tunnel):
         env.problems.append(
             f"TS_TAILSCALED_EXTRA_ARGS names the tunnel {shown(settings.tunnel)}, which cannot go in a firewall rule."
             " Use up to 15 letters, digits, '_', '.' and '-'."
@@ -36,11 +45,6 @@ def check_conflicts(env: Environment, settings: Settings) -> None:
 
 def _check_userspace(env: Environment, settings: Settings) -> None:
     names = [name for name in _TARGETS if env.text(name)] + ([VIA_INGRESS] if settings.cluster_traffic_ip else [])
-    if settings.login.flags.get("exit-node") and not settings.kill_switch:
-        env.warnings.append(
-            "--exit-node is not used by the app's traffic in userspace mode, but only by what is sent to tailscaled's"
-            " SOCKS5 or HTTP proxy. Set TS_USERSPACE=false, and CONTAINERBOOT_KILL_SWITCH=true so that nothing leaks."
-        )
     typed = env.text("TS_USERSPACE")
     cause = f"TS_USERSPACE={shown(typed)} counts as true" if typed else "TS_USERSPACE is true (the default)"
     fix = "Set TS_USERSPACE=false"

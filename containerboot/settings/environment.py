@@ -1,4 +1,4 @@
-"""Every variable that we read, and a reader that collects what is wrong with them."""
+"""A reader of environment variables, which collects what is wrong with them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,71 +10,7 @@ from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, p
 
 T = TypeVar("T")
 
-EXTRAS = (
-    "CONTAINERBOOT_BYPASS",
-    "CONTAINERBOOT_CERT_DIR",
-    "CONTAINERBOOT_CERT_OWNER",
-    "CONTAINERBOOT_DAEMON_LOG",
-    "CONTAINERBOOT_KILL_SWITCH",
-    "CONTAINERBOOT_LOGOUT",
-    "CONTAINERBOOT_SERVE",
-)
-VARIABLES = (
-    *EXTRAS,
-    "CONTAINERBOOT_DRAIN",
-    "CONTAINERBOOT_LOG_FORMAT",
-    "CONTAINERBOOT_LOG_LEVEL",
-    "CONTAINERBOOT_PROBE_BACKENDS",
-    "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS",
-    "KUBERNETES_SERVICE_HOST",
-    "KUBERNETES_SERVICE_PORT_HTTPS",
-    "POD_IP",
-    "POD_IPS",
-    "POD_NAME",
-    "POD_UID",
-    "TS_ACCEPT_DNS",
-    "TS_AUDIENCE",
-    "TS_AUTHKEY",
-    "TS_AUTHKEY_FILE",
-    "TS_AUTH_KEY",
-    "TS_AUTH_KEY_FILE",
-    "TS_AUTH_ONCE",
-    "TS_BOOT_TIMEOUT",
-    "TS_CLIENT_ID",
-    "TS_CLIENT_SECRET",
-    "TS_CLIENT_SECRET_FILE",
-    "TS_DEBUG_ADDR_PORT",
-    "TS_DEBUG_FIREWALL_MODE",
-    "TS_DEST_IP",
-    "TS_EGRESS_PROXIES_CONFIG_PATH",
-    "TS_ENABLE_HEALTH_CHECK",
-    "TS_ENABLE_METRICS",
-    "TS_EXPERIMENTAL_CERT_SHARE",
-    "TS_EXPERIMENTAL_DEST_DNS_NAME",
-    "TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS",
-    "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT",
-    "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR",
-    "TS_EXTRA_ARGS",
-    "TS_HEALTHCHECK_ADDR_PORT",
-    "TS_HOSTNAME",
-    "TS_ID_TOKEN",
-    "TS_ID_TOKEN_FILE",
-    "TS_INGRESS_PROXIES_CONFIG_PATH",
-    "TS_INTERNAL_APP",
-    "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV",
-    "TS_KUBE_SECRET",
-    "TS_LOCAL_ADDR_PORT",
-    "TS_OUTBOUND_HTTP_PROXY_LISTEN",
-    "TS_ROUTES",
-    "TS_SERVE_CONFIG",
-    "TS_SOCKET",
-    "TS_SOCKS5_SERVER",
-    "TS_STATE_DIR",
-    "TS_TAILNET_TARGET_FQDN",
-    "TS_TAILNET_TARGET_IP",
-    "TS_TAILSCALED_EXTRA_ARGS",
-    "TS_USERSPACE",
-)
+KERNEL_MODE_FIX = "Set TS_USERSPACE=false and give the container NET_ADMIN"
 # Read by tailscaled, or set by the operator. Others of the kind look like none of ours, so they pass too.
 NOT_OURS = (
     "TS_API_CLIENT_ID",
@@ -99,8 +35,8 @@ _FOR_THE_CLI = ("TS_EXTRA_ARGS", "TS_ROUTES", "TS_HOSTNAME", "TS_ACCEPT_DNS", "T
 class Environment:
     """Typed reads that never raise: they add to `problems`, so that one run reports them all."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
+    def __init__(self, environ: Mapping[str, str], variables: tuple[str, ...]) -> None:
+        self._environ, self._variables = environ, variables
         self._ignored: set[str] = set()
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -109,7 +45,7 @@ class Environment:
     def check_encoding(self) -> None:
         self.problems += [
             f"{name} is not UTF-8 text. Save the file that sets it as UTF-8."
-            for name in VARIABLES
+            for name in self._variables
             if name not in self._ignored
             and any("\ud800" <= character <= "\udfff" for character in self._environ.get(name, ""))
         ]
@@ -118,7 +54,7 @@ class Environment:
         """`docker run --env-file` keeps a comment in the value, which silently moves a path off its volume."""
         self.warnings += [
             f"{name} ends in what looks like a comment, but counts as part of its value. Move it to a line of its own."
-            for name in VARIABLES
+            for name in self._variables
             if re.search(r"\s#", text := self.text(name)) and name not in self._ignored and not text.startswith("{")
         ]
 
@@ -131,7 +67,7 @@ class Environment:
         return name in self._environ
 
     def text(self, name: str) -> str:
-        assert name in VARIABLES, name
+        assert name in self._variables, name
         return unquote(self._environ.get(name, ""))
 
     def parsed(self, name: str, parse: Callable[[str], T], *, otherwise: str = "") -> T | None:
@@ -175,38 +111,33 @@ class Environment:
 
         return self.parsed(name, parse, otherwise="it has no effect") or ""
 
-    def near_misses(self) -> Iterator[str]:
+    def near_misses(self, suggest: Callable[[str], str | None]) -> Iterator[str]:
         """Variables that look meant for us. Acting on them would make a swap of images change routing."""
         # The kubelet sets seven variables for each Service of the namespace, and the operator's are named ts-*.
         services = {name.removesuffix("_SERVICE_HOST") for name in self._environ if name.endswith("_SERVICE_HOST")}
-        for name in sorted(self._environ.keys() - {*VARIABLES, *NOT_OURS}):
+        for name in sorted(self._environ.keys() - {*self._variables, *NOT_OURS}):
             if services and re.sub(r"_(SERVICE_HOST|SERVICE_PORT.*|PORT(_[0-9]+_.*)?)$", "", name) in services:
                 continue
-            if meant := _probably_meant(name):
+            if meant := _probably_meant(name, self._variables, suggest):
                 if self.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR") and meant.startswith(_FOR_THE_CLI):
                     meant = "a field of the config file"
                 yield f"{name} is not a setting, so it has no effect. You probably meant {meant}."
 
 
-def _probably_meant(name: str) -> str | None:
+def _probably_meant(name: str, variables: tuple[str, ...], suggest: Callable[[str], str | None]) -> str | None:
     spelled = name.strip().upper()
     if spelled.startswith("TAILSCALE_"):
         spelled = spelled.replace("TAILSCALE_", "TS_", 1)
     if not spelled.startswith(("TS_", "CONTAINERBOOT_")):
         return None
-    if spelled in VARIABLES:
+    if spelled in variables:
         return spelled
-    if spelled in COMMON_MISTAKES:
-        return COMMON_MISTAKES[spelled]
-    if (ours := spelled.replace("TS_", "CONTAINERBOOT_", 1)) in VARIABLES and "SERVE" not in ours:
+    if meant := COMMON_MISTAKES.get(spelled) or suggest(spelled):
+        return meant
+    if (ours := spelled.replace("TS_", "CONTAINERBOOT_", 1)) in variables:
         return ours
-    # Those of other images, and of guides that were written for them.
-    if found := re.fullmatch(
-        r"(?:TS|CONTAINERBOOT)_(?:ENABLE_|USE_)?(SERVE|FUNNEL)(?:_(?:PORTS?|MODE|TARGET|PATH|ENABLED?))?", spelled
-    ):
-        return "CONTAINERBOOT_SERVE=PORT" if found[1] == "SERVE" else "CONTAINERBOOT_SERVE=funnel=PORT"
     flag = spelled.removeprefix("TS_").lower().replace("_", "-")
     if flag in KNOWN_FLAGS:
         return f"TS_EXTRA_ARGS=--{flag}{'' if KNOWN_FLAGS[flag].boolean else '=...'}"
     # tailscaled has a hundred TS_DEBUG_ knobs, some of them close to our two.
-    return closest(spelled, list(VARIABLES), 0.95 if spelled.startswith("TS_DEBUG_") else 0.86)
+    return closest(spelled, list(variables), 0.95 if spelled.startswith("TS_DEBUG_") else 0.86)

@@ -39,7 +39,7 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
 
 def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
     """A container with TS_USERSPACE=no has so far run in userspace, and may never have been given more."""
-    if settings.userspace or settings.has_rules or settings.kill_switch or environ["TS_USERSPACE"] in GO_BOOLEANS:
+    if settings.userspace or settings.needs_firewall or environ["TS_USERSPACE"] in GO_BOOLEANS:
         return ""
     if not host.has_capability(host.NET_ADMIN):
         return "NET_ADMIN"

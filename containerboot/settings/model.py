@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from containerboot.base.addresses import Address, Endpoint
 from containerboot.settings.flags import daemon_flag
+from containerboot.settings.kill_switch import KillSwitchSettings
 from containerboot.settings.login import Login
-
-if TYPE_CHECKING:
-    from containerboot.settings.serve_words import Word
+from containerboot.settings.serve_words import Word
 
 DEFAULT_SOCKET = "/tmp/tailscaled.sock"
 DEFAULT_TUNNEL = "tailscale0"
@@ -64,11 +63,9 @@ class Settings(NamedTuple):
 
     warnings: tuple[str, ...]
 
-    # See extras.py.
-    serve_words: "tuple[Word, ...]" = ()
-    udp_words: "tuple[Word, ...]" = ()
-    kill_switch: bool = False
-    bypass: tuple[str, ...] = ()
+    serve_words: tuple[Word, ...] = ()
+    udp_words: tuple[Word, ...] = ()
+    kill_switch: KillSwitchSettings | None = None
     cert_dir: str = ""
     cert_owner: tuple[int, int] | None = None
     quiet_daemon: bool = False
@@ -89,6 +86,15 @@ class Settings(NamedTuple):
     def has_rules(self) -> bool:
         single = self.dest_ip or self.dest_dns_name or self.target_ip or self.target_fqdn or self.cluster_traffic_ip
         return not self.userspace and bool(single or self.ingress_path or self.egress_dir or self.udp_words)
+
+    @property
+    def needs_firewall(self) -> bool:
+        return self.has_rules or self.needs_exit_node
+
+    @property
+    def needs_exit_node(self) -> bool:
+        """Whether the app has no way out but the exit node, so that the node's health depends on that peer."""
+        return self.kill_switch is not None
 
     @property
     def serves(self) -> bool:
@@ -155,10 +161,9 @@ def _roles(settings: Settings) -> Iterator[str]:
 def describe_extras(settings: Settings) -> dict[str, str]:
     """Those that are on, by name."""
     owner = " for {}:{}".format(*settings.cert_owner) if settings.cert_owner else ""
-    bypass = f", bypassed for {', '.join(settings.bypass)}" if settings.bypass else ""
     extras = {
         "serve": " ".join(map(str, (*settings.serve_words, *settings.udp_words))),
-        "kill_switch": settings.kill_switch and f"on{bypass}",
+        "kill_switch": str(settings.kill_switch or ""),
         "cert_dir": settings.cert_dir and f"tls.crt and tls.key in {settings.cert_dir}{owner}",
         "daemon_log": settings.quiet_daemon and "quiet",
         "logout": settings.logs_out and "at stop",

@@ -6,22 +6,42 @@ from collections.abc import Callable, Mapping
 from containerboot.base.addresses import Address, Endpoint, maybe_address, parse_address, parse_endpoint
 from containerboot.base.errors import Fatal, shown
 from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS, check_conflicts
-from containerboot.settings.environment import EXTRAS, Environment
+from containerboot.settings.environment import Environment
 from containerboot.settings.flags import daemon_flag
+from containerboot.settings.kill_switch import read_kill_switch
 from containerboot.settings.login import AskCli, config_file_login, read_login
 from containerboot.settings.model import DEFAULT_SOCKET, DEFAULT_TUNNEL, LOG_FORMATS, LOG_LEVELS, Settings
+from containerboot.settings.serve_words import in_place_of, read_serve_words
 from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
+
+# Every variable that we read. A test holds docs/settings.md to this list.
+VARIABLES = (
+    *("TS_AUTHKEY", "TS_AUTHKEY_FILE", "TS_AUTH_KEY", "TS_AUTH_KEY_FILE", "TS_AUTH_ONCE", "TS_BOOT_TIMEOUT"),
+    *("TS_AUDIENCE", "TS_CLIENT_ID", "TS_CLIENT_SECRET", "TS_CLIENT_SECRET_FILE", "TS_ID_TOKEN", "TS_ID_TOKEN_FILE"),
+    *("TS_ACCEPT_DNS", "TS_EXTRA_ARGS", "TS_HOSTNAME", "TS_ROUTES", "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR"),
+    *("TS_KUBE_SECRET", "TS_SOCKET", "TS_STATE_DIR", "TS_TAILSCALED_EXTRA_ARGS", "TS_USERSPACE"),
+    *("TS_OUTBOUND_HTTP_PROXY_LISTEN", "TS_SOCKS5_SERVER", "TS_DEBUG_FIREWALL_MODE", UDP_GRO, VIA_INGRESS),
+    *("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_FQDN", "TS_TAILNET_TARGET_IP"),
+    *("TS_EGRESS_PROXIES_CONFIG_PATH", "TS_INGRESS_PROXIES_CONFIG_PATH"),
+    *("TS_EXPERIMENTAL_CERT_SHARE", "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", "TS_SERVE_CONFIG"),
+    *("TS_ENABLE_HEALTH_CHECK", "TS_ENABLE_METRICS", "TS_HEALTHCHECK_ADDR_PORT", "TS_LOCAL_ADDR_PORT"),
+    *("TS_DEBUG_ADDR_PORT", "TS_INTERNAL_APP", "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV"),
+    *("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT_HTTPS", "POD_IP", "POD_IPS", "POD_NAME", "POD_UID"),
+    *("CONTAINERBOOT_BYPASS", "CONTAINERBOOT_KILL_SWITCH", "CONTAINERBOOT_SERVE", "CONTAINERBOOT_PROBE_BACKENDS"),
+    *("CONTAINERBOOT_CERT_DIR", "CONTAINERBOOT_CERT_OWNER", "CONTAINERBOOT_DRAIN", "CONTAINERBOOT_LOGOUT"),
+    *("CONTAINERBOOT_DAEMON_LOG", "CONTAINERBOOT_LOG_FORMAT", "CONTAINERBOOT_LOG_LEVEL"),
+)
 
 
 def parse_settings(
     environ: Mapping[str, str], ask_cli: AskCli = dict, may_have_login: Callable[[Settings], bool] = lambda _: False
 ) -> Settings:
     """What stops only `tailscale up` is a problem too, unless a saved login may make that needless."""
-    env = Environment(environ)
+    env = Environment(environ, VARIABLES)
     settings = _read(env, ask_cli)
     if env.problems and env.loose_switches:
         # `yes` means the default to Tailscale's entrypoint, so reading it as meant must not be what stops a start.
-        plain = Environment({name: value for name, value in environ.items() if name not in env.loose_switches})
+        plain = Environment({name: environ[name] for name in environ if name not in env.loose_switches}, VARIABLES)
         fallback = _read(plain, ask_cli)
         if not plain.problems:
             for name in env.loose_switches:
@@ -36,7 +56,7 @@ def parse_settings(
         env.problems += refusals
     if env.problems:
         raise Fatal(*env.problems)
-    return settings._replace(warnings=(*env.warnings, *env.near_misses()))
+    return settings._replace(warnings=(*env.warnings, *env.near_misses(in_place_of)))
 
 
 def _read(env: Environment, ask_cli: AskCli) -> Settings:
@@ -50,8 +70,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
     local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
     drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", parse_seconds, otherwise="it has no effect")
-    env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS)
-    env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
+    read_log_options(env)
     settings = Settings(
         login=login,
         config_dir=config_dir,
@@ -92,19 +111,40 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         pod_ips=_pod_ips(env),
         warnings=(),
     )
-    if any(map(env.text, EXTRAS)):
-        from containerboot.settings.extras import with_extras
-
-        settings = with_extras(env, settings)
+    settings = _with_sidecar_features(env, settings)
     check_conflicts(env, settings)
     env.check_encoding()
     env.check_comments()
     return settings
 
 
+def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
+    """Add the features that Tailscale's entrypoint lacks. Each is off unless its variable is set."""
+    serve_words, udp_words = read_serve_words(env, userspace=settings.userspace)
+    if any(word.service for word in serve_words):
+        advertises = env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=True)
+        settings = settings._replace(auto_advertise=advertises)
+    exit_node = settings.login.flags.get("exit-node", "")
+    kill_switch = read_kill_switch(
+        env, userspace=settings.userspace, exit_node=exit_node, config_dir=settings.config_dir
+    )
+    settings = settings._replace(serve_words=serve_words, udp_words=udp_words, kill_switch=kill_switch)
+    cert_dir, owner = env.text("CONTAINERBOOT_CERT_DIR"), env.parsed("CONTAINERBOOT_CERT_OWNER", _parse_owner)
+    if owner and not cert_dir:
+        env.ignore("CONTAINERBOOT_CERT_OWNER", "has no effect without CONTAINERBOOT_CERT_DIR. Set that, or remove this")
+    logs_out = env.boolean("CONTAINERBOOT_LOGOUT")
+    is_quiet = env.choice("CONTAINERBOOT_DAEMON_LOG", ("all", "quiet")) == "quiet"
+    return settings._replace(cert_dir=cert_dir, cert_owner=owner, logs_out=logs_out, quiet_daemon=is_quiet)
+
+
+def read_log_options(env: Environment) -> tuple[str, str]:
+    """Return the log's level and format, which are needed before the other settings can be reported on."""
+    return env.choice("CONTAINERBOOT_LOG_LEVEL", LOG_LEVELS), env.choice("CONTAINERBOOT_LOG_FORMAT", LOG_FORMATS)
+
+
 def socket_path(environ: Mapping[str, str]) -> str:
     """Where tailscaled listens. `status` and `health` need this even if other settings are wrong."""
-    env = Environment(environ)
+    env = Environment(environ, VARIABLES)
     return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
 
 
@@ -154,6 +194,12 @@ def _target_address(env: Environment, name: str, by_name: str) -> Address | None
     if env.text(name) and env.text(by_name):
         env.problems.append(f"{name} and {by_name} both name the target. Remove one.")
     return env.parsed(name, parse)
+
+
+def _parse_owner(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", text)):
+        raise ValueError("is not a user's and a group's number. Write it like 999:999")
+    return int(found[1]), int(found[2])
 
 
 def _parse_host(text: str) -> str:

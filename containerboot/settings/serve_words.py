@@ -1,4 +1,4 @@
-"""The words of CONTAINERBOOT_SERVE: [LISTEN=]TARGET."""
+"""CONTAINERBOOT_SERVE: its words, each [LISTEN=]TARGET. The feature is in features/serve_words/."""
 
 import re
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from containerboot.base.addresses import join_host_port, maybe_address
 from containerboot.base.errors import shown
+from containerboot.settings.environment import KERNEL_MODE_FIX, Environment
 
 SETTING = "CONTAINERBOOT_SERVE"
 WEB, UDP = ("https", "http"), "udp"
@@ -43,7 +44,7 @@ class Word(NamedTuple):
     def __str__(self) -> str:
         """Its shortest spelling."""
         listener = "" if (self.kind, self.port) == ("https", 443) else f"{self.kind}:{self.port}"
-        listen = ":".join(filter(None, ("funnel" * self.funnel, self.service, listener)))
+        listen = ":".join(filter(None, ("funnel" if self.funnel else "", self.service, listener)))
         listen += self.path if self.kind in WEB and self.path != "/" else ""
         target = join_host_port(self.host, self.to_port) if self.host else str(self.to_port)
         if self.kind in WEB and (self.scheme != "http" or self.to_path or self.host in (*_KINDS, "funnel", "svc")):
@@ -56,7 +57,27 @@ class _Mistake(Exception):
         super().__init__(f"{cause}. Write it like {right}")
 
 
-def parse_shorthand(texts: Iterable[str]) -> tuple[tuple[Word, ...], list[str]]:
+def read_serve_words(env: Environment, *, userspace: bool) -> tuple[tuple[Word, ...], tuple[Word, ...]]:
+    """Return the words that tailscaled serves, and the UDP words, which become firewall rules."""
+    words, problems = parse_serve_words(env.words(SETTING))
+    env.problems += problems
+    if env.text(SETTING) and env.text("TS_SERVE_CONFIG"):
+        env.problems.append(f"{SETTING} and TS_SERVE_CONFIG both say what to serve. Remove one.")
+    udp = tuple(word for word in words if word.kind == UDP)
+    if udp and userspace:
+        env.problems.append(f"{SETTING} has {udp[0]}, and UDP needs kernel networking. {KERNEL_MODE_FIX}.")
+    return tuple(word for word in words if word.kind != UDP), udp
+
+
+def in_place_of(variable: str) -> str | None:
+    """Return what to write for a variable that other images, and their guides, use for serving."""
+    pattern = r"(?:TS|CONTAINERBOOT)_(?:ENABLE_|USE_)?(SERVE|FUNNEL)(?:_(?:PORTS?|MODE|TARGET|PATH|ENABLED?))?"
+    if found := re.fullmatch(pattern, variable):
+        return f"{SETTING}=PORT" if found[1] == "SERVE" else f"{SETTING}=funnel=PORT"
+    return None
+
+
+def parse_serve_words(texts: Iterable[str]) -> tuple[tuple[Word, ...], list[str]]:
     """The words that can be used, and what is wrong with the others."""
     words: dict[object, Word] = {}
     first_on_port: dict[object, Word] = {}

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 from containerboot.commands import proxy_class
-from containerboot.settings import flags as daemon_flags
 from tests.lab import parts
 from tests.lab.container import CONTROL
 
@@ -78,4 +77,4 @@ def test_we_know_every_flag_of_the_daemon(version):
     flags = re.findall(r"(?m)^  -(\S+)( \w+)?$", usage)
     assert len(flags) > 10
     for name, value in flags:
-        assert name in (daemon_flags.WITH_VALUE if value else daemon_flags.SWITCHES)
+        assert name in (flags.WITH_VALUE if value else flags.SWITCHES)

@@ -3,7 +3,7 @@
 import re
 
 from containerboot.base import limits
-from containerboot.settings.environment import VARIABLES
+from containerboot.settings.read import VARIABLES
 from tests.lab.parts import CHECKOUT
 
 SETTINGS = (CHECKOUT / "docs/settings.md").read_text()

@@ -10,7 +10,7 @@ from containerboot.base.errors import Refused
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig, parse_serve
 from containerboot.serve.shorthand import as_config, entries, lay_over, plan_shorthand
-from containerboot.settings.serve_words import parse_shorthand
+from containerboot.settings.serve_words import parse_serve_words
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.strategies import damaged, words
 
@@ -19,7 +19,7 @@ HOST = "me.x.ts.net"
 
 
 def parsed(texts):
-    return [word for word in parse_shorthand(texts)[0] if word.kind != "udp"]
+    return [word for word in parse_serve_words(texts)[0] if word.kind != "udp"]
 
 
 def config(text):

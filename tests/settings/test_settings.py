@@ -11,10 +11,9 @@ from containerboot.base.addresses import Endpoint, parse_address, parse_endpoint
 from containerboot.base.errors import Fatal
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings.conflicts import VIA_INGRESS
-from containerboot.settings.environment import VARIABLES
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
 from containerboot.settings.model import describe_mode
-from containerboot.settings.read import parse_settings
+from containerboot.settings.read import VARIABLES, parse_settings
 from containerboot.settings.values import parse_duration, parse_words
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from tests.support.strategies import addresses
