@@ -116,10 +116,8 @@ _clients = _Clients()
 
 
 class Server:
-    def __init__(self, handler: Handler, *, bodies_under: str = "/debug/") -> None:
-        """The body of a request for any other path is dropped as it arrives."""
+    def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._bodies_under = bodies_under.encode()
         self._has_run_out = False
 
     async def start(self, listener: socket.socket) -> None:
@@ -158,7 +156,7 @@ class Server:
 
     async def _respond(self, client: _Client) -> bytes:
         try:
-            request = await _read_request(client, self._bodies_under)
+            request = await _read_request(client)
             del _clients.waiting[client]
             response = await self._handler(request, client.hangup)
             _clients.waiting[client] = None
@@ -169,7 +167,7 @@ class Server:
             client.body_bytes = 0
 
 
-async def _read_request(client: _Client, bodies_under: bytes) -> Request:
+async def _read_request(client: _Client) -> Request:
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.REQUEST_HEAD_BYTES)
     try:
         async with asyncio.timeout(limits.REQUEST_SECONDS):
@@ -185,7 +183,7 @@ async def _read_request(client: _Client, bodies_under: bytes) -> Request:
             body, size = bytearray(), 0
             while isinstance(event := await client.next_event(parser), h11.Data):
                 _check_body_size(size := size + len(event.data))
-                if head.target.startswith(bodies_under):
+                if head.target.startswith(b"/debug/"):  # No other route reads a body.
                     _clients.hold_body(client, len(event.data))
                     body += event.data
     except TimeoutError:

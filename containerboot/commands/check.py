@@ -21,7 +21,7 @@ from containerboot.settings import load as inputs
 from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
-from containerboot.tailscale.resolv_conf import IN_USERSPACE
+from containerboot.tailscale.resolv_conf import NO_MAGIC_DNS_IN_USERSPACE, accepts_dns
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 # Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
@@ -83,8 +83,8 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
             settings.tunnel, guard_table(settings.tunnel), (*OWN_SUBNETS, *settings.kill_switch.bypass), has_group=True
         )
         verdict.rules += guard_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
-    if mounted.config.accepts_dns if mounted.config else settings.login.flags["accept-dns"] == "true":
-        verdict.warnings += [IN_USERSPACE] * settings.userspace
+    if settings.userspace and accepts_dns(settings, mounted.config):
+        verdict.warnings.append(NO_MAGIC_DNS_IN_USERSPACE)
 
 
 def _login_commands(settings: Settings) -> list[list[str]]:

@@ -51,7 +51,7 @@ async def audit_daemon(
             seen |= present
             forwards = settings.has_rules or now.prefs.advertise_routes
             missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
-            if seen.isdisjoint(f"address {address}" for address in node.addresses) and tunnel_is_bare(settings, node):
+            if seen.isdisjoint(map(_address_mark, node.addresses)) and tunnel_is_bare(settings, node):
                 missing.add(_BARE)
         looks = looks + 1 if missing else 0
         if not missing:
@@ -72,7 +72,11 @@ async def audit_daemon(
 
 
 def _tunnel_marks(node: Node) -> set[str]:
-    marks = {f"address {address}" for address in node.addresses if sockets.is_local(address)}
+    marks = {_address_mark(address) for address in node.addresses if sockets.is_local(address)}
     if sockets.source_towards(_ALWAYS_ROUTED) == of_family(node.addresses, 4):
         marks.add("routes")
     return marks
+
+
+def _address_mark(address: Address) -> str:
+    return f"address {address}"

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from binascii import crc32
 from collections.abc import Callable, Iterator
+from hashlib import sha256
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -106,9 +106,8 @@ def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iter
 
 def _event(settings: Settings, namespace: str, entry: _Entry, reason: str, message: str) -> dict[str, Any]:
     # The same trouble in the same Pod has the same name, so a restart or a retry adds no second Event.
-    same = settings.pod_uid, entry.source, entry.subject, message, (entry.since, entry.renewal) * bool(entry.renewal)
-    text = repr(same).encode()
-    digest = f"{crc32(text):08x}{crc32(text[::-1]):08x}"  # hashlib would keep OpenSSL in memory.
+    renewal = (entry.since, entry.renewal) if entry.renewal else ()
+    digest = sha256(repr((settings.pod_uid, entry.source, entry.subject, message, renewal)).encode()).hexdigest()[:16]
     since, now = (time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for at in (entry.since, time.time()))
     pod = {
         "apiVersion": "v1",

@@ -1,8 +1,9 @@
 """The state Secret: what we may do with it, reading it, and changing our keys."""
 
 import asyncio
-import binascii
 from contextlib import suppress
+
+import msgspec
 
 from containerboot.base import log
 from containerboot.base.converge import until_tick
@@ -23,7 +24,8 @@ async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> 
     status, secret = await server.request("GET", server.path("secrets", name), accepted=absent)
     if status in absent:
         return None
-    return {key: binascii.a2b_base64(text or "") for key, text in (secret.get("data") or {}).items()}
+    decoded = msgspec.convert(secret.get("data") or {}, dict[str, bytes | None])
+    return {key: value or b"" for key, value in decoded.items()}
 
 
 class StateSecret:
@@ -88,10 +90,7 @@ class StateSecret:
 
     async def patch(self, fields: Patch) -> None:
         """Change these keys alone. Refused if the Secret would be too large."""
-        data = {
-            key: None if value is None else binascii.b2a_base64(value, newline=False).decode()
-            for key, value in fields.items()
-        }
+        data = msgspec.to_builtins(fields)
         headers = {"Content-Type": "application/strategic-merge-patch+json", "Accept": _METADATA_ONLY}
         # With the timeout, a patch that we have given up cannot land after a later one.
         path = f"{self.server.path('secrets', self.name)}?fieldManager=tailscale-container&timeout=10s"

@@ -18,6 +18,7 @@ from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv
 from containerboot.tailscale.process import Daemon, capability_version
+from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 
 # tailscaled's launch waits for every import here, so each mode imports what only it needs.
 if TYPE_CHECKING:
@@ -144,19 +145,8 @@ def prepare(settings: Settings) -> Prepared:
     if problems:
         raise Fatal(*problems)
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
-    return Prepared(
-        settings, capability, config_file, config, firewall, local, health, guard, _prepare_dns(settings, config)
-    )
-
-
-def _prepare_dns(settings: Settings, config: "DaemonConfig | None") -> Mapping[str, str]:
-    accepts_dns = config.accepts_dns if config else settings.login.flags["accept-dns"] == "true"
-    if not (accepts_dns or os.path.exists(host.RESOLV_BACKUP)):
-        return {}
-    from containerboot.tailscale import resolv_conf
-
-    unusable = resolv_conf.why_unusable(settings) if accepts_dns else {}
-    return unusable | resolv_conf.restore(settings, accepts_dns=accepts_dns)
+    dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, config))
+    return Prepared(settings, capability, config_file, config, firewall, local, health, guard, dns_notices)
 
 
 def kill_switch_problems(settings: Settings, config: "DaemonConfig | None") -> Iterator[str]:

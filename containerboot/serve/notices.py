@@ -49,9 +49,9 @@ def closed_funnels(config: ServeConfig, standing: Standing) -> dict[str, str]:
 
 
 def _is_among(port: str, listed: str) -> bool:
-    # Of two numbers, the longer is the greater.
-    spans = (sorted((len(end), end) for end in span.split("-")) for span in listed.split(","))
-    return any(ends[0] <= (len(port), port) <= ends[-1] for ends in spans)
+    spans = (span.split("-") for span in re.findall(r"[0-9]{1,5}(?:-[0-9]{1,5})?", listed))
+    number = int(port) if re.fullmatch(r"[0-9]{1,5}", port) else -1
+    return any(int(ends[0]) <= number <= int(ends[-1]) for ends in spans)
 
 
 def expiring_certificates(expiries: Mapping[str, float], now: float, settings: Settings) -> dict[str, str]:

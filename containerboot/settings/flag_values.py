@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from containerboot.base.addresses import parse_endpoint, parse_routes
+from containerboot.base.addresses import EXIT_ROUTES, parse_endpoint, parse_routes
 from containerboot.base.errors import shown
 from containerboot.settings.values import parse_duration
 
-_EVERYTHING = ("0.0.0.0/0", "::/0")
 _VIA_PREFIX = "fd7a:115c:a1e0:b1a:"
 
 
@@ -31,7 +30,7 @@ class Given(NamedTuple):
 
 def parse_advertised(text: str) -> str:
     routes = parse_routes(text)
-    missing = [route for route in _EVERYTHING if route not in routes]
+    missing = [route for route in EXIT_ROUTES if route not in routes]
     if len(missing) == 1:
         raise ValueError(
             f"offers an exit node for one family only, which Tailscale does not allow. Add {missing[0]},"
@@ -88,7 +87,8 @@ PARSERS: Mapping[str, Callable[[str], str]] = {
 def contradictions(given: Mapping[str, Given]) -> Iterator[str]:
     """What tailscaled refuses, from `up` and `set` alike."""
     exit_node, switch, routes = map(given.get, ("exit-node", "advertise-exit-node", "advertise-routes"))
-    offer = switch if switch and switch.value == "true" else routes if routes and "::/0" in routes.value else None
+    offer = switch if switch and switch.value == "true" else None
+    offer = offer or (routes if routes and EXIT_ROUTES[1] in routes.value else None)
     if offer and exit_node and exit_node.value and not exit_node.value.startswith("auto:"):
         yield f"{exit_node} uses an exit node while {offer.name} offers one, and a node cannot do both. Remove one."
 

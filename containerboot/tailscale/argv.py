@@ -55,9 +55,7 @@ class PrefsPlan(NamedTuple):
     up: Mapping[str, str]  # To log in.
     after_up: Mapping[str, str]  # For `set`: what `up` does not take.
     set: Mapping[str, str]  # For `set`, when the saved login is used.
-    exit_node: Mapping[
-        str, str
-    ]  # For `set` once the node runs, since the CLI looks the peer up. Empty if there is none.
+    exit_node: Mapping[str, str]  # For `set` once the node runs, since the CLI must look the peer up.
     tags: tuple[str, ...] | None  # `set` has no flag for them. None: leave them.
     skipped: tuple[str, ...]  # What only `up` would have used.
     record: Mapping[str, str]  # What the environment sets, for the next start to compare with.
@@ -93,12 +91,8 @@ def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
         after_up={name: value for name, value in flags.items() if not known[name].up},
         set={name: value for name, value in flags.items() if known[name].set},
         exit_node={name: flags[name] for name in (*_EXIT_NODE_FLAGS, _ACCEPT_RISK) if exit_node and name in flags},
-        tags=_tags(flags[TAGS]) if TAGS in flags else None,
+        tags=tuple(filter(None, flags[TAGS].split(","))) if TAGS in flags else None,
         skipped=tuple(name for name in flags if not known[name].set and name != TAGS),
         record=record,
         changes=tuple(changes),
     )
-
-
-def _tags(listed: str) -> tuple[str, ...]:
-    return tuple(tag if ":" in tag else f"tag:{tag}" for tag in listed.replace(",", " ").split())

@@ -1,6 +1,5 @@
 """What tailscaled has stored. We read it, and never write it."""
 
-import binascii
 from collections.abc import Mapping
 
 import msgspec
@@ -49,8 +48,8 @@ def state_is_whole(stored: Mapping[str, bytes]) -> bool:
 def parse_state_file(raw: bytes) -> dict[str, bytes] | None:
     """None if it is sealed, as with --encrypt-state, or in another form that we do not know."""
     try:
-        fields = msgspec.json.decode(raw or b"{}", type=dict[str, str | None])
-        stored = {key: binascii.a2b_base64(text) for key, text in fields.items() if text}
+        fields = msgspec.json.decode(raw or b"{}", type=dict[str, bytes | None])
     except (msgspec.DecodeError, ValueError):
         return None
+    stored = {key: value for key, value in fields.items() if value}
     return None if stored and not any(key.startswith("_") for key in stored) else stored
