@@ -90,7 +90,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
         """What is wrong comes first, and is never cut."""
         ordered = sorted(lines, key=lambda line: not line.stands_out)
         count = len(ordered) if most is None else max(most, sum(line.stands_out for line in ordered))
-        rest = [f"and {len(ordered) - count} more (--all lists them)"] * (len(ordered) > count)
+        rest = [f"and {len(ordered) - count} more (--all lists them)"] if len(ordered) > count else []
         rows(label, [line.text for line in ordered[:count]] + rest)
 
     verdict, colour = (
@@ -106,7 +106,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     print_extras(report.extras, wrap=True)
     rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
     unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
-    listed("Routes", (_marked(route, "not approved" * (route in unapproved)) for route in report.routes))
+    listed("Routes", (_marked(route, {"not approved": route in unapproved}) for route in report.routes))
     listed("Forwards", map(_forward_line, forwards))
     listed("Serving", _serving_lines(report))
     listed("Services", _service_lines(report, unapproved))
@@ -125,8 +125,9 @@ class _Line(NamedTuple):
     stands_out: bool = False
 
 
-def _marked(text: str, *marks: str) -> _Line:
-    return _Line(", ".join([text, *filter(None, marks)]), any(marks))
+def _marked(text: str, marks: dict[str, bool]) -> _Line:
+    """Add each mark that holds, which makes the line stand out."""
+    return _Line(", ".join([text, *(mark for mark, holds in marks.items() if holds)]), any(marks.values()))
 
 
 def _forward_line(row: ForwardRow) -> _Line:
@@ -137,16 +138,16 @@ def _forward_line(row: ForwardRow) -> _Line:
 def _serving_lines(report: Report) -> Iterator[_Line]:
     down, public = {each.backend for each in report.backends if not each.up}, set(report.public)
     for what, backend in report.served:
-        yield _marked(f"{what} -> {backend}", PUBLIC * (what in public), "down" * (backend in down))
-    yield from (_marked(site, PUBLIC) for site in sorted(public - {what for what, _ in report.served}))
+        yield _marked(f"{what} -> {backend}", {PUBLIC: what in public, "down": backend in down})
+    yield from (_marked(site, {PUBLIC: True}) for site in sorted(public - {what for what, _ in report.served}))
 
 
 def _service_lines(report: Report, unapproved: set[str]) -> Iterator[_Line]:
     served, advertised = set(report.served_services), set(report.advertised)
     for name in sorted(served | advertised):
-        states = ", ".join(["served"] * (name in served) + ["advertised"] * (name in advertised))
-        faults = "not advertised" * (name not in advertised), "not approved" * (name in unapproved)
-        yield _marked(f"{name}: {states}", *faults)
+        states = ", ".join(state for state, names in (("served", served), ("advertised", advertised)) if name in names)
+        faults = {"not advertised": name not in advertised, "not approved": name in unapproved}
+        yield _marked(f"{name}: {states}", faults)
 
 
 def _certificate_line(certificate: Certificate, now: float) -> _Line:

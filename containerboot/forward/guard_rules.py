@@ -34,12 +34,9 @@ def places(tunnel: str) -> tuple[Place, Place, Place]:
 
 def iptables_guard(guard: Guard, wanted: int) -> dict[Place, list[str]]:
     own, inbound = f"{_OWN_MARK:#x}/{_OWN_MASK:#x}", f"{_INBOUND:#x}/{_INBOUND:#x}"
-    passing = [
-        "-o lo",
-        f"-o {guard.tunnel}",
-        f"-m mark --mark {own}",
-        *[f"-m owner --gid-owner {GROUP}"] * guard.has_group,
-    ]
+    passing = ["-o lo", f"-o {guard.tunnel}", f"-m mark --mark {own}"]
+    if guard.has_group:
+        passing.append(f"-m owner --gid-owner {GROUP}")
     passing += [f"-d {each}" for each in (*guard.ranges, *_ON_LINK) if family(each) == wanted]
     # Conntrack also takes a TCP connection for new that it picks up midway, which may be one that the app opened.
     opening = ("-p tcp -m tcp --syn", "! -p tcp")
@@ -59,7 +56,8 @@ def nft_guard(guard: Guard) -> list[str]:
     """One transaction."""
     tunnel, table = f'"{guard.tunnel}"', f"inet {guard.table}"
     passing = ['oifname "lo"', f"oifname {tunnel}", f"meta mark & {_OWN_MASK:#x} == {_OWN_MARK:#x}"]
-    passing += [f"meta skgid {GROUP}"] * guard.has_group
+    if guard.has_group:
+        passing.append(f"meta skgid {GROUP}")
     passing += [f"{'ip6' if family(each) == 6 else 'ip'} daddr {each}" for each in (*guard.ranges, *_ON_LINK)]
     opening = ("tcp flags & (fin | syn | rst | ack) == syn", "meta l4proto != tcp")
     chains = {

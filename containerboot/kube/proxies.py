@@ -199,7 +199,7 @@ def worsenings(before: Sequence[Proxy], after: Sequence[Proxy]) -> Iterator[str]
         for what, was, is_now in (("name", old.device_name, new.device_name), ("ID", old.device_id, new.device_id)):
             if was and is_now and was != is_now:
                 yield f"{old.name}: its device's {what} changed from {was} to {is_now}."
-        restarts = new.restarts - old.restarts * (new.pod_uid == old.pod_uid)
+        restarts = new.restarts - old.restarts if new.pod_uid == old.pod_uid else new.restarts  # A new Pod has its own.
         if old.well and not new.well:
             why = new.troubles[0] if new.pod_state == RUNNING else f"its Pod's state is {new.pod_state}."
             yield f"{old.name} is no longer well: {why}"

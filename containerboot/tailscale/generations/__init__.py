@@ -46,7 +46,7 @@ class Generation(NamedTuple):
     def watch_mask(self, *, peers: bool) -> int:
         """v1.104 refuses the network map's bit, and a daemon ignores in silence a bit that it is too old for."""
         first_map = _STATUS if self.capability >= 141 else _NETMAP
-        return _STATE + _PREFS + _HEALTH + first_map + _PEER_CHANGES * peers
+        return _STATE + _PREFS + _HEALTH + first_map + (_PEER_CHANGES if peers else 0)
 
     @property
     def trusted_messages(self) -> int | None:
