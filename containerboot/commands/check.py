@@ -10,11 +10,11 @@ from containerboot.base import log
 from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
-from containerboot.commands.inputs import Mounted
+from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
 from containerboot.forward.guard_rules import Guard, guard_listing
 from containerboot.forward.nft_query import guard_table
-from containerboot.forward.plan import FirewallPlan, Known, plan_firewall
+from containerboot.forward.plan import FirewallInputs, FirewallPlan, plan_firewall
 from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings import load as inputs
@@ -65,7 +65,7 @@ def run(*, as_json: bool) -> int:
 
 
 def _examine(settings: Settings, verdict: Verdict) -> None:
-    mounted = Mounted(settings)
+    mounted = Inputs(settings)
     verdict.problems += mounted.problems
     verdict.warnings += [*settings.warnings, *mounted.warnings, *daemon_flag_mistakes(settings.daemon_args)]
     verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
@@ -98,13 +98,13 @@ def _login_commands(settings: Settings) -> list[list[str]]:
     return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]
 
 
-def _with_stand_ins(settings: Settings, mounted: Mounted) -> Known:
+def _with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
     names = [service.target.fqdn for service in mounted.egress.good.values()] if mounted.egress else []
     prefixes = tuple(map(host_prefix, NAMED))
     peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
     backends = frozenset(NAMED) if settings.dest_dns_name else None
     targets = {word.host: frozenset(NAMED) for word in settings.udp_words}
-    return Known(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
+    return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
 
 
 def _print(verdict: Verdict) -> None:

@@ -10,7 +10,7 @@ from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
 from containerboot.commands.doctor_network import default_link, examine_backends
-from containerboot.commands.inputs import Mounted
+from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import fetch_permissions, fetch_report
 from containerboot.forward.listing import is_in_place
@@ -50,7 +50,7 @@ def _examine() -> Iterator[Finding]:
         report = fetch_report(Depth.READY)
     except Transient:
         report = None
-    mounted = Mounted(settings)
+    mounted = Inputs(settings)
     problems = [*mounted.problems, *preflight.missing_programs(), *preflight.cert_dir_problems(settings)]
     warnings = [
         each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning(settings)
@@ -86,7 +86,7 @@ def _capabilities(settings: Settings) -> str:
     return "NET_ADMIN is granted"
 
 
-def _sysctls(settings: Settings, mounted: Mounted, report: Report | None) -> Iterator[Finding]:
+def _sysctls(settings: Settings, mounted: Inputs, report: Report | None) -> Iterator[Finding]:
     uplink = bool(host.ipv6_default_routes())
     set_at_start = forwarding_needs(settings, mounted.config_routes, ipv6_uplink=uplink)
     in_force = needs_in_force(settings, report.routes, report.rules, ipv6_uplink=uplink) if report else {}

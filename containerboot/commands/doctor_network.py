@@ -11,7 +11,7 @@ from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
 from containerboot.base.sockets import socket_family
 from containerboot.base.troubles import Topic
-from containerboot.commands.inputs import Mounted
+from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import FAIL, OK, WARN, Finding
 from containerboot.run.report import Report
 from containerboot.serve.model import ServeConfig
@@ -77,7 +77,7 @@ def _ask(netlink: NetlinkSocket, kind: int, flags: int = 0, **fields: object) ->
     return netlink.nlm_request(question, kind, NLM_F_REQUEST | flags)
 
 
-def examine_backends(settings: Settings, files: Mounted, report: Report | None) -> Iterator[Finding]:
+def examine_backends(settings: Settings, files: Inputs, report: Report | None) -> Iterator[Finding]:
     if files.serve:
         name = report.node.fqdn.rstrip(".") if report and report.node else ""
         yield from _served(files.serve.for_domain(name) if name else files.serve, settings)

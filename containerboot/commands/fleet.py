@@ -13,7 +13,15 @@ from containerboot.base.errors import Fatal, Refused
 from containerboot.base.files import read_file, why_absent
 from containerboot.commands.cluster import Cluster
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_json, print_row, print_rows, print_table
-from containerboot.kube.proxies import POD_SELECTOR, SECRET_SELECTOR, Pod, Proxy, Secret, list_proxies, worsenings
+from containerboot.kube.proxies import (
+    POD_SELECTOR,
+    SECRET_SELECTOR,
+    Pod,
+    Proxy,
+    Secret,
+    changes_for_the_worse,
+    list_proxies,
+)
 
 CANNOT_TELL = 3
 POLL_SECONDS = 2
@@ -46,7 +54,7 @@ def run(
             raise Fatal(
                 f"{cluster.server} has no proxy of the operator's in {where if namespace else 'any namespace'}."
             )
-        return Fleet(proxies, list(worsenings(before or (), proxies)))
+        return Fleet(proxies, list(changes_for_the_worse(before or (), proxies)))
 
     try:
         before = _read_print(since) if since else None

@@ -15,7 +15,7 @@ from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.process import capability_version
 
 
-class Mounted:
+class Inputs:
     def __init__(self, settings: Settings) -> None:
         self.problems: list[str] = []
         self.warnings: list[str] = []

@@ -12,7 +12,7 @@ from containerboot.base.converge import Applier
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.plan import FirewallPlan, Hold, Known, plan_firewall
+from containerboot.forward.plan import FirewallInputs, FirewallPlan, NoPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Tailnet
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # A userspace node has no use for them.
     from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.forward.tables import Tables
 
-HOLD, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
+NO_PLAN, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
 
 
 class FirewallApplier(Applier[FirewallPlan]):
@@ -52,7 +52,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         self._settings, self._tables, self._troubles = settings, tables, troubles
         self._tailnet, self._ingress, self._egress, self._backends = tailnet, ingress, egress, backends
         self._targets, self._commit, self._receipt = targets, commit, receipt
-        self._known: Known | None = None
+        self._known: FirewallInputs | None = None
         self._as_printed: Chains | None = None
 
     async def plan(self) -> FirewallPlan | None:
@@ -60,7 +60,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         if tailnet is None or (node := tailnet.running_node) is None:
             return None
         files = self._ingress.value.value, self._egress.value.value
-        known = Known(node, tailnet.peers, tailnet.dns, *files, self._backends.value, self._targets.value)
+        known = FirewallInputs(node, tailnet.peers, tailnet.dns, *files, self._backends.value, self._targets.value)
         if known == self._known:  # Thousands of services are not planned again for a health message.
             return None
         self._known = known
@@ -68,8 +68,8 @@ class FirewallApplier(Applier[FirewallPlan]):
         arguments = self._settings, families, known, self._commit.value.rules if self._commit.value else None
         # A file of services may be large.
         planned = await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
-        self._troubles.set(HOLD, planned.reason if isinstance(planned, Hold) else "")
-        return None if isinstance(planned, Hold) else planned
+        self._troubles.set(NO_PLAN, planned.reason if isinstance(planned, NoPlan) else "")
+        return None if isinstance(planned, NoPlan) else planned
 
     async def apply(self, wanted: FirewallPlan, done: FirewallPlan | None) -> None:
         tables = self._tables if done is None or wanted.rules != done.rules else None

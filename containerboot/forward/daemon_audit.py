@@ -9,7 +9,7 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.listing import daemon_marks, marks_for_forwarding
+from containerboot.forward.listing import daemon_rule_marks, marks_for_forwarding
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
@@ -28,12 +28,12 @@ async def audit_daemon(
     tables: Tables,
     tailnet: Fact[Tailnet | None],
     stored_id: Fact[str | None],
-    restarted_on_a_guess: Fact[bool],
+    restarted_for_missing_rules: Fact[bool],
     troubles: Troubles,
 ) -> NoReturn:
     """Whatever was once there must stay, and what traffic needs must come.
 
-    `restarted_on_a_guess` outlives tailscaled, so that we guess only once that a start would bring its rules.
+    `restarted_for_missing_rules` outlives tailscaled, so that we guess only once that a start would bring its rules.
     """
     seen: set[str] = set()
     seen_under: object = None
@@ -44,7 +44,7 @@ async def audit_daemon(
             if seen_under != (under := (node.addresses, now.prefs.netfilter_mode, now.prefs.no_snat)):
                 seen, seen_under = set(), under
             try:
-                present = daemon_marks(await tables.read()) | _tunnel_marks(node)
+                present = daemon_rule_marks(await tables.read()) | _tunnel_marks(node)
             except Transient as error:
                 log.debug(f"tailscaled's rules cannot be read: {error}")
                 present = seen
@@ -56,15 +56,15 @@ async def audit_daemon(
         looks = looks + 1 if missing else 0
         if not missing:
             troubles.set(SOURCE, "")
-            restarted_on_a_guess.set(False)
+            restarted_for_missing_rules.set(False)
         elif looks > 1:
             lost, is_guess = ", ".join(sorted(missing)), seen.isdisjoint(missing)
-            if is_guess and restarted_on_a_guess.value and not (_BARE in missing and looks >= PATIENT_LOOKS):
+            if is_guess and restarted_for_missing_rules.value and not (_BARE in missing and looks >= PATIENT_LOOKS):
                 fix = f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
             elif stored_id.value is None:
                 fix = "Starting it again would make a new device, since its login is not stored. Restart when you can."
             else:
-                restarted_on_a_guess.set(is_guess)
+                restarted_for_missing_rules.set(is_guess)
                 how = f"has lost part of what it put in the kernel ({lost})"
                 raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
             troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {fix}")

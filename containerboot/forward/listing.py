@@ -124,7 +124,7 @@ def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
     }
 
 
-def daemon_marks(chains: Chains) -> set[str]:
+def daemon_rule_marks(chains: Chains) -> set[str]:
     """The parts of tailscaled's rules that are there. Their content is its own affair, and follows its prefs."""
     marks = set()
     for (table, chain), rules in chains.items():

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Most sidecars have no rules.
     from containerboot.settings.serve_words import Word
 
 
-class Known(Struct, frozen=True):
+class FirewallInputs(Struct, frozen=True):
     """All that a plan depends on. None means unknown, never empty."""
 
     node: Node
@@ -48,15 +48,15 @@ class FirewallPlan(Struct, frozen=True):
     problems: Mapping[str, str] = {}  # By service.
 
 
-class Hold(Struct, frozen=True):
+class NoPlan(Struct, frozen=True):
     """There can be no plan for now, for a reason that people should see."""
 
     reason: str
 
 
 def plan_firewall(
-    settings: Settings, nat_families: Set[int], known: Known, in_force: Ruleset | None = None
-) -> FirewallPlan | Hold | None:
+    settings: Settings, nat_families: Set[int], known: FirewallInputs, in_force: Ruleset | None = None
+) -> FirewallPlan | NoPlan | None:
     """None until every source has reported: rules outlive a restart, and unknown is not empty."""
     unknown = (
         (settings.ingress_path and known.ingress is None)
@@ -78,7 +78,7 @@ def plan_firewall(
         own = draft.own_address_for("TS_DEST_IP", settings.dest_ip)
         draft.add([Forward("TS_DEST_IP", settings.dest_ip, own)])
     if known.backends is not None and not draft.add_backends(settings.dest_dns_name, known.backends):
-        return Hold(f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(known.backends)}.")
+        return NoPlan(f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(known.backends)}.")
     ingress = egress = None
     if known.ingress is not None:
         ingress = draft.add_ingress(_forwardable(settings, known.ingress))
@@ -92,14 +92,14 @@ def plan_firewall(
         directory = _directory(known)
         found = directory.lookup(name)
         if not found:
-            return Hold(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
+            return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
         if not draft.usable(found):
-            return Hold(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
+            return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
         draft.add([Forward(name, address) for address in draft.usable(found)])
     return FirewallPlan(draft.ruleset(settings.tunnel), known.node, ingress, egress, draft.problems)
 
 
-def _directory(known: Known) -> Directory:
+def _directory(known: FirewallInputs) -> Directory:
     from containerboot.forward.tailnet_names import Directory
 
     return Directory(known.peers, known.dns)

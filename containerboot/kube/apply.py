@@ -32,11 +32,11 @@ class SecretApplier(Applier[SecretPlan]):
         claims: Callable[[], Claims],
         claims_read: Sequence[Fact[Any]],
         receipt: Fact[Claims | None],
-        inquiry: Fact[float],
+        readiness_asked_at: Fact[float],
     ) -> None:
         self._usage = Fact(measure(stored))
         self.inputs, self.audit_seconds = (*claims_read, self._usage), AUDIT_SECONDS
-        self.audit_inputs = (inquiry,)
+        self.audit_inputs = (readiness_asked_at,)
         self._settings, self._capability, self._secret, self._troubles = settings, capability, secret, troubles
         self._claims, self._receipt = claims, receipt
 

@@ -189,7 +189,7 @@ def _text(stored: Mapping[str, bytes], key: str) -> str:
     return stored.get(key, b"").decode(errors="replace")
 
 
-def worsenings(before: Sequence[Proxy], after: Sequence[Proxy]) -> Iterator[str]:
+def changes_for_the_worse(before: Sequence[Proxy], after: Sequence[Proxy]) -> Iterator[str]:
     """A name or an ID that is absent is unknown, not changed."""
     now = {(each.namespace, each.name): each for each in after}
     for old in before:

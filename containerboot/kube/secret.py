@@ -51,10 +51,10 @@ class StateSecret:
             raise Fatal(f"{self.denial(['create'])} Or create the Secret yourself: it does not exist.")
         return stored, may_patch
 
-    async def await_patch_permission(self, inquiry: Fact[float]) -> None:
-        """Return once the Role grants it. It is asked for now and then, and at each inquiry."""
+    async def await_patch_permission(self, readiness_asked_at: Fact[float]) -> None:
+        """Return once the Role grants it. It is asked for now and then, and whenever someone asks for readiness."""
         while not self.writable:
-            await Changes(inquiry).wait(until_tick(PERMISSION_SECONDS))
+            await Changes(readiness_asked_at).wait(until_tick(PERMISSION_SECONDS))
             with suppress(Transient):
                 if await self.server.allowed("patch", "secrets", self.name):
                     log.info(f"The Role now grants patch, so the node reports itself in Secret {self.name}")

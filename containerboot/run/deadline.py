@@ -38,7 +38,7 @@ async def enforce_deadline(parts: Parts, lasting: Lasting) -> NoReturn:
 
 async def _needs_person(life: Life) -> bool:
     """Only `status` tells: the bus gives the login URL to the client that asked for it, and not to us."""
-    status = await life.pulse.take(POLL_SECONDS) if life.bus.tailnet.value else None
+    status = await life.status_call.result(POLL_SECONDS) if life.bus.tailnet.value else None
     return isinstance(status, Status) and bool(status.auth_url or status.backend_state == State.NeedsMachineAuth.name)
 
 

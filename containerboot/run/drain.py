@@ -7,7 +7,7 @@ from contextlib import suppress
 from containerboot.base import log
 from containerboot.base.errors import Problem
 from containerboot.run.stores import Lasting, Parts
-from containerboot.tailscale.watchdog import Supervised
+from containerboot.tailscale.watchdog import SupervisedDaemon
 
 LOOK_SECONDS = 0.2
 QUIET_SECONDS = 1
@@ -17,7 +17,7 @@ SHORTEST_FAILOVER_SECONDS = 3
 
 
 async def drain(
-    parts: Parts, lasting: Lasting, daemon: Supervised, services: frozenset[str], end: float, *, has_clients: bool
+    parts: Parts, lasting: Lasting, daemon: SupervisedDaemon, services: frozenset[str], end: float, *, has_clients: bool
 ) -> None:
     """`end` is the monotonic time by which it must be over."""
     api, settings = parts.api, parts.settings
@@ -44,7 +44,7 @@ async def drain(
                 await daemon.exit(LOOK_SECONDS)
 
 
-async def _hand_over(parts: Parts, daemon: Supervised, services: frozenset[str], latest: float) -> bool:
+async def _hand_over(parts: Parts, daemon: SupervisedDaemon, services: frozenset[str], latest: float) -> bool:
     """Wait until siblings run and advertise the same. True if there is none; in an API outage that is unknown."""
     from containerboot.kube.secret import advertised_by_siblings
 

@@ -25,7 +25,7 @@ async def why_dead(parts: Parts, lasting: Lasting) -> str:
     life = lasting.life
     if life.bus.tailnet.value is None:
         return ""
-    reason = await life.pulse.why_dead(has_secret=parts.secret is not None)
+    reason = await life.status_call.why_dead(has_secret=parts.secret is not None)
     if reason and lasting.daemon:
         await lasting.daemon.exit(EXIT_GRACE_SECONDS)  # One that crashes drops the request before it is seen to end.
     return reason if lasting.life is life and lasting.live_daemon else ""

@@ -19,7 +19,7 @@ from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.generations import KNOWN_RELEASES
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
-from containerboot.tailscale.watchdog import Supervised, watch_daemon
+from containerboot.tailscale.watchdog import SupervisedDaemon, watch_daemon
 
 EXIT_GRACE_SECONDS = 0.2
 
@@ -60,7 +60,9 @@ async def _boot(parts: Parts, lasting: Lasting, tasks: asyncio.TaskGroup) -> Non
     await _await_socket(settings.socket)
     tasks.create_task(follow_bus(parts.api, life.bus, life.troubles, keep_peers=settings.follows_peers))
     tasks.create_task(_guard_state_store(parts, life, lasting.daemon))
-    tasks.create_task(until_stopping(lasting, partial(watch_daemon, parts.api, life.pulse, life.bus, life.troubles)))
+    tasks.create_task(
+        until_stopping(lasting, partial(watch_daemon, parts.api, life.status_call, life.bus, life.troubles))
+    )
     await _greet(parts, lasting)
     node_loops = list(wiring.node_loops(parts, lasting, reset))  # Their imports fall in the wait for a login.
 
@@ -88,11 +90,11 @@ async def _launch(parts: Parts, lasting: Lasting) -> None:
     started = parts.prepared.launch(config, environ, from_copy=from_copy)
     if lasting.daemon:
         lasting.daemon.process.release()
-    lasting.daemon = Supervised(started)
+    lasting.daemon = SupervisedDaemon(started)
     lasting.life.loaded_config.set(config)
 
 
-async def _await_exit(parts: Parts, lasting: Lasting, daemon: Supervised) -> NoReturn:
+async def _await_exit(parts: Parts, lasting: Lasting, daemon: SupervisedDaemon) -> NoReturn:
     status = await daemon.exit()
     assert status is not None
     if lasting.life.bus.tailnet.value is None and not lasting.daemon_restarts:
@@ -126,7 +128,7 @@ async def _await_socket(path: str) -> None:
         delay_seconds = min(delay_seconds * 1.2, 0.1)
 
 
-async def _guard_state_store(parts: Parts, life: Life, daemon: Supervised) -> NoReturn:
+async def _guard_state_store(parts: Parts, life: Life, daemon: SupervisedDaemon) -> NoReturn:
     failure = await life.bus.tailnet.until(lambda tailnet: tailnet.health.store_failure if tailnet else None)
     # It has fallen back to memory for good, and with an auth key it is about to register a second device.
     daemon.process.send(signal.SIGKILL)

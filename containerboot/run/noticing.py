@@ -14,7 +14,7 @@ from containerboot.base.tasks import first_to_end, forever
 from containerboot.base.troubles import Kind
 from containerboot.run.reporting import certificates, serve_config_shown
 from containerboot.run.stores import Lasting, Parts
-from containerboot.tailscale import notices as standing
+from containerboot.tailscale import notices as node_notices
 from containerboot.tailscale.localapi import Status
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ async def keep_noticing(parts: Parts, lasting: Lasting) -> None:
 
 async def _keep_current(parts: Parts, lasting: Lasting) -> NoReturn:
     life = lasting.life
-    facts = life.bus.node, life.bus.prefs, life.bus.standing, life.served, life.served_by_hand
+    facts = life.bus.node, life.bus.prefs, life.bus.grants, life.served, life.served_by_hand
     while True:
         changes = Changes(*facts, lasting.probes, lasting.expiries)
         update_notices(parts, lasting)
@@ -47,13 +47,13 @@ def update_notices(parts: Parts, lasting: Lasting) -> None:
     tailnet, report, now = lasting.life.bus.tailnet.value, lasting.notices.report, time.time()
     if not (tailnet and (node := tailnet.running_node)) or lasting.stopping.value:
         return
-    prefs, granted = tailnet.prefs, tailnet.standing
-    report(Kind.KEY_EXPIRY, standing.expiring_key(granted, now))
-    report(Kind.ROUTE_APPROVAL, standing.unapproved_routes(prefs, granted), APPROVAL_SECONDS)
-    report(Kind.EXIT_NODE_APPROVAL, standing.unapproved_exit_node(prefs, granted), APPROVAL_SECONDS)
-    report(Kind.SERVICE_APPROVAL, standing.unapproved_services(prefs, granted), APPROVAL_SECONDS)
-    report(Kind.NAME, standing.other_name(prefs, node, socket.gethostname()), APPROVAL_SECONDS)
-    report(Kind.DAEMON_HEALTH, standing.daemon_warnings(tailnet.health, parts.settings.daemon_log), WARNING_SECONDS)
+    prefs, granted = tailnet.prefs, tailnet.grants
+    report(Kind.KEY_EXPIRY, node_notices.expiring_key(granted, now))
+    report(Kind.ROUTE_APPROVAL, node_notices.unapproved_routes(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.EXIT_NODE_APPROVAL, node_notices.unapproved_exit_node(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.SERVICE_APPROVAL, node_notices.unapproved_services(prefs, granted), APPROVAL_SECONDS)
+    report(Kind.NAME, node_notices.other_name(prefs, node, socket.gethostname()), APPROVAL_SECONDS)
+    report(Kind.DAEMON_HEALTH, node_notices.daemon_warnings(tailnet.health, parts.settings.daemon_log), WARNING_SECONDS)
     config, expiries = serve_config_shown(parts, lasting), {each.domain: each.expires for each in certificates(lasting)}
     if config or expiries:
         from containerboot.serve import notices
@@ -68,7 +68,7 @@ def update_notices(parts: Parts, lasting: Lasting) -> None:
 async def _keep_looking(parts: Parts, lasting: Lasting) -> NoReturn:
     life = lasting.life
     while True:
-        changes = Changes(life.served, life.served_by_hand, lasting.inquiry)
+        changes = Changes(life.served, life.served_by_hand, lasting.readiness_asked_at)
         await _read_served_by_hand(parts, lasting)
         if not parts.settings.cert_share and (config := serve_config_shown(parts, lasting)):
             await _read_expiries(parts, lasting, config.tls_domains())
@@ -142,6 +142,6 @@ async def look_now(parts: Parts, lasting: Lasting) -> Status | None:
 
     if life.bus.tailnet.value is None:
         return None
-    status, _ = await asyncio.gather(life.pulse.take(ANSWER_SECONDS), probe())
+    status, _ = await asyncio.gather(life.status_call.result(ANSWER_SECONDS), probe())
     update_notices(parts, lasting)
     return status if isinstance(status, Status) else None

@@ -9,7 +9,7 @@ from containerboot.base.errors import Problem
 from containerboot.run.stores import Lasting, Parts
 from containerboot.tailscale.state import state_is_whole
 from containerboot.tailscale.tailnet import State, Tailnet
-from containerboot.tailscale.watchdog import Supervised
+from containerboot.tailscale.watchdog import SupervisedDaemon
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
@@ -62,14 +62,14 @@ class Shutdown:
         except (Problem, TimeoutError) as error:
             log.warning(f"Could not {what} before stopping: {str(error) or 'time ran out'}")
 
-    async def _drain(self, daemon: Supervised, tailnet: Tailnet) -> None:
+    async def _drain(self, daemon: SupervisedDaemon, tailnet: Tailnet) -> None:
         if services := (await self._parts.api.prefs()).advertised:
             from containerboot.run.drain import drain  # Most nodes have no Service.
 
             end = self._started + self._term_seconds - AFTER_DRAIN_SECONDS
             await drain(self._parts, self._lasting, daemon, services, end, has_clients=bool(tailnet.running_node))
 
-    async def _await_whole_state(self, daemon: Supervised) -> None:
+    async def _await_whole_state(self, daemon: SupervisedDaemon) -> None:
         assert self._parts.secret
         delay_seconds = 0.1
         while not state_is_whole(await self._parts.secret.keys()):

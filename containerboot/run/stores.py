@@ -16,7 +16,7 @@ from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.troubles import Notices, Trouble, Troubles
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.watchdog import Pulse
+from containerboot.tailscale.watchdog import StatusCall
 
 if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.base.addresses import Address
@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # A mode never imports what it lacks.
     from containerboot.serve.plan import Served, ServePlan
     from containerboot.serve.probe import Prober
     from containerboot.tailscale.config_model import DaemonConfig
-    from containerboot.tailscale.watchdog import Supervised
+    from containerboot.tailscale.watchdog import SupervisedDaemon
 
 
 INQUIRY_SECONDS = 12
@@ -57,7 +57,7 @@ class Life:
     def __init__(self, api: LocalApi) -> None:
         self.troubles = Troubles()
         self.bus = Bus()
-        self.pulse = Pulse(api)
+        self.status_call = StatusCall(api)
         self.login_is_put_off = Fact(False)
         self.is_logged_in = False  # It has been, at least once.
         self.exit_node_fault = Fact("the exit node is not checked yet")  # Only the kill switch asks.
@@ -82,7 +82,7 @@ class Lasting:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.stopping = Fact(False)
         self.has_withdrawn = Fact(False)  # A replica has handed its Services over.
-        self.inquiry = Fact(0.0)
+        self.readiness_asked_at = Fact(0.0)
         # Inputs.
         self.config: Fact[Loaded[DaemonConfig]] = Fact(Loaded(Condition.GOOD, config) if config else Loaded())
         self.serve: Fact[Loaded[ServeConfig]] = Fact(Loaded())
@@ -105,21 +105,21 @@ class Lasting:
         self.flags_record: Fact[bytes | None] = Fact(None)
         # The lives so far.
         self.life = life
-        self.daemon: Supervised | None = None
+        self.daemon: SupervisedDaemon | None = None
         self.daemon_restarts = 0
         self.daemon_version = ""
-        self.restarted_on_a_guess = Fact(False)
+        self.restarted_for_missing_rules = Fact(False)
         self.has_booted = False
         self.is_off_by_hand = False
 
     @property
-    def live_daemon(self) -> Supervised | None:
+    def live_daemon(self) -> SupervisedDaemon | None:
         return self.daemon if self.daemon and self.daemon.is_running else None
 
     def inquire(self) -> None:
         """Someone wants to know whether we are ready, so the audits that cost too much for an idle proxy run now."""
-        if time.monotonic() - self.inquiry.value >= INQUIRY_SECONDS:
-            self.inquiry.set(time.monotonic())
+        if time.monotonic() - self.readiness_asked_at.value >= INQUIRY_SECONDS:
+            self.readiness_asked_at.set(time.monotonic())
 
     def all_troubles(self) -> list[Trouble]:
         return self.troubles.current() + self.life.troubles.current()

@@ -19,7 +19,7 @@ from containerboot.run.shutdown import Shutdown
 from containerboot.run.sources import Sources, make_parts
 from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
-from containerboot.tailscale.watchdog import Supervised
+from containerboot.tailscale.watchdog import SupervisedDaemon
 
 CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
 REPAIR_STOP_SECONDS = 5
@@ -35,7 +35,7 @@ def supervise(prepared: Prepared, daemon: Daemon | None) -> None:
 async def _run(prepared: Prepared, daemon: Daemon | None) -> None:
     parts = make_parts(prepared)
     lasting = Lasting(prepared.config, Life(parts.api))
-    lasting.daemon = Supervised(daemon) if daemon else None
+    lasting.daemon = SupervisedDaemon(daemon) if daemon else None
     for number in init.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, lasting.stopping.set, True)
     init.unblock_signals()

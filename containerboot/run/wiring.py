@@ -13,7 +13,7 @@ from containerboot.run.loops import Loop, Stored, keep, until_stopping
 from containerboot.run.serving import serve_loops
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.flags import daemon_flag
-from containerboot.tailscale.identity import IdentityApplier, Store, read_state_file
+from containerboot.tailscale.identity import Store, StoredLoginApplier, read_state_file
 
 if TYPE_CHECKING:
     from containerboot.kube.plan import Claims
@@ -95,7 +95,7 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
 
         async def audit() -> None:
             await life.firewall.known()
-            guess = lasting.restarted_on_a_guess
+            guess = lasting.restarted_for_missing_rules
             await audit_daemon(settings, tables, life.bus.tailnet, life.stored_id, guess, life.troubles)
 
         yield partial(until_stopping, lasting, tidy)
@@ -107,7 +107,10 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
     settings, life = parts.settings, lasting.life
     if not settings.state_is_in_memory:
         store = _state_store(parts)
-        yield keep(lasting, IdentityApplier(parts.api, life.bus.node, life.stored_id, store, lasting.inquiry, settings))
+        yield keep(
+            lasting,
+            StoredLoginApplier(parts.api, life.bus.node, life.stored_id, store, lasting.readiness_asked_at, settings),
+        )
     if secret := parts.secret:
         from containerboot.kube.apply import SecretApplier
 
@@ -127,11 +130,11 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
                 lasting.has_withdrawn,
             ],
             receipt=life.claimed,
-            inquiry=lasting.inquiry,
+            readiness_asked_at=lasting.readiness_asked_at,
         )
 
         async def report_once_allowed() -> None:
-            await secret.await_patch_permission(lasting.inquiry)
+            await secret.await_patch_permission(lasting.readiness_asked_at)
             await keep(lasting, applier)()  # Its first patch has all our keys, so it also does the reset's work.
 
         yield report_once_allowed

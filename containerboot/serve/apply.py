@@ -12,7 +12,7 @@ from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.serve.model import ServeConfig, parse_serve
-from containerboot.serve.plan import Served, ServePlan, plan_serve, stepping_stone
+from containerboot.serve.plan import Served, ServePlan, plan_serve, without_changed_ports
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import ConfigIsLocked, LocalApi
 from containerboot.tailscale.tailnet import Node
@@ -118,10 +118,10 @@ class ServeApplier(Applier[ServePlan]):
             await self._api.set_serve_config(encoded)
         except Refused:
             stored = await self._stored()
-            stone = stepping_stone(stored, config)
-            if stone is None:
+            halfway = without_changed_ports(stored, config)
+            if halfway is None:
                 raise
-            await self._api.set_serve_config(stone.encode())
+            await self._api.set_serve_config(halfway.encode())
             try:
                 await self._api.set_serve_config(encoded)
             except Refused:

@@ -40,7 +40,11 @@ class CertificateKeeper:
         self._places = asyncio.Semaphore(MOST_LOOKS_AT_ONCE)
 
     async def keep_all(
-        self, domains_of: DomainsOf, served: Fact[Served | None], tailnet: Fact[Tailnet | None], inquiry: Fact[float]
+        self,
+        domains_of: DomainsOf,
+        served: Fact[Served | None],
+        tailnet: Fact[Tailnet | None],
+        readiness_asked_at: Fact[float],
     ) -> NoReturn:
         running: dict[str, asyncio.Task[None]] = {}
         seen: object = None
@@ -59,17 +63,18 @@ class CertificateKeeper:
                     kept = listed | (known.keys() & domains)
                     self._schedules.set({each: known.get(each) or Schedule(Certificate(each)) for each in kept})
                     running |= {
-                        domain: tasks.create_task(self._keep(domain, inquiry)) for domain in listed - running.keys()
+                        domain: tasks.create_task(self._keep(domain, readiness_asked_at))
+                        for domain in listed - running.keys()
                     }
                     self._troubles.report(UNLISTED, {each: _not_listed(each) for each in sorted(domains - listed)})
                 await changes.wait()
         raise AssertionError
 
-    async def _keep(self, domain: str, inquiry: Fact[float]) -> None:
+    async def _keep(self, domain: str, readiness_asked_at: Fact[float]) -> None:
         source = Source(Topic.CERTIFICATE, domain)
         while True:
             before = self._schedules.value[domain]
-            await self._await_turn(before, inquiry)
+            await self._await_turn(before, readiness_asked_at)
             started, demanded, failure = time.monotonic(), before.min_validity_seconds(time.time()), ""
             try:
                 chain = await self._obtain(before, demanded)
@@ -89,12 +94,12 @@ class CertificateKeeper:
             reason = failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1)
             self._troubles.set(source, reason, gist="outage" if after.outages > before.outages else "refusal")
 
-    async def _await_turn(self, schedule: Schedule, inquiry: Fact[float]) -> None:
+    async def _await_turn(self, schedule: Schedule, readiness_asked_at: Fact[float]) -> None:
         """Whoever asks whether we are ready brings a look forward, but never a retry or a renewal."""
         if not schedule.has_failed and schedule.min_validity_seconds(time.time()) <= 1:
             due = schedule.certificate.next_attempt
             await asyncio.sleep(min(len(self._schedules.value) / MOST_LOOKS_A_SECOND, due - time.time()))
-            await Changes(inquiry).wait(due - time.time())
+            await Changes(readiness_asked_at).wait(due - time.time())
         else:
             await asyncio.sleep(schedule.certificate.next_attempt - time.time())
 

@@ -34,10 +34,10 @@ class ExportApplier(Applier[tuple[str, float]]):
         api: LocalApi,
         node: Fact[Node | None],
         schedules: Fact[dict[str, Schedule]],
-        inquiry: Fact[float],
+        readiness_asked_at: Fact[float],
         has_files: Fact[bool],
     ) -> None:
-        self.inputs, self.audit_inputs = (node, schedules), (inquiry,)
+        self.inputs, self.audit_inputs = (node, schedules), (readiness_asked_at,)
         self._directory, self._owner = settings.cert_dir, settings.cert_owner
         self._api, self._node, self._schedules, self._has_files = api, node, schedules, has_files
         self._chain = b""

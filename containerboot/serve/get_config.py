@@ -18,7 +18,7 @@ _PORTS = r"([0-9]{1,5})(?:-([0-9]{1,5}))?"
 _EXAMPLE = '"tcp:80": "http://localhost:8080"'
 
 
-def from_declared(value: Any) -> tuple[dict[str, Any], frozenset[str]]:
+def from_get_config(value: Any) -> tuple[dict[str, Any], frozenset[str]]:
     """The same in tailscaled's format, and the Services that are not to be advertised."""
     if "endpoints" in map(str.lower, value):
         raise Refused('it has endpoints but names no Service. Put them under "services": {"svc:NAME": ...}')

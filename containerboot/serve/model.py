@@ -104,9 +104,9 @@ def parse_serve(raw: bytes) -> ServeConfig | None:
     has_version = any(key.lower() == "version" for key in document) and document.keys() & TOP.names <= {"Services"}
     has_endpoints = any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope)
     if has_endpoints or (has_version and not config.services):
-        from containerboot.serve.get_config import from_declared  # The operator never writes it.
+        from containerboot.serve.get_config import from_get_config  # The operator never writes it.
 
-        return ServeConfig(*from_declared(document))
+        return ServeConfig(*from_get_config(document))
     if document and TOP.names.isdisjoint(document):
         raise Refused(f"it has none of TCP, Web and Services, only {shown(list(document))}, so it would serve nothing")
     return config

@@ -7,7 +7,7 @@ from containerboot.base.errors import shown
 from containerboot.serve.model import ServeConfig
 from containerboot.settings.model import Settings
 from containerboot.tailscale.notices import WARNING_SECONDS, moment
-from containerboot.tailscale.tailnet import Standing
+from containerboot.tailscale.tailnet import Grants
 
 _IN_OUR_NETWORK = r"[0-9]+$|([a-z+]+://)?(localhost\b(?![.-])|127\.|\[::1])"
 _LEFT_BEHIND = (
@@ -35,13 +35,13 @@ def _why_dead(service: str, backends: Mapping[str, str], settings: Settings) -> 
     )
 
 
-def closed_funnels(config: ServeConfig, standing: Standing) -> dict[str, str]:
+def closed_funnels(config: ServeConfig, grants: Grants) -> dict[str, str]:
     reasons = {}
     for host in sorted(config.funnel):
-        if not standing.may_funnel:
+        if not grants.may_funnel:
             fix = 'Give this node the attribute "funnel" under nodeAttrs in the tailnet\'s policy file.'
-        elif standing.funnel_ports and not _is_among(host.rpartition(":")[2], standing.funnel_ports):
-            fix = f"Serve it on one of the ports {standing.funnel_ports}."
+        elif grants.funnel_ports and not _is_among(host.rpartition(":")[2], grants.funnel_ports):
+            fix = f"Serve it on one of the ports {grants.funnel_ports}."
         else:
             continue
         reasons[host] = f"Funnel is set for {host} but not allowed, so only the tailnet reaches it. {fix}"

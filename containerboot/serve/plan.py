@@ -42,7 +42,7 @@ def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: boo
     return ServePlan(given.for_domain(node.fqdn.rstrip(".")), NO_HTTPS)
 
 
-def stepping_stone(stored: ServeConfig, wanted: ServeConfig) -> ServeConfig | None:
+def without_changed_ports(stored: ServeConfig, wanted: ServeConfig) -> ServeConfig | None:
     """`wanted` without the ports that change kind, which tailscaled refuses in one step. None if no port does.
 
     An empty config would serve too, but would drop every other site for a moment.

@@ -22,7 +22,7 @@ def as_config(words: Sequence[Word]) -> ServeConfig:
     return ServeConfig(document)
 
 
-def plan_shorthand(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:
+def plan_words(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:
     name = node.fqdn.rstrip(".")
     if dns.cert_domains:
         return ServePlan(as_config(words).for_domain(name), name)

@@ -8,7 +8,7 @@ import msgspec
 from containerboot.base import log
 from containerboot.serve.apply import ServeApplier
 from containerboot.serve.plan import ServePlan
-from containerboot.serve.shorthand import Entry, entries, lay_over, plan_shorthand
+from containerboot.serve.shorthand import Entry, entries, lay_over, plan_words
 from containerboot.settings.serve_words import SETTING, Word
 
 
@@ -36,7 +36,7 @@ class ShorthandApplier(ServeApplier):
 
     async def plan(self) -> ServePlan | None:
         node, tailnet = self._bus.node.value, self._bus.tailnet.value
-        return plan_shorthand(self._words, node, tailnet.dns) if node and tailnet and tailnet.dns else None
+        return plan_words(self._words, node, tailnet.dns) if node and tailnet and tailnet.dns else None
 
     async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
         assert wanted.config

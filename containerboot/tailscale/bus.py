@@ -14,7 +14,7 @@ from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.tailscale.generations import KNOWN_RELEASES, Generation
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.tailnet import Node, Prefs, Standing, Tailnet, fold
+from containerboot.tailscale.tailnet import Grants, Node, Prefs, Tailnet, after_news
 
 PATIENCE_SECONDS = 60
 EVENTS = Source(Topic.EVENTS)
@@ -28,7 +28,7 @@ class Bus:
         self.tailnet: Fact[Tailnet | None] = Fact(None)
         self.node: Fact[Node | None] = Fact(None)  # Only while it runs.
         self.prefs: Fact[Prefs | None] = Fact(None)
-        self.standing: Fact[Standing] = Fact(Standing())
+        self.grants: Fact[Grants] = Fact(Grants())
 
     def publish(self, tailnet: Tailnet) -> None:
         before = self.tailnet.value or Tailnet()
@@ -39,7 +39,7 @@ class Bus:
         self.tailnet.set(tailnet)
         self.node.set(tailnet.running_node)
         self.prefs.set(tailnet.prefs)
-        self.standing.set(tailnet.standing)
+        self.grants.set(tailnet.grants)
 
 
 async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers: bool) -> None:
@@ -58,7 +58,7 @@ async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: a
             async with aclosing(api.watch(generation, peers=keep_peers)) as messages:
                 async for news in messages:
                     known = None if is_first else bus.tailnet.value
-                    bus.publish(fold(known or Tailnet(), news, keep_peers=keep_peers))
+                    bus.publish(after_news(known or Tailnet(), news, keep_peers=keep_peers))
                     if news.outdates_dns:
                         dns_is_stale.set()
                     if is_first:

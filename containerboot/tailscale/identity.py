@@ -34,7 +34,7 @@ class Store(NamedTuple):
     audit_seconds: float
 
 
-class IdentityApplier(Applier[str]):
+class StoredLoginApplier(Applier[str]):
     topic = Topic.IDENTITY
     longest_retry_seconds = 10
     refusal_retry_seconds = 10
@@ -45,11 +45,11 @@ class IdentityApplier(Applier[str]):
         node: Fact[Node | None],
         stored_id: Fact[str | None],
         store: Store,
-        inquiry: Fact[float],
+        readiness_asked_at: Fact[float],
         settings: Settings,
     ) -> None:
         """`stored_id` is the receipt: the node whose whole login is in `store`."""
-        self.inputs, self.audit_inputs, self.audit_seconds = (node,), (inquiry,), store.audit_seconds
+        self.inputs, self.audit_inputs, self.audit_seconds = (node,), (readiness_asked_at,), store.audit_seconds
         self.failure = f"The login is not known to be stored in {store.name}, so a restart could make a new device"
         self._api, self._node, self._stored_id, self._store = api, node, stored_id, store
         self._settings = settings

@@ -4,7 +4,7 @@ import re
 import time
 
 from containerboot.base.addresses import EXIT_ROUTES
-from containerboot.tailscale.tailnet import Health, Node, Prefs, Standing
+from containerboot.tailscale.tailnet import Grants, Health, Node, Prefs
 
 WARNING_SECONDS = 14 * 24 * 3600
 
@@ -13,34 +13,34 @@ def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(at))
 
 
-def expiring_key(standing: Standing, now: float) -> dict[str, str]:
-    if standing.key_expires is None or standing.key_expires - now > WARNING_SECONDS:
+def expiring_key(grants: Grants, now: float) -> dict[str, str]:
+    if grants.key_expires is None or grants.key_expires - now > WARNING_SECONDS:
         return {}
     fix = "Disable key expiry for this device in the admin console, or log in again before then."
-    return {"": f"The node key expires on {moment(standing.key_expires)}, and traffic stops then. {fix}"}
+    return {"": f"The node key expires on {moment(grants.key_expires)}, and traffic stops then. {fix}"}
 
 
-def unapproved_routes(prefs: Prefs, standing: Standing) -> dict[str, str]:
+def unapproved_routes(prefs: Prefs, grants: Grants) -> dict[str, str]:
     fix = "Approve it in this device's route settings in the admin console, or add it to autoApprovers."
     return {
         route: f"The route {route} is advertised but not approved, so no peer uses it. {fix}"
         for route in prefs.advertise_routes or ()
-        if route not in standing.routes and route not in EXIT_ROUTES
+        if route not in grants.routes and route not in EXIT_ROUTES
     }
 
 
-def unapproved_exit_node(prefs: Prefs, standing: Standing) -> dict[str, str]:
-    if EXIT_ROUTES[0] not in (prefs.advertise_routes or ()) or EXIT_ROUTES[0] in standing.routes:
+def unapproved_exit_node(prefs: Prefs, grants: Grants) -> dict[str, str]:
+    if EXIT_ROUTES[0] not in (prefs.advertise_routes or ()) or EXIT_ROUTES[0] in grants.routes:
         return {}
     fix = "Approve that in this device's route settings in the admin console, or add it to autoApprovers."
     return {"": f"This node is advertised as an exit node but not approved, so no peer can use it. {fix}"}
 
 
-def unapproved_services(prefs: Prefs, standing: Standing) -> dict[str, str]:
+def unapproved_services(prefs: Prefs, grants: Grants) -> dict[str, str]:
     fix = "Check on the admin console's Services page that it exists, and approve this host or add it to autoApprovers."
     return {
         name: f"The Service {name} is advertised but this node is not approved for it, so it gets no traffic. {fix}"
-        for name in sorted(prefs.advertised - standing.services)
+        for name in sorted(prefs.advertised - grants.services)
     }
 
 

@@ -71,7 +71,7 @@ class Node(Struct, frozen=True):
     addresses: tuple[Address, ...]
 
 
-class Standing(Struct, frozen=True):
+class Grants(Struct, frozen=True):
     """What the control server grants this node."""
 
     key_expires: float | None = None  # Unix time; None for never.
@@ -99,7 +99,7 @@ class News(Struct):
     refusal: str = ""
     rate_limit: str = ""
     node: Node | None = None
-    standing: Standing | None = None
+    grants: Grants | None = None
     dns: Dns | None = None
     outdates_dns: bool = False
     all_peers: Sequence[Peer] | None = None
@@ -110,7 +110,7 @@ class News(Struct):
 class Tailnet(Struct, frozen=True):
     state: State = State.NoState
     node: Node | None = None
-    standing: Standing = Standing()
+    grants: Grants = Grants()
     peers: Mapping[int, Peer] = {}
     dns: Dns | None = None  # None until it is known.
     prefs: Prefs = Prefs()
@@ -138,7 +138,7 @@ def addresses_of(peer: Peer) -> tuple[Address, ...]:
     return tuple(filter(None, (maybe_address(prefix.partition("/")[0]) for prefix in peer.addresses or ())))
 
 
-def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
+def after_news(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
     """The tailnet after `news`."""
     after = replace(
         tailnet,
@@ -146,7 +146,7 @@ def fold(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
         prefs=news.prefs or tailnet.prefs,
         health=news.health or tailnet.health,
         node=news.node or tailnet.node,
-        standing=news.standing or tailnet.standing,
+        grants=news.grants or tailnet.grants,
         dns=news.dns or tailnet.dns,
         peers=_peers_after(tailnet.peers, news) if keep_peers else tailnet.peers,
     )

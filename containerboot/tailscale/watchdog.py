@@ -32,7 +32,7 @@ _EXIT_NODE_IS_GONE = (
 KILL_SECONDS = 5
 
 
-class Pulse:
+class StatusCall:
     """One status request at a time, shared by all who ask, so that probes cannot pile up on a stuck daemon."""
 
     def __init__(self, api: LocalApi) -> None:
@@ -44,7 +44,7 @@ class Pulse:
     def waited_seconds(self) -> float:
         return time.monotonic() - self._asked_at
 
-    async def take(self, timeout_seconds: float) -> Status | str | None:
+    async def result(self, timeout_seconds: float) -> Status | str | None:
         """The status, or why the request failed. None while there is no answer yet."""
         if self._call is None or self._call.done():
             self._call, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
@@ -54,7 +54,7 @@ class Pulse:
 
     async def why_dead(self, *, has_secret: bool) -> str:
         """For /livez, within the kubelet's 5 s. Empty while tailscaled answers, or only waits for the API server."""
-        status = await self.take(3)
+        status = await self.result(3)
         if status is not None:
             return status if isinstance(status, str) else ""
         if has_secret and self.waited_seconds < LONGEST_WRITE_SECONDS and await self._api.is_responsive(1):
@@ -68,11 +68,11 @@ class Pulse:
             return str(error)
 
 
-async def watch_daemon(api: LocalApi, pulse: Pulse, bus: Bus, troubles: Troubles) -> NoReturn:
+async def watch_daemon(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> NoReturn:
     failures = offline = 0
     while True:
         await asyncio.sleep(RECHECK_SECONDS if 0 < max(failures, offline) < MISSES else until_tick(POLL_SECONDS))
-        status = await _await_answer(api, pulse, troubles)
+        status = await _await_answer(api, status_call, troubles)
         failures = failures + 1 if isinstance(status, str) else 0
         troubles.set(
             DAEMON, f"{status}. If this lasts, restart the container." if failures >= MISSES else "", gist="fails"
@@ -87,13 +87,13 @@ async def watch_daemon(api: LocalApi, pulse: Pulse, bus: Bus, troubles: Troubles
             troubles.set(EXIT_NODE, _EXIT_NODE_IS_GONE if is_gone else "")
 
 
-async def _await_answer(api: LocalApi, pulse: Pulse, troubles: Troubles) -> Status | str:
+async def _await_answer(api: LocalApi, status_call: StatusCall, troubles: Troubles) -> Status | str:
     silences = 0
-    while (status := await pulse.take(ANSWER_SECONDS)) is None:
+    while (status := await status_call.result(ANSWER_SECONDS)) is None:
         silences = 0 if await api.is_responsive(ANSWER_SECONDS) else silences + 1
-        if silences or pulse.waited_seconds > CALL_SECONDS:
+        if silences or status_call.waited_seconds > CALL_SECONDS:
             troubles.set(DAEMON, "tailscaled does not answer. If this lasts, it is started again.")
-        is_stuck = silences >= MISSES or pulse.waited_seconds > DEADLOCK_SECONDS
+        is_stuck = silences >= MISSES or status_call.waited_seconds > DEADLOCK_SECONDS
         # A log that nobody reads blocks it too, and would block the next one at its start.
         if is_stuck and await asyncio.to_thread(log.flush, 1):
             raise DaemonEnded("stopped answering")
@@ -109,7 +109,7 @@ def _why_offline(bus: Bus) -> str:
     )
 
 
-class Supervised:
+class SupervisedDaemon:
     def __init__(self, process: Daemon) -> None:
         self.process = process
         self._exit = Worker("tailscaled").run(process.wait)

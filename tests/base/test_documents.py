@@ -15,7 +15,7 @@ from containerboot.serve.model import parse_serve
 from containerboot.tailscale.config_model import parse_daemon_config
 from containerboot.tailscale.generations import Generation
 from containerboot.tailscale.generations.news import parse_news
-from containerboot.tailscale.tailnet import Tailnet, fold
+from containerboot.tailscale.tailnet import Tailnet, after_news
 from tests.support.configs import egress_entry, ingress_entry, site
 from tests.support.strategies import documents
 
@@ -112,6 +112,6 @@ def test_any_bytes_are_parsed_or_refused(raw):
         except Refused as error:
             assert str(error)
     try:
-        assert isinstance(fold(Tailnet(), parse_news(raw), keep_peers=True), Tailnet)
+        assert isinstance(after_news(Tailnet(), parse_news(raw), keep_peers=True), Tailnet)
     except Transient as error:
         assert "cannot be read" in str(error)

@@ -10,7 +10,7 @@ from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import closed_funnels, dead_backends
 from containerboot.settings.read import parse_settings
 from containerboot.tailscale.notices import other_name
-from containerboot.tailscale.tailnet import Node, Prefs, Standing
+from containerboot.tailscale.tailnet import Grants, Node, Prefs
 from tests.support.configs import site
 
 
@@ -63,7 +63,7 @@ def test_a_name_is_compared_as_the_control_server_spells_it(asked, machine, name
 
 @given(st.integers(1, 65535) | st.integers(900, 1100))
 def test_funnel_is_noticed_on_exactly_the_ports_that_are_not_allowed(port):
-    standing = Standing(may_funnel=True, funnel_ports="443,990-1010")
+    standing = Grants(may_funnel=True, funnel_ports="443,990-1010")
     noticed = closed_funnels(ServeConfig({"AllowFunnel": {f"a:{port}": True, "b:1": False}}), standing)
     assert bool(noticed) != (port == 443 or 990 <= port <= 1010)
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from containerboot.base.errors import Fatal
 from containerboot.commands import fleet as fleet_command
 from containerboot.commands.fleet import Fleet
-from containerboot.kube.proxies import Pod, Proxy, Secret, list_proxies, worsenings
+from containerboot.kube.proxies import Pod, Proxy, Secret, changes_for_the_worse, list_proxies
 from tests.lab.container import CONTROL
 from tests.support.fleet import add_proxy, fleet
 
@@ -219,6 +219,6 @@ proxies = st.builds(Proxy, name=st.just("a-0"), restarts=st.integers(0, 3), pod_
 
 @given(proxies)
 def test_nothing_is_worse_than_itself_and_a_restart_is_worse(proxy):
-    assert list(worsenings([proxy], [proxy])) == []
+    assert list(changes_for_the_worse([proxy], [proxy])) == []
     restarted = msgspec.structs.replace(proxy, restarts=proxy.restarts + 1)
-    assert bool(list(worsenings([proxy], [restarted]))) == proxy.well
+    assert bool(list(changes_for_the_worse([proxy], [restarted]))) == proxy.well

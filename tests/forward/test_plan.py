@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal
 from containerboot.forward.flows_plan import Flow, stale_flows
-from containerboot.forward.plan import Hold, Known, plan_firewall, spread
+from containerboot.forward.plan import FirewallInputs, NoPlan, plan_firewall, spread
 from containerboot.forward.ruleset import Forward, Ruleset, Target
 from containerboot.forward.services import parse_egress, parse_ingress
 from containerboot.forward.syntax import iptables_listing, nft_script
@@ -32,7 +32,7 @@ def plan(ingress, egress, nat_families=frozenset({4, 6}), in_force=None):
         "ingress": parse_ingress(json.dumps(ingress).encode()),
         "egress": parse_egress(json.dumps(egress).encode()),
     }
-    return plan_firewall(GROUP, nat_families, Known(NODE, dns=Dns(), **files), in_force)
+    return plan_firewall(GROUP, nat_families, FirewallInputs(NODE, dns=Dns(), **files), in_force)
 
 
 def route(rules, version, destination, protocol, port):
@@ -116,16 +116,16 @@ def test_each_usable_backend_gets_an_equal_share(own, backends):
 
 
 def test_unknown_is_not_empty():
-    known = Known(NODE, dns=Dns(), ingress=parse_ingress(b""), egress=parse_egress(b""))
+    known = FirewallInputs(NODE, dns=Dns(), ingress=parse_ingress(b""), egress=parse_egress(b""))
     assert plan_firewall(GROUP, {4}, known).rules.forwards == ()
     for unknown in ({"ingress": None}, {"egress": None}, {"dns": None}):
         assert plan_firewall(GROUP, {4}, replace(known, **unknown)) is None
 
 
 def test_a_single_target_that_is_not_visible_holds_and_one_of_a_missing_family_is_fatal():
-    known = Known(replace(NODE, addresses=("fd7a::1",)), dns=Dns())
+    known = FirewallInputs(replace(NODE, addresses=("fd7a::1",)), dns=Dns())
     assert isinstance(
-        plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, known), Hold
+        plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, known), NoPlan
     )
     with pytest.raises(Fatal, match="no usable IPv4 address"):
         plan_firewall(parse_settings(KERNEL | {"TS_DEST_IP": "10.0.0.1"}), {4, 6}, known)

@@ -11,7 +11,7 @@ from containerboot.base.errors import Refused
 from containerboot.serve.cert_expiry import validity
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import parse_serve
-from containerboot.serve.plan import certificate_domains, stepping_stone
+from containerboot.serve.plan import certificate_domains, without_changed_ports
 from tests.support.configs import site
 from tests.support.strategies import damaged, documents
 
@@ -47,9 +47,9 @@ def test_any_serve_file_is_refused_or_usable_everywhere(raw):
         assert all(isinstance(mistake, str) for mistake in likely_mistakes(config.for_domain("a")))
         assert certificate_domains(config, among=set()) == {}
         assert all(isinstance(domain, str) for domain in certificate_domains(config))
-        assert stepping_stone(config, config) is None
-        stone = stepping_stone(parse_serve(encoded(SERVE)), config)
-        assert stone is None or stepping_stone(parse_serve(encoded(SERVE)), stone) is None
+        assert without_changed_ports(config, config) is None
+        stone = without_changed_ports(parse_serve(encoded(SERVE)), config)
+        assert stone is None or without_changed_ports(parse_serve(encoded(SERVE)), stone) is None
 
 
 @given(st.binary(max_size=60))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from containerboot.base.errors import Refused
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig, parse_serve
-from containerboot.serve.shorthand import as_config, entries, lay_over, plan_shorthand
+from containerboot.serve.shorthand import as_config, entries, lay_over, plan_words
 from containerboot.settings.serve_words import parse_serve_words
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.strategies import damaged, words
@@ -61,7 +61,7 @@ def test_funnel_never_opens_a_persons_path_and_a_private_word_never_lands_on_an_
 
 
 def test_with_https_off_the_rest_is_served_and_plain_http_is_named():
-    plan = plan_shorthand(parsed(["funnel=8080", "tcp:22=22"]), Node("", f"{HOST}.", ()), Dns())
+    plan = plan_words(parsed(["funnel=8080", "tcp:22=22"]), Node("", f"{HOST}.", ()), Dns())
     assert plan.config == config("tcp:22=22")
     assert "write http:80=8080 to do without" in plan.declined
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from containerboot.tailscale.generations import Generation
 from containerboot.tailscale.generations.news import parse_news
-from containerboot.tailscale.tailnet import Node, State, Tailnet, fold
+from containerboot.tailscale.tailnet import Node, State, Tailnet, after_news
 from tests.support.strategies import few_addresses
 
 SELF = {"ID": 99, "StableID": "n1", "Name": "me.ts.net.", "Addresses": ["100.64.0.1/32"]}
@@ -17,7 +17,7 @@ SELF = {"ID": 99, "StableID": "n1", "Name": "me.ts.net.", "Addresses": ["100.64.
 def folded(*messages):
     tailnet = Tailnet()
     for message in messages:
-        tailnet = fold(tailnet, parse_news(json.dumps(message).encode()), keep_peers=True)
+        tailnet = after_news(tailnet, parse_news(json.dumps(message).encode()), keep_peers=True)
     return tailnet
 
 

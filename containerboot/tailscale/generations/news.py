@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from containerboot.base.addresses import Address, host_prefix
 from containerboot.base.errors import Transient
 from containerboot.tailscale.generations import RATE_LIMITED
-from containerboot.tailscale.tailnet import Dns, Health, News, Node, Peer, Prefs, Record, Standing, State, addresses_of
+from containerboot.tailscale.tailnet import Dns, Grants, Health, News, Node, Peer, Prefs, Record, State, addresses_of
 
 
 class _SelfNode(Peer, frozen=True, gc=False):
@@ -96,15 +96,15 @@ def _read_map(message: _Message, news: News) -> None:
     if whole := message.net_map:
         news.node = _node(whole.self_node, whole.self_node.stable_id) if whole.self_node else None
         news.all_peers, news.dns = whole.peers or (), whole.dns or Dns()
-        news.standing = _standing(whole.self_node) if whole.self_node else None
+        news.grants = _grants(whole.self_node) if whole.self_node else None
     elif status and status.own and status.own.in_map:  # Before the first map, its nulls mean unknown.
         news.node = _node(status.own.as_peer(), status.own.stable_id)
         # Those that are not in the map are known only to the WireGuard engine.
         news.all_peers = [each.as_peer() for each in (status.peer or {}).values() if each.in_map]
-        news.dns, news.standing = Dns(status.cert_domains, status.extra_records), _standing(status.own)
+        news.dns, news.grants = Dns(status.cert_domains, status.extra_records), _grants(status.own)
     elif own := message.self_change:  # It comes with every peer, but without the map's DNS part.
         news.node, news.all_peers, news.outdates_dns = _node(own, own.stable_id), message.peers_changed or (), True
-        news.standing = _standing(own)
+        news.grants = _grants(own)
     else:
         news.changed_peers, news.removed_peers = message.peers_changed or (), message.peers_removed or ()
 
@@ -113,11 +113,11 @@ def _node(own: Peer, stable_id: str) -> Node:
     return Node(stable_id, own.name, addresses_of(own))
 
 
-def _standing(own: _SelfNode | _StatusSelf) -> Standing:
+def _grants(own: _SelfNode | _StatusSelf) -> Grants:
     grants = own.grants or {}
     hosted = listed if isinstance(listed := grants.get("service-host"), list) else []
     ports = (name.removeprefix(_FUNNEL_PORTS) for name in grants if name.startswith(_FUNNEL_PORTS))
-    return Standing(
+    return Grants(
         key_expires=own.key_expiry.timestamp() if own.key_expiry and own.key_expiry.year > 1 else None,
         routes=frozenset(own.routes or ()),
         services=frozenset(name for each in hosted if isinstance(each, dict) for name in each),
