@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 /* An abstract socket belongs to one network and goes with its process, so it is never left from an earlier start.
- * Users' volumes keep old copies of this program, so the name never changes. See containerboot/forward/hold.py. */
+ * Users' volumes keep old copies of this program, so the name never changes. See features/kill_switch/feature.py. */
 #define NAME "\0containerboot-kill-switch"
 
 static void stop(int number) { _exit(128 + number); }

@@ -12,8 +12,8 @@ from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
-from containerboot.forward.guard_rules import Guard, guard_listing
-from containerboot.forward.nft_query import guard_table
+from containerboot.features.kill_switch import kill_switch_table
+from containerboot.features.kill_switch.plan import KillSwitchRules, rules_listing
 from containerboot.forward.plan import FirewallInputs, FirewallPlan, plan_firewall
 from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
@@ -79,10 +79,13 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
     if settings.kill_switch:
-        guard = Guard(
-            settings.tunnel, guard_table(settings.tunnel), (*OWN_SUBNETS, *settings.kill_switch.bypass), has_group=True
+        guard = KillSwitchRules(
+            settings.tunnel,
+            kill_switch_table(settings.tunnel),
+            (*OWN_SUBNETS, *settings.kill_switch.bypass),
+            has_group=True,
         )
-        verdict.rules += guard_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
+        verdict.rules += rules_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
     if settings.userspace and accepts_dns(settings, mounted.config):
         verdict.warnings.append(NO_MAGIC_DNS_IN_USERSPACE)
 

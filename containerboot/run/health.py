@@ -61,7 +61,7 @@ def _lacks(settings: Settings, lasting: Lasting) -> Iterator[tuple[Topic, str]]:
         yield Topic.DAEMON, "tailscaled has not given its tunnel an address"
     if lasting.life.firewall.value is None:
         yield Topic.FIREWALL, "forwarding is not set up yet"
-    if settings.kill_switch and not lasting.is_guarded.value:
+    if settings.kill_switch and not lasting.rules_in_place.value:
         yield Topic.KILL_SWITCH, "the kill switch's rules are being put back"
     if settings.kill_switch and lasting.life.exit_node_fault.value:
         yield Topic.ROUTE, lasting.life.exit_node_fault.value

@@ -23,7 +23,7 @@ from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 # tailscaled's launch waits for every import here, so each mode imports what only it needs.
 if TYPE_CHECKING:
     from containerboot.base.mounted import MountedFile
-    from containerboot.forward.guard import GuardKeeper
+    from containerboot.features.kill_switch.apply import KillSwitchWriter
     from containerboot.forward.netfilter import Firewall
     from containerboot.tailscale.config_model import DaemonConfig
 
@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
     firewall: "Firewall | None"
     local_listener: socket.socket | None
     health_listener: socket.socket | None
-    guard: "GuardKeeper | None"
+    guard: "KillSwitchWriter | None"
     dns_notices: Mapping[str, str]
 
     @property
@@ -137,9 +137,9 @@ def prepare(settings: Settings) -> Prepared:
                     host.enable_forwarding(needed)
     guard = None
     if settings.kill_switch and firewall and not problems:
-        from containerboot.forward.guard import GuardKeeper
+        from containerboot.features.kill_switch.apply import KillSwitchWriter
 
-        guard = GuardKeeper(settings, firewall.backend.name)
+        guard = KillSwitchWriter(settings, firewall.backend.name)
         with collect(problems):
             guard.install()
     if problems:

@@ -12,7 +12,7 @@ from containerboot.base.http_client import Response
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
-from containerboot.forward.nft_query import may_be_guarded
+from containerboot.features.kill_switch import may_have_old_kill_switch
 from containerboot.run import health
 from containerboot.run.preflight import Prepared
 from containerboot.run.stores import Lasting, Parts
@@ -71,9 +71,9 @@ class Sources:
 
             self.jobs.append(follow_backends(settings.dest_dns_name, lasting.backends, lasting.troubles))
         if guard := parts.prepared.guard:
-            from containerboot.forward.guard_audit import GuardApplier
+            from containerboot.features.kill_switch.feature import KillSwitchApplier
 
-            applier = GuardApplier(guard, lasting.is_guarded)
+            applier = KillSwitchApplier(guard, lasting.rules_in_place)
             self.jobs.append(converge(applier, lasting.troubles, lasting.tallies[applier.topic]))
         else:
             self.jobs.append(_remove_old_guard(settings, lasting.troubles))
@@ -98,10 +98,10 @@ class Sources:
 
 async def _remove_old_guard(settings: Settings, troubles: Troubles) -> None:
     await asyncio.sleep(UNHURRIED_SECONDS)
-    if may_be_guarded(settings):
-        from containerboot.forward.guard_removal import remove_guard
+    if may_have_old_kill_switch(settings):
+        from containerboot.features.kill_switch.undo import remove_kill_switch
 
-        await remove_guard(settings.tunnel, troubles)
+        await remove_kill_switch(settings.tunnel, troubles)
 
 
 async def _end_restored_notice(reasons: Mapping[str, str], notices: Notices) -> None:

@@ -100,7 +100,7 @@ class Lasting:
         self.probes: Fact[Mapping[str, str]] = Fact({})
         self.prober: Prober | None = None
         self.has_certificate_files = Fact(False)
-        self.is_guarded = Fact(True)  # A kill switch is in place before there is a supervisor.
+        self.rules_in_place = Fact(True)  # A kill switch is in place before there is a supervisor.
         self.secret_is_reset = Fact(False)
         self.flags_record: Fact[bytes | None] = Fact(None)
         # The lives so far.

@@ -75,11 +75,11 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
 
         yield partial(follow_targets, settings, life.bus.node, lasting.targets, life.troubles, lasting.notices)
     if settings.kill_switch:
-        from containerboot.forward.hold import release_apps
+        from containerboot.features.kill_switch.feature import release_apps
         from containerboot.tailscale.exit_node import watch_exit_node
 
         yield partial(watch_exit_node, parts.api, life.bus.prefs, life.exit_node_fault)
-        yield partial(release_apps, lasting.is_guarded, life.exit_node_fault)
+        yield partial(release_apps, lasting.rules_in_place, life.exit_node_fault)
     if settings.has_rules:
         from containerboot.forward.flows import FlowsApplier
 

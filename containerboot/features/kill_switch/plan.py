@@ -17,7 +17,7 @@ _INBOUND = 0x10000000
 _ON_LINK = ("224.0.0.0/24", "255.255.255.255/32", "fe80::/10", "ff02::/16")
 
 
-class Guard(NamedTuple):
+class KillSwitchRules(NamedTuple):
     tunnel: str
     table: str  # In nftables.
     ranges: tuple[str, ...]  # What the app may reach outside the tunnel.
@@ -32,7 +32,7 @@ def places(tunnel: str) -> tuple[Place, Place, Place]:
     )
 
 
-def iptables_guard(guard: Guard, wanted: int) -> dict[Place, list[str]]:
+def iptables_chains(guard: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
     own, inbound = f"{_OWN_MARK:#x}/{_OWN_MASK:#x}", f"{_INBOUND:#x}/{_INBOUND:#x}"
     passing = ["-o lo", f"-o {guard.tunnel}", f"-m mark --mark {own}"]
     if guard.has_group:
@@ -52,7 +52,7 @@ def iptables_guard(guard: Guard, wanted: int) -> dict[Place, list[str]]:
     }
 
 
-def nft_guard(guard: Guard) -> list[str]:
+def nft_transaction(guard: KillSwitchRules) -> list[str]:
     """One transaction."""
     tunnel, table = f'"{guard.tunnel}"', f"inet {guard.table}"
     passing = ['oifname "lo"', f"oifname {tunnel}", f"meta mark & {_OWN_MASK:#x} == {_OWN_MARK:#x}"]
@@ -78,19 +78,19 @@ def nft_guard(guard: Guard) -> list[str]:
     return [*lines, "}"]
 
 
-def guard_listing(guard: Guard, backend: str) -> list[str]:
+def rules_listing(guard: KillSwitchRules, backend: str) -> list[str]:
     """For people."""
     if backend != IPTABLES:
-        return nft_guard(guard)
+        return nft_transaction(guard)
     return [
         f"{program} -t {place.table} -A {place.chain} {rule}"
         for each, program in ((4, "iptables"), (6, "ip6tables"))
-        for place, listed in iptables_guard(guard, each).items()
+        for place, listed in iptables_chains(guard, each).items()
         for rule in listed
     ]
 
 
-def as_found(chains: Chains, guard: Guard) -> dict[tuple[str, str], object]:
+def as_found(chains: Chains, guard: KillSwitchRules) -> dict[tuple[str, str], object]:
     """What an audit compares: our chains, that each is jumped to, and that no other's rule comes before the guard."""
     found: dict[tuple[str, str], object] = {
         key: rules for key, rules in chains.items() if key[0] == f"inet {guard.table}"

@@ -8,20 +8,20 @@ from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
 from containerboot.base.converge import T, retry
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.guard_rules import places
+from containerboot.features.kill_switch import kill_switch_table
+from containerboot.features.kill_switch.plan import places
 from containerboot.forward.netfilter import Iptables, Nftables
-from containerboot.forward.nft_query import guard_table
 from containerboot.forward.routing_rules import route_around_tunnel
 
 
 def remove_rules(backend: Iptables | Nftables, tunnel: str) -> bool:
     if isinstance(backend, Nftables):
-        return backend.delete_table(guard_table(tunnel))
+        return backend.delete_table(kill_switch_table(tunnel))
     removed = [backend.own_chains(each, {place: [] for place in places(tunnel)}) for each in FAMILIES]
     return any(removed)
 
 
-async def remove_guard(tunnel: str, troubles: Troubles) -> None:
+async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
     async def insist(step: Callable[[], T]) -> T:
         what = "remove the kill switch of an earlier run"
         return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))

@@ -10,24 +10,24 @@ import psutil
 from containerboot.base import log, programs, sockets
 from containerboot.base.addresses import FAMILIES, Address, family, maybe_address
 from containerboot.base.errors import Refused, Transient
-from containerboot.forward.guard_removal import remove_rules
-from containerboot.forward.guard_rules import GROUP, Guard, as_found, iptables_guard, nft_guard
+from containerboot.features.kill_switch import kill_switch_table
+from containerboot.features.kill_switch.plan import GROUP, KillSwitchRules, as_found, iptables_chains, nft_transaction
+from containerboot.features.kill_switch.undo import remove_rules
 from containerboot.forward.netfilter import Iptables, Nftables
-from containerboot.forward.nft_query import guard_table
 from containerboot.forward.routing_rules import route_around_tunnel
 from containerboot.settings.model import Settings
 
 _PR_SET_DUMPABLE = 4
 
 
-class GuardKeeper:
+class KillSwitchWriter:
     """Every call blocks."""
 
     def __init__(self, settings: Settings, backend_name: str) -> None:
         self._settings, self._has_group = settings, False
         backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
         self._backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
-        self.in_force: Guard | None = None
+        self.in_force: KillSwitchRules | None = None
         self._as_written: object = None
         self._routed: set[Address] = set()
 
@@ -46,7 +46,7 @@ class GuardKeeper:
             log.warning(f"An earlier run's kill switch stays in {self._other.name}, and may block more: {error}")
         log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(guard.ranges)}")
 
-    def plan(self) -> Guard:
+    def plan(self) -> KillSwitchRules:
         settings = self._settings
         ranges = set(settings.kill_switch.bypass if settings.kill_switch else ())
         for link, addresses in psutil.net_if_addrs().items():
@@ -57,19 +57,21 @@ class GuardKeeper:
                     ranges |= {str(ipaddress.ip_network((each.address, bits), strict=False))} if bits else set()
         if settings.state_secret and settings.api_server and (server := maybe_address(settings.api_server.host)):
             ranges.add(str(ipaddress.ip_network(server)))  # The node's identity is stored there.
-        return Guard(settings.tunnel, guard_table(settings.tunnel), tuple(sorted(ranges)), self._has_group)
+        return KillSwitchRules(
+            settings.tunnel, kill_switch_table(settings.tunnel), tuple(sorted(ranges)), self._has_group
+        )
 
-    def write(self, guard: Guard) -> None:
+    def write(self, guard: KillSwitchRules) -> None:
         if isinstance(self._backend, Iptables):
             for each in FAMILIES:
                 try:
-                    self._backend.own_chains(each, iptables_guard(guard, each))
+                    self._backend.own_chains(each, iptables_chains(guard, each))
                 except Transient:
                     # With no IPv6 address but link-local ones, nothing of that family can leave.
                     if each == 4 or any(family(subnet) == 6 for subnet in guard.ranges):
                         raise
         else:
-            programs.run(["nft", "-f", "-"], "\n".join(nft_guard(guard)) + "\n")
+            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(guard)) + "\n")
         self._as_written = as_found(self._backend.read(), guard)
         if self.in_force != guard or self._tunnelled(self._routed):
             route_around_tunnel(guard.ranges)
