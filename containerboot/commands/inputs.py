@@ -2,12 +2,12 @@
 
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
+from containerboot.features.serve_words.plan import as_config
 from containerboot.forward.service_files import egress_file, ingress_file, pings_file
 from containerboot.run.preflight import collect, kill_switch_problems
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig
-from containerboot.serve.shorthand import as_config
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_file import load_config_file

@@ -76,7 +76,7 @@ async def _follow_shorthand(
 
     record = (await asyncio.shield(reset)).get(SERVE_RECORD) if secret else await asyncio.to_thread(read_file)
     if settings.serve_words or record:
-        from containerboot.serve.shorthand_apply import ShorthandApplier
+        from containerboot.features.serve_words.apply import ShorthandApplier
 
         facts = _serve_facts(settings, lasting)
         applier = ShorthandApplier(settings.serve_words, record, write, parts.api, life.bus, life.troubles, **facts)

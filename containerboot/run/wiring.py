@@ -71,7 +71,7 @@ def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     )
     yield keep(lasting, firewall)
     if any(word.target_name for word in (*settings.serve_words, *settings.udp_words)):
-        from containerboot.forward.targets import follow_targets
+        from containerboot.features.serve_words.targets import follow_targets
 
         yield partial(follow_targets, settings, life.bus.node, lasting.targets, life.troubles, lasting.notices)
     if settings.kill_switch:

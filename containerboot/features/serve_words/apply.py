@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from containerboot.base import log
+from containerboot.features.serve_words.plan import Entry, entries, lay_over, plan_words
 from containerboot.serve.apply import ServeApplier
 from containerboot.serve.plan import ServePlan
-from containerboot.serve.shorthand import Entry, entries, lay_over, plan_words
 from containerboot.settings.serve_words import SETTING, Word
 
 

@@ -1,0 +1,1 @@
+"""CONTAINERBOOT_SERVE."""
