@@ -96,12 +96,12 @@ def _certificate_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
         domains_of = shared_domains if is_for_group else partial(_own_domains, settings)
         yield partial(keeper.keep_all, domains_of, life.served, life.bus.tailnet, lasting.readiness_asked_at)
     if settings.cert_dir:
-        from containerboot.serve.export import ExportApplier
+        from containerboot.features.cert_dir import ExportApplier
 
         facts = life.bus.node, lasting.certificates, lasting.readiness_asked_at, lasting.has_certificate_files
         yield keep(lasting, ExportApplier(settings, parts.api, *facts))
     if settings.serves:
-        from containerboot.serve.presence import check_certificates
+        from containerboot.features.certificates import check_certificates
 
         yield partial(
             check_certificates,

@@ -93,7 +93,7 @@ async def _replace_key(parts: Parts, lasting: Lasting, why: str) -> NoReturn:
     path, life = parts.prepared.config_path, lasting.life
     if not (secret := parts.writable_secret):
         raise Fatal(f"{why}. Put a valid AuthKey in {path}.")
-    from containerboot.kube.reissue import reissue_auth_key
+    from containerboot.features.state_secret import reissue_auth_key
 
     failed_key = life.loaded_config.value.auth_key if life.loaded_config.value else ""
     await reissue_auth_key(

@@ -60,14 +60,14 @@ class Sources:
 
             self._follow(ingress_file(settings), lasting.ingress, Topic.INGRESS)
         if settings.egress_dir:
-            from containerboot.forward.hook import preshutdown
+            from containerboot.features.proxy_group import preshutdown
             from containerboot.forward.service_files import egress_file, pings_file
 
             egress = self._follow(egress_file(settings), lasting.egress, Topic.EGRESS)
             pings = self._follow(pings_file(settings), Fact(Loaded[int]()), Topic.EGRESS, "pings file")
             self.egress_hook = partial(preshutdown, egress, pings, settings.pod_ips)
         if settings.dest_dns_name:
-            from containerboot.forward.backends import follow_backends
+            from containerboot.features.external_name import follow_backends
 
             self.jobs.append(follow_backends(settings.dest_dns_name, lasting.backends, lasting.troubles))
         if guard := parts.prepared.guard:

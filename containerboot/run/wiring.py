@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from containerboot.base.converge import converge
 from containerboot.base.troubles import Troubles
+from containerboot.features.state import Store, StoredLoginApplier, read_state_file
 from containerboot.forward.apply import FirewallApplier
 from containerboot.run.loops import Loop, Stored, keep, until_stopping
 from containerboot.run.serving import serve_loops
 from containerboot.run.stores import Lasting, Parts
 from containerboot.settings.flags import daemon_flag
-from containerboot.tailscale.identity import Store, StoredLoginApplier, read_state_file
 
 if TYPE_CHECKING:
     from containerboot.kube.plan import Claims
@@ -28,7 +28,7 @@ def node_loops(parts: Parts, lasting: Lasting, reset: asyncio.Task[Stored]) -> I
     yield from serve_loops(parts, lasting, reset)
     yield partial(_give_notices, parts, lasting)
     if parts.settings.config_dir:
-        from containerboot.tailscale.config import ConfigApplier
+        from containerboot.features.config_file import ConfigApplier
 
         assert lasting.daemon
         applier = ConfigApplier(
@@ -54,7 +54,7 @@ async def _give_notices(parts: Parts, lasting: Lasting) -> None:
 def _forward_loops(parts: Parts, lasting: Lasting) -> Iterator[Loop]:
     settings, life, tables = parts.settings, lasting.life, parts.tables
     if not settings.userspace:
-        from containerboot.forward.forwarding import ForwardingApplier
+        from containerboot.features.kernel_mode import ForwardingApplier
 
         yield keep(lasting, ForwardingApplier(settings, life.bus.prefs, lasting.commit))
     firewall = FirewallApplier(
@@ -112,7 +112,7 @@ def state_loops(parts: Parts, lasting: Lasting, stored: Stored) -> Iterator[Loop
             StoredLoginApplier(parts.api, life.bus.node, life.stored_id, store, lasting.readiness_asked_at, settings),
         )
     if secret := parts.secret:
-        from containerboot.kube.apply import SecretApplier
+        from containerboot.features.state_secret import SecretApplier
 
         applier = SecretApplier(
             settings,
@@ -169,7 +169,7 @@ def _state_store(parts: Parts) -> Store:
         return None
 
     if _keeps_state_as_told(parts) and parts.secret:
-        from containerboot.kube.apply import AUDIT_SECONDS
+        from containerboot.features.state_secret import AUDIT_SECONDS
 
         return Store(f"Secret {parts.secret.name}", parts.secret.keys, parts.secret.keys_for_audit, AUDIT_SECONDS)
     if _keeps_state_as_told(parts) and not parts.settings.kube_secret:

@@ -353,9 +353,7 @@ def test_a_dns_backend_keeps_its_last_answer_through_a_failure_and_follows_the_n
     pod = lab.proxy(TS_EXPERIMENTAL_DEST_DNS_NAME="db.example")
     hosts = pod.hosts.read_text()
     pod.hosts.write_text(f"{hosts}10.43.0.30 db.example\n")
-    hurried = (
-        "import containerboot.forward.backends as d, containerboot.__main__ as m; d.REFRESH_SECONDS = 0.2; m.main()"
-    )
+    hurried = "import containerboot.features.external_name as d, containerboot.__main__ as m; d.REFRESH_SECONDS = 0.2; m.main()"
     container = pod.start("python", "-c", hurried)
     pod.hosts.write_text(hosts)
     container.await_log("The last answer stays in force")

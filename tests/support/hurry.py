@@ -2,7 +2,7 @@
 
 
 def hurried(**seconds):
-    """A command. `kube__apply__AUDIT_SECONDS=2` sets that constant of containerboot.kube.apply."""
+    """A command. `features__state_secret__AUDIT_SECONDS=2` sets that constant of containerboot.features.state_secret."""
     lines = []
     for name, value in seconds.items():
         module, _, constant = f"containerboot.{name.replace('__', '.')}".rpartition(".")

@@ -22,7 +22,7 @@ TIMERS = {
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
     "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
-    "secret audit": {"containerboot.kube.apply:AUDIT_SECONDS": 0.2},
+    "secret audit": {"containerboot.features.state_secret:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.publish:EVENT_AFTER_SECONDS": 0.1, "containerboot.kube.publish:PASS_SECONDS": 0.1},
     "notices": {
         "containerboot.run.noticing:PASS_SECONDS": 0.1,
@@ -39,7 +39,7 @@ TIMERS = {
         "containerboot.run.noticing:PROBE_SECONDS": 0.1,
     },
     "reissue": {
-        "containerboot.kube.reissue:REISSUE_SECONDS": 0.5,
+        "containerboot.features.state_secret:REISSUE_SECONDS": 0.5,
         "containerboot.run.shutdown:LOGIN_IN_FLIGHT_SECONDS": 0.2,
     },
     "person": {"containerboot.run.deadline:POLL_SECONDS": 0.1},
@@ -48,9 +48,12 @@ TIMERS = {
         "containerboot.tailscale.watchdog:RECHECK_SECONDS": 0.05,
     },
     "silence": {"containerboot.tailscale.watchdog:ANSWER_SECONDS": 0.3},
-    "certificate check": {"containerboot.serve.presence:RECHECK_SECONDS": 0.1},
-    "dns": {"containerboot.forward.backends:REFRESH_SECONDS": 0.1},
-    "hook": {"containerboot.forward.hook:ROUND_SECONDS": 0.05, "containerboot.forward.hook:SETTLE_SECONDS": 0.05},
+    "certificate check": {"containerboot.features.certificates:RECHECK_SECONDS": 0.1},
+    "dns": {"containerboot.features.external_name:REFRESH_SECONDS": 0.1},
+    "hook": {
+        "containerboot.features.proxy_group:ROUND_SECONDS": 0.05,
+        "containerboot.features.proxy_group:SETTLE_SECONDS": 0.05,
+    },
     "shutdown": {
         "containerboot.run.shutdown:DOCKER_LIMITS": (2, 2.5),
         "containerboot.run.shutdown:KUBERNETES_LIMITS": (2, 2.5),

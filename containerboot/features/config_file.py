@@ -9,8 +9,8 @@ from containerboot.base.facts import Fact
 from containerboot.base.files import MemoryFile, read_file
 from containerboot.base.mounted import Loaded
 from containerboot.base.troubles import Topic
+from containerboot.features.state import ReadState
 from containerboot.tailscale.config_model import DaemonConfig
-from containerboot.tailscale.identity import ReadState
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import stored_prefs
 from containerboot.tailscale.tailnet import Node
