@@ -1,4 +1,4 @@
-"""The loops that retry: nothing else does."""
+"""Retrying: `retry` for a step that is taken once, and `converge` to keep an outside resource as it is planned."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 BOOT = Source(Topic.BOOT)
+TICK_SECONDS = 12  # Audits and polls share this period, so that an idle proxy wakes once for all of them.
 _STARTED = time.monotonic()
 
 

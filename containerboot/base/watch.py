@@ -9,14 +9,14 @@ from typing import Generic, NoReturn
 
 from asyncinotify import Inotify, Mask, Watch
 
-from containerboot.base.converge import until_tick
+from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Troubles
 
 POLL_SECONDS = 4  # With the time to read and apply it, a change is in force within 5 s.
-HINTED_POLL_SECONDS = 12  # With inotify. It falls together with the audits.
+HINTED_POLL_SECONDS = TICK_SECONDS  # While inotify works.
 STALL_SECONDS = 10
 _MOST_QUEUED_EVENTS = 16384  # The kernel's default.
 # Not MODIFY: a file that is being written in place is read once it is closed.

@@ -7,7 +7,7 @@ from functools import partial
 
 from containerboot.base import log
 from containerboot.base.addresses import FAMILIES, family
-from containerboot.base.converge import retry
+from containerboot.base.converge import TICK_SECONDS, retry
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
@@ -15,7 +15,7 @@ from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.ruleset import Ruleset
 
-AUDIT_SECONDS = 12
+AUDIT_SECONDS = TICK_SECONDS
 _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from containerboot import __version__
 from containerboot.base import log
-from containerboot.base.converge import until_tick
+from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Problem, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Notice, Trouble
@@ -20,7 +20,7 @@ from containerboot.kube.secret import StateSecret
 from containerboot.settings.model import Settings
 
 FIRST_SECONDS = 0.5  # The claims go first.
-PASS_SECONDS = 12
+PASS_SECONDS = TICK_SECONDS
 # At each write the operator goes through every Ingress of the group, so writes are kept rare: what passes at once is
 # left out, and after a burst there is one write in each period.
 SUMMARY_AFTER_SECONDS = 10

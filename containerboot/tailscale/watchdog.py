@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from containerboot.base import log, sockets
 from containerboot.base.addresses import of_family
-from containerboot.base.converge import until_tick
+from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
@@ -18,7 +18,7 @@ from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
 from containerboot.tailscale.process import Daemon, DaemonEnded
 from containerboot.tailscale.tailnet import Node
 
-POLL_SECONDS, RECHECK_SECONDS = 12, 2
+POLL_SECONDS, RECHECK_SECONDS = TICK_SECONDS, 2
 ANSWER_SECONDS = 5
 MISSES = 3  # A reconnection, or a container that was paused, takes a moment and is no trouble.
 # While the API server hangs, each write to the state Secret blocks tailscaled for 30 s, and a login makes three.
