@@ -7,31 +7,19 @@ import msgspec
 from msgspec import Struct
 
 from containerboot.base import log
-from containerboot.base.addresses import FAMILIES, host_prefix, parse_address
+from containerboot.base.addresses import FAMILIES
 from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
-from containerboot.commands.inputs import Inputs
+from containerboot.commands.inputs import STAND_INS, Inputs, rules_of_features, with_stand_ins
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
-from containerboot.features.kill_switch import kill_switch_table
-from containerboot.features.kill_switch.plan import KillSwitchRules, rules_listing
-from containerboot.forward.plan import FirewallInputs, FirewallPlan, plan_firewall
-from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
+from containerboot.forward.plan import FirewallPlan, plan_firewall
+from containerboot.forward.syntax import iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings import load as inputs
 from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from containerboot.tailscale.resolv_conf import NO_MAGIC_DNS_IN_USERSPACE, accepts_dns
-from containerboot.tailscale.tailnet import Dns, Node, Peer
-
-# Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
-OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))
-NAMED = (parse_address("192.0.2.2"), parse_address("2001:db8::2"))
-OWN_SUBNETS = ("198.51.100.0/24",)
-STAND_INS = (
-    f"{' and '.join(OWN)} stand for this node's addresses, {' and '.join(NAMED)} for a name's, and {OWN_SUBNETS[0]}"
-    " for the container's subnets."
-)
 
 
 class Verdict(Struct):
@@ -72,20 +60,13 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
     verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]
     verdict.serve = mounted.serve and msgspec.json.decode(log.without_passwords(mounted.serve.encode().decode()))
-    plan = plan_firewall(settings, set(FAMILIES), _with_stand_ins(settings, mounted))
+    plan = plan_firewall(settings, set(FAMILIES), with_stand_ins(settings, mounted))
     if isinstance(plan, FirewallPlan):
         verdict.problems += plan.problems.values()
     if settings.has_rules and isinstance(plan, FirewallPlan):
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
-    if settings.kill_switch:
-        guard = KillSwitchRules(
-            settings.tunnel,
-            kill_switch_table(settings.tunnel),
-            (*OWN_SUBNETS, *settings.kill_switch.bypass),
-            has_group=True,
-        )
-        verdict.rules += rules_listing(guard, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
+    verdict.rules += rules_of_features(settings)
     if settings.userspace and accepts_dns(settings, mounted.config):
         verdict.warnings.append(NO_MAGIC_DNS_IN_USERSPACE)
 
@@ -99,15 +80,6 @@ def _login_commands(settings: Settings) -> list[list[str]]:
         for flag, credential in settings.login.credentials.items()
     }
     return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]
-
-
-def _with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
-    names = [service.target.fqdn for service in mounted.egress.good.values()] if mounted.egress else []
-    prefixes = tuple(map(host_prefix, NAMED))
-    peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
-    backends = frozenset(NAMED) if settings.dest_dns_name else None
-    targets = {word.host: frozenset(NAMED) for word in settings.udp_words}
-    return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
 
 
 def _print(verdict: Verdict) -> None:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import msgspec
+
 from containerboot.base import host, log, programs
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
@@ -12,15 +14,14 @@ from containerboot.base.troubles import Kind
 from containerboot.commands.doctor_network import default_link, examine_backends
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
-from containerboot.commands.running import fetch_permissions, fetch_report
+from containerboot.commands.running import ask, fetch_report
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.netfilter import choose_firewall
 from containerboot.forward.sysctls import forwarding_needs, needs_in_force
 from containerboot.kube.api import ApiServer
-from containerboot.kube.secret import StateSecret
+from containerboot.kube.secret import REVIEW_SECONDS, Permissions, StateSecret
 from containerboot.run import preflight
-from containerboot.run.permissions import REVIEW_SECONDS, review_permissions
-from containerboot.run.report import Depth, Permissions, Report
+from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings, describe_state
 
@@ -145,8 +146,10 @@ def _route() -> Iterator[Finding]:
 
 def _rbac(settings: Settings, report: Report | None) -> Iterator[Finding]:
     try:
-        is_running = report and report.secret_name == settings.state_secret
-        found = fetch_permissions(REVIEW_SECONDS + 5) if is_running else asyncio.run(_review_permissions(settings))
+        if report and report.secret_name == settings.state_secret:  # That spares the container a second client.
+            found = msgspec.json.decode(ask(Depth.PERMISSIONS, REVIEW_SECONDS + 5), type=Permissions)
+        else:
+            found = asyncio.run(_review_permissions(settings))
     except Transient as error:
         found = Permissions(unknown=str(error).rstrip("."))
     except Fatal as error:
@@ -165,7 +168,7 @@ def _rbac(settings: Settings, report: Report | None) -> Iterator[Finding]:
 async def _review_permissions(settings: Settings) -> Permissions:
     server = ApiServer(settings)
     await server.choose_address()
-    return await review_permissions(StateSecret(server, settings.state_secret))
+    return await StateSecret(server, settings.state_secret).review_permissions()
 
 
 def _state(settings: Settings) -> str:

@@ -1,10 +1,15 @@
-"""The files that the settings name, loaded once for `check` and `doctor`, as the entrypoint loads them."""
+"""What `check` and `doctor` judge: the files that the settings name, and stand-ins for what only a tailnet can give."""
 
+from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
+from containerboot.features.kill_switch import kill_switch_table
+from containerboot.features.kill_switch.plan import KillSwitchRules, rules_listing
 from containerboot.features.serve_words.plan import as_config
+from containerboot.forward.plan import FirewallInputs
 from containerboot.forward.service_files import egress_file, ingress_file, pings_file
-from containerboot.run.preflight import collect, kill_switch_problems
+from containerboot.forward.syntax import IPTABLES, NFTABLES
+from containerboot.run.preflight import collect
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig
@@ -13,6 +18,16 @@ from containerboot.settings.model import Settings
 from containerboot.tailscale.config_file import load_config_file
 from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.process import capability_version
+from containerboot.tailscale.tailnet import Dns, Node, Peer
+
+# Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
+OWN = (parse_address("192.0.2.1"), parse_address("2001:db8::1"))
+NAMED = (parse_address("192.0.2.2"), parse_address("2001:db8::2"))
+OWN_SUBNETS = ("198.51.100.0/24",)
+STAND_INS = (
+    f"{' and '.join(OWN)} stand for this node's addresses, {' and '.join(NAMED)} for a name's, and {OWN_SUBNETS[0]}"
+    " for the container's subnets."
+)
 
 
 class Inputs:
@@ -36,7 +51,8 @@ class Inputs:
             self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(self.serve)]
         if settings.serve_words:
             self.serve = as_config(settings.serve_words)
-        self.problems += kill_switch_problems(settings, self.config)
+        if self.config:
+            self.problems += settings.config_file_problems(has_exit_node=self.config.has_exit_node)
         if self.serve and self.config and self.config.locked:
             setting = "TS_SERVE_CONFIG" if settings.serve_config else "CONTAINERBOOT_SERVE"
             self.problems.append(
@@ -65,3 +81,21 @@ class Inputs:
         elif loaded.condition is Condition.ABSENT:
             self.warnings.append(f"{file.setting}: {file.path} configures nothing for now: {loaded.why}.")
         return loaded.value
+
+
+def with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
+    names = [service.target.fqdn for service in mounted.egress.good.values()] if mounted.egress else []
+    prefixes = tuple(map(host_prefix, NAMED))
+    peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
+    backends = frozenset(NAMED) if settings.dest_dns_name else None
+    targets = {word.host: frozenset(NAMED) for word in settings.udp_words}
+    return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
+
+
+def rules_of_features(settings: Settings) -> list[str]:
+    """List the firewall rules that are no part of forwarding, which are the kill switch's."""
+    if not settings.kill_switch:
+        return []
+    ranges = (*OWN_SUBNETS, *settings.kill_switch.bypass)
+    rules = KillSwitchRules(settings.tunnel, kill_switch_table(settings.tunnel), ranges, has_group=True)
+    return rules_listing(rules, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)

@@ -6,7 +6,7 @@ import socket
 import msgspec
 
 from containerboot.base.errors import Transient
-from containerboot.run.report import Depth, Permissions, Report
+from containerboot.run.report import Depth, Report
 from containerboot.settings.read import report_socket, socket_path
 
 TIMEOUT_SECONDS = 5
@@ -17,20 +17,16 @@ class NotRunning(Transient):
 
 
 def fetch_report(depth: Depth) -> Report:
-    return msgspec.json.decode(_ask(depth), type=Report)
-
-
-def fetch_permissions(timeout_seconds: float) -> Permissions:
-    return msgspec.json.decode(_ask(Depth.PERMISSIONS, timeout_seconds), type=Permissions)
+    return msgspec.json.decode(ask(depth), type=Report)
 
 
 def why_unhealthy() -> str:
     """Empty if it is healthy. native/control.c asks the same, and has the same messages."""
-    line = _ask(Depth.HEALTH).decode(errors="replace").strip()
+    line = ask(Depth.HEALTH).decode(errors="replace").strip()
     return "" if line == "ok" else line
 
 
-def _ask(depth: Depth, timeout_seconds: float = TIMEOUT_SECONDS) -> bytes:
+def ask(depth: Depth, timeout_seconds: float = TIMEOUT_SECONDS) -> bytes:
     """A whole answer, which ends in a line break."""
     path = report_socket(socket_path(os.environ))
     try:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from containerboot.base import log
@@ -12,7 +13,10 @@ from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import read_file
+from containerboot.base.tasks import Job
 from containerboot.base.troubles import Topic
+from containerboot.features import Feature, Lack
+from containerboot.features.context import Context, DaemonRun
 from containerboot.serve.cert_schedule import Schedule
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
@@ -22,7 +26,25 @@ CHAIN, KEY, CURRENT = "tls.crt", "tls.key", "..data"
 AUDIT_SECONDS = 60
 
 
-class ExportApplier(Applier[tuple[str, float]]):
+class CertDir(Feature):
+    def __init__(self, context: Context, schedules: Fact[dict[str, Schedule]]) -> None:
+        self._context, self._schedules = context, schedules
+        self._has_files = Fact(False)
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        context = self._context
+        facts = run.bus.node, self._schedules, context.readiness_asked_at, self._has_files
+        yield context.keep(CertDirApplier(context.settings, context.api, *facts), run.troubles)
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        if not self._has_files.value:
+            directory = self._context.settings.cert_dir
+            yield Lack(Topic.CERT_DIR, f"{CHAIN} and {KEY} are not in {directory} yet", is_unhealthy=True)
+
+
+class CertDirApplier(Applier[tuple[str, float]]):
+    """Writes the files whenever the certificate changes. Its plan is the domain, and when its certificate expires."""
+
     topic = Topic.CERT_DIR
     failure = "The certificate is not in CONTAINERBOOT_CERT_DIR yet"
     audit_seconds = AUDIT_SECONDS

@@ -1,22 +1,57 @@
-"""Whether each advertised Service has its certificate. Nothing here orders one."""
+"""Ordering the certificates that this node is to obtain, and checking that each advertised Service has its own."""
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple, NoReturn
 
 from containerboot.base.errors import Problem, shown
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic
+from containerboot.features import Feature, Lack
+from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.serve.cert_expiry import validity
 from containerboot.serve.cert_schedule import POLL_SECONDS, Schedule
+from containerboot.serve.certificates import CertificateKeeper, shared_domains
 from containerboot.serve.plan import Served, certificate_domains
-from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import CertificateMissing, LocalApi
+from containerboot.tailscale.tailnet import Dns, Node
 
 SOURCE = Source(Topic.CERTIFICATES, "shared")
 RECHECK_SECONDS = 10
 PAUSE_SECONDS_A_DOMAIN = 0.002  # Each domain's schedule wakes us, and each pass goes over them all.
+
+
+class Certificates(Feature):
+    def __init__(self, context: Context, shared: Shared, labels: Set[str]) -> None:
+        """`labels` are the Services whose certificates a sidecar orders, with "" for the node's own name."""
+        self._context, self._schedules, self._expiries = context, shared.schedules, shared.expiries
+        self._labels = labels
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        context, settings = self._context, self._context.settings
+        is_for_group = settings.cert_share == "rw" and settings.serve_config
+        if is_for_group or settings.cert_dir or self._labels:
+            keeper = CertificateKeeper(context.api, self._schedules, context.troubles, context.tallies["certificates"])
+            domains_of = shared_domains if is_for_group else self._own_domains
+            yield keeper.keep_all(domains_of, run.served, run.bus.tailnet, context.readiness_asked_at)
+        if settings.serves:
+            yield _check_certificates(context.api, run, settings.cert_share, self._schedules, self._expiries)
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        is_served = self._context.settings.serves and run.served.value and run.served.value.was_applied
+        if is_served and run.missing_certificates.value is None:
+            yield Lack(Topic.CERTIFICATES, "certificates are not checked yet")
+        if not all(schedule.certificate.next_attempt for schedule in self._schedules.value.values()):
+            yield Lack(Topic.CERTIFICATE, "a certificate is not obtained yet", since=self._schedules.changed_at)
+
+    def _own_domains(self, served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
+        settings, name = self._context.settings, node.fqdn.rstrip(".")
+        if settings.serves and served is None:
+            return None  # An order takes a while, so the serve config goes first.
+        labels = {*(self._labels if dns.cert_domains else ()), *([""] if settings.cert_dir else ())}
+        return {f"{label}.{name.partition('.')[2]}" if label else name for label in labels}
 
 
 class _Fault(NamedTuple):
@@ -24,23 +59,19 @@ class _Fault(NamedTuple):
     why: str = ""
 
 
-async def check_certificates(
+async def _check_certificates(
     api: LocalApi,
-    bus: Bus,
-    troubles: Troubles,
-    *,
+    run: DaemonRun,
     cert_share: str,
-    served: Fact[Served | None],
     schedules: Fact[dict[str, Schedule]],
-    missing: Fact[frozenset[str] | None],
     expiries: Fact[Mapping[str, float]],
 ) -> NoReturn:
-    """`missing` gets the domains for lack of which a Service cannot answer at all.
+    """Keep track of the certificates without which a Service cannot answer at all. Nothing here orders one.
 
-    A replica that only reads certificates fills in `expiries`.
+    A replica that only reads certificates also fills in `expiries`.
     """
+    bus, served, missing = run.bus, run.served, run.missing_certificates
     generation = await bus.generation.known()
-
     ends: dict[str, float] = {}
 
     async def fault_of(domain: str) -> _Fault | None:
@@ -75,7 +106,7 @@ async def check_certificates(
                 expiries.set(dict(ends))
             missing.set(frozenset(domain for domain, fault in faults.items() if fault.is_missing and domains[domain]))
             fix = "Replica 0 obtains it: read that Pod's log."
-            troubles.report(
+            run.troubles.report(
                 SOURCE,
                 {each: f"The certificate for {shown(each)} {why}. {fix}" for each, (_, why) in faults.items() if why},
             )

@@ -1,19 +1,79 @@
-"""Reloading tailscaled's config file, which is how the operator advertises Services."""
+"""TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR: following and reloading tailscaled's own config file, cap-N.hujson.
+
+The operator advertises Services and hands out auth keys by changing that file.
+"""
 
 import asyncio
+from collections.abc import Iterator
+from functools import partial
+from typing import NoReturn
 
 from containerboot.base import log
 from containerboot.base.converge import Applier
-from containerboot.base.errors import Refused, Transient
+from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import MemoryFile, read_file
-from containerboot.base.mounted import Loaded
-from containerboot.base.troubles import Topic
-from containerboot.features.state import ReadState
+from containerboot.base.mounted import Condition, Loaded, MountedFile
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.watch import Watcher
+from containerboot.features import Feature, Lack
+from containerboot.features.context import Context, DaemonRun
+from containerboot.features.state import ReadState, StateStore
+from containerboot.settings.flags import daemon_flag
 from containerboot.tailscale.config_model import DaemonConfig
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.login import await_logout
 from containerboot.tailscale.state import stored_prefs
 from containerboot.tailscale.tailnet import Node
+
+
+class ConfigFile(Feature):
+    def __init__(
+        self, context: Context, file: MountedFile[DaemonConfig], loaded: Fact[Loaded[DaemonConfig]], state: StateStore
+    ) -> None:
+        self._context, self._file, self._loaded, self._state = context, file, loaded, state
+        self.accepted: Fact[DaemonConfig | None] = Fact(None)  # The last config that any tailscaled took.
+
+    def for_launch(self) -> tuple[DaemonConfig | None, bool]:
+        """Return the config to start tailscaled with, and whether the file no longer holds it.
+
+        After a crash the file may be one that tailscaled refuses, so it starts from the last good one.
+        """
+        newest = self._loaded.value
+        config = self.accepted.value or newest.value
+        return config, newest.condition is Condition.BROKEN or config != newest.value
+
+    def container_loops(self) -> Iterator[Job]:
+        yield Watcher(self._file, self._loaded, self._context.troubles, Source(Topic.CONFIG, "file")).follow()
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        context, secret = self._context, self._state.secret
+        assert run.daemon
+        read_secret = secret.keys if secret and daemon_flag(context.settings.daemon_args, "state") is None else None
+        facts = self._loaded, run.bus.node, run.loaded_config, self.accepted
+        applier = ConfigApplier(context.api, self._file.path, run.daemon.process.config_copy, *facts, read_secret)
+        yield context.keep(applier, run.troubles, ends_at_stop=True)
+        yield context.until_stopping(partial(self._end_at_logout, run))
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        if self._loaded.value.value != run.loaded_config.value:
+            since = max(run.bus.node.changed_at, self._loaded.changed_at)
+            yield Lack(Topic.CONFIG, "tailscaled has not loaded the newest config file yet", since=since)
+
+    async def replace_auth_key(self, why: str, failed: DaemonConfig | None, troubles: Troubles) -> NoReturn:
+        await self._state.replace_auth_key(why, self._file.path, failed.auth_key if failed else "", troubles)
+
+    async def _end_at_logout(self, run: DaemonRun) -> NoReturn:
+        """End the container when the node loses its login, since tailscaled uses the file's key only at its start."""
+        why = await await_logout(self._context.api, run.bus)
+        tailnet, config, secret = run.bus.tailnet.value, self._loaded.value.value, self._state.secret
+        assert tailnet and config
+        # On a cached map the next start would reach Running again, and so never ask for a key.
+        if tailnet.login_is_refused or (tailnet.health.is_deleted and not config.auth_key):
+            await self.replace_auth_key(why, run.loaded_config.value, run.troubles)
+        asks = ", or asks the operator for one" if secret and secret.writable else ""
+        raise Fatal(f"{why}. Put a new AuthKey in {self._file.path}; the next start logs in with it{asks}.")
 
 
 class ConfigApplier(Applier[DaemonConfig]):

@@ -1,18 +1,68 @@
-"""Keeping the kernel's forwarding on, for each family that needs it."""
+"""TS_USERSPACE=false: sysctls, UDP flows, an ExternalName's addresses, and the audit of tailscaled's own rules."""
+
+import asyncio
+from collections.abc import Iterator
+from functools import partial
+from typing import NoReturn
 
 from containerboot.base import host, log
-from containerboot.base.converge import Applier
-from containerboot.base.errors import Refused
+from containerboot.base.addresses import Address
+from containerboot.base.converge import Applier, Backoff
+from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
-from containerboot.base.troubles import Topic
+from containerboot.base.resolver import resolve
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.features import Feature
+from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.forward.daemon_audit import audit_daemon
+from containerboot.forward.flows import FlowsApplier
 from containerboot.forward.ruleset import Commit
 from containerboot.forward.sysctls import needs_in_force
-from containerboot.forward.tables import AUDIT_SECONDS
+from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Prefs
 
+REFRESH_SECONDS = 600
+LOOKUP_SECONDS = 30
+EXTERNAL_NAME = Source(Topic.DNS)
 
-class ForwardingApplier(Applier[dict[int, str]]):
+
+class KernelMode(Feature):
+    def __init__(self, context: Context, shared: Shared, tables: Tables | None) -> None:
+        """A plain node may run with no working firewall, and so with no `tables`."""
+        self._context, self._commit, self._backends, self._tables = context, shared.commit, shared.backends, tables
+        self._flows_moved_to: Fact[Commit | None] = Fact(None)
+        self._restarted_for_missing_rules = Fact(False)
+
+    def container_loops(self) -> Iterator[Job]:
+        if name := self._context.settings.dest_dns_name:
+            yield _follow_backends(name, self._backends, self._context.troubles)
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        context, settings = self._context, self._context.settings
+
+        async def remove_leftovers(tables: Tables) -> None:
+            await run.firewall.known()  # Traffic may need an earlier run's rules until ours are in.
+            await tables.remove_leftovers(settings.tunnel, run.troubles, has_rules=settings.has_rules)
+
+        async def audit(tables: Tables) -> None:
+            await run.firewall.known()
+            has_restarted = self._restarted_for_missing_rules
+            await audit_daemon(settings, tables, run.bus.tailnet, run.stored_id, has_restarted, run.troubles)
+
+        yield context.keep(SysctlApplier(settings, run.bus.prefs, self._commit), run.troubles)
+        if settings.has_rules:
+            # These troubles are only logged: new flows work, so old ones are no reason to be unready.
+            yield context.keep(FlowsApplier(self._commit, self._flows_moved_to), Troubles())
+        if self._tables:
+            yield context.until_stopping(partial(remove_leftovers, self._tables))
+            yield context.until_stopping(partial(audit, self._tables))
+
+
+class SysctlApplier(Applier[dict[int, str]]):
+    """Keeps the kernel's forwarding on. Its plan has each family that needs forwarding, with the reason."""
+
     topic = Topic.FORWARDING
     audit_seconds = refusal_retry_seconds = AUDIT_SECONDS
 
@@ -49,3 +99,24 @@ def _turn_on(needed: int) -> None:
             f" Set accept_ra to 2 on that interface, and then {host.FORWARDING[6]} to 1."
         )
     host.enable_forwarding(needed)
+
+
+async def _follow_backends(name: str, backends: Fact[frozenset[Address] | None], troubles: Troubles) -> NoReturn:
+    """Keep `backends` at the addresses of an ExternalName Service's name."""
+    backoff = Backoff(first_seconds=1)
+    while True:
+        try:
+            found = await resolve(name, LOOKUP_SECONDS)
+        except Transient as error:
+            fix = "Check the name and the Pod's DNS." + (" The last answer stays in force." if backends.value else "")
+            troubles.set(
+                EXTERNAL_NAME, f"TS_EXPERIMENTAL_DEST_DNS_NAME={name} does not resolve: {error}. {fix}", gist=name
+            )
+            await asyncio.sleep(backoff.delay(str(error)))
+            continue
+        backoff.reset()
+        troubles.set(EXTERNAL_NAME, "")
+        if found != backends.value:
+            log.change(f"{name} resolves to", f"{name} no longer resolves to", backends.value or frozenset(), found)
+            backends.set(found)
+        await asyncio.sleep(REFRESH_SECONDS)

@@ -1,17 +1,22 @@
-"""The egress ProxyGroup's preStop hook: it answers once cluster traffic no longer reaches this Pod."""
+"""A ProxyGroup's replica: following its files of services, and the preStop hook of an egress group."""
 
 import asyncio
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from containerboot.base import log
 from containerboot.base.addresses import Address, Endpoint, family, maybe_address
 from containerboot.base.errors import Transient
+from containerboot.base.facts import Fact
 from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import text_response
-from containerboot.base.mounted import Condition
+from containerboot.base.mounted import Condition, Loaded
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic
 from containerboot.base.watch import Watcher
-from containerboot.forward.service_files import EGRESS_SETTING
-from containerboot.forward.services import EgressService, Services
+from containerboot.features import Feature
+from containerboot.features.context import Context, Shared
+from containerboot.forward.service_files import EGRESS_SETTING, egress_file, ingress_file, pings_file
 
 READ_SECONDS = 2
 ROUND_SECONDS = 1
@@ -20,22 +25,39 @@ PING_SECONDS = 3
 PINGS_AT_ONCE = 64
 
 
-async def preshutdown(
-    egress: Watcher[Services[EgressService]], pings: Watcher[int], pod_ips: tuple[Address, ...]
-) -> Response:
-    """It waits on the last good services, since those are what the rules forward."""
-    loaded, count = await asyncio.gather(egress.newest(READ_SECONDS), pings.newest(READ_SECONDS))
-    if loaded.condition is Condition.ABSENT:
-        return text_response(200, "safe to terminate")
-    if loaded.value and not (loaded.value.good or loaded.value.bad):
+class ProxyGroup(Feature):
+    def __init__(self, context: Context, shared: Shared) -> None:
+        settings, troubles = context.settings, context.troubles
+        self._pod_ips = settings.pod_ips
+        self._ingress = self._egress = self._pings = None
+        if settings.ingress_path:
+            self._ingress = Watcher(ingress_file(settings), shared.ingress, troubles, Source(Topic.INGRESS, "file"))
+        if settings.egress_dir:
+            self._egress = Watcher(egress_file(settings), shared.egress, troubles, Source(Topic.EGRESS, "file"))
+            pings = Fact(Loaded[int]())
+            self._pings = Watcher(pings_file(settings), pings, troubles, Source(Topic.EGRESS, "pings file"))
+
+    def container_loops(self) -> Iterator[Job]:
+        return (watcher.follow() for watcher in (self._ingress, self._egress, self._pings) if watcher)
+
+    async def preshutdown(self) -> Response:
+        """Answer an egress replica's preStop hook, once the cluster's traffic no longer reaches this Pod.
+
+        With a broken file it waits on the last good services, since those are what the rules forward.
+        """
+        assert self._egress and self._pings
+        loaded, count = await asyncio.gather(self._egress.newest(READ_SECONDS), self._pings.newest(READ_SECONDS))
+        if loaded.condition is Condition.ABSENT:
+            return text_response(200, "safe to terminate")
+        if loaded.value and not (loaded.value.good or loaded.value.bad):
+            return Response(200)
+        if loaded.value is None or (count.value is None and count.condition is Condition.BROKEN):
+            name, why = ("hep-pings", count.why) if loaded.value else ("egress-services", loaded.why)
+            return text_response(500, log.clean(f"{EGRESS_SETTING}: {name} cannot be used: {why}") + "\n")
+        urls = {service.health_url for service in loaded.value.good.values() if service.health_url}
+        log.info(f"Waiting until {len(urls)} egress services no longer send traffic to this Pod")
+        await _await_all_moved(urls, count.value or 0, min(self._pod_ips, key=family, default=None))
         return Response(200)
-    if loaded.value is None or (count.value is None and count.condition is Condition.BROKEN):
-        name, why = ("hep-pings", count.why) if loaded.value else ("egress-services", loaded.why)
-        return text_response(500, log.clean(f"{EGRESS_SETTING}: {name} cannot be used: {why}") + "\n")
-    urls = {service.health_url for service in loaded.value.good.values() if service.health_url}
-    log.info(f"Waiting until {len(urls)} egress services no longer send traffic to this Pod")
-    await _await_all_moved(urls, count.value or 0, min(pod_ips, key=family, default=None))
-    return Response(200)
 
 
 async def _await_all_moved(urls: set[str], pings: int, own: Address | None) -> None:

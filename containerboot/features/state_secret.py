@@ -1,27 +1,210 @@
-"""Our keys in the state Secret."""
+"""The state Secret: resetting it at a start, keeping our claims in it, and asking the operator for a new auth key."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
+
+import msgspec
 
 from containerboot.base import log
 from containerboot.base.converge import Applier, retry
 from containerboot.base.errors import Fatal, Refused, Transient, shown
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
-from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.kube.plan import REISSUE_MARKER, Claims, SecretPlan, measure, plan_forget_identity, plan_secret
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic, Trouble, Troubles
+from containerboot.features import Lack
+from containerboot.features.context import Context, DaemonRun
+from containerboot.features.state import LoginStore, Record, StateStore, Stored
+from containerboot.kube.api import ApiServer
+from containerboot.kube.plan import (
+    REISSUE_MARKER,
+    Claims,
+    SecretPlan,
+    measure,
+    plan_forget_identity,
+    plan_reset,
+    plan_secret,
+    pod_fields,
+)
+from containerboot.kube.publish import publish_events, publish_summary
 from containerboot.kube.secret import StateSecret
+from containerboot.settings.flags import daemon_flag
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_model import DaemonConfig
-from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.login import would_use_key_in
 from containerboot.tailscale.process import CleanExit
+from containerboot.tailscale.tailnet import Node
 
 AUDIT_SECONDS = 600  # Each audit reads the whole Secret, and a cluster may have hundreds of proxies.
 FULL_AUDIT_SECONDS = 30  # While the status waits for room.
 ROOM = Source(Topic.SERVICES, "status")
 REISSUE_SECONDS = 600
 NEW_KEY = Source(Topic.AUTH, "key")
+
+
+class SecretStore(StateStore):
+    """Every write of ours waits for the reset, so that no new claim is ever seen beside a stale one."""
+
+    secret: StateSecret
+    _reset: asyncio.Task[Stored]
+
+    def __init__(self, context: Context, config: Fact[Loaded[DaemonConfig]], capability: int) -> None:
+        super().__init__(context)
+        self.secret = StateSecret(ApiServer(context.settings), context.settings.state_secret)
+        self._settings, self._config, self._capability = context.settings, config, capability
+        self._was_reset = Fact(False)
+        self._flags_record: bytes | None = None
+        self._claimed: Fact[Claims | None] = Fact(None)
+
+    def start_reset(self, run: DaemonRun, tasks: asyncio.TaskGroup) -> None:
+        if run.live_daemon:  # It was launched early, with the API server's address.
+            self.secret.server.prefer_address()
+        self._claimed.set(None)
+        attempt = partial(self._try_reset, has_booted=run.has_booted)
+        self._reset = tasks.create_task(retry(run.troubles, "prepare the state Secret", attempt))
+
+    async def _try_reset(self, *, has_booted: bool) -> Stored:
+        secret, config = self.secret, self._config
+        await secret.server.choose_address()
+        try:
+            stored, may_patch = await secret.check_access()
+        except Fatal as error:
+            if has_booted:  # It worked before, so someone is changing the Role.
+                raise Transient(str(error)) from None
+            raise
+        if not may_patch:
+            if stored and would_use_key_in(self._settings, stored) and not has_booted:
+                raise Fatal(f"{secret.denial(['patch'])} It is needed because the auth key is in that Secret.")
+            log.warning(f"{secret.denial(['patch'])} Until then the node runs, but does not report itself there.")
+        elif stored is not None:
+            auth_key = config.value.value.auth_key if config.value.value else ""
+            await secret.patch(plan_reset(self._settings, self._capability, stored, auth_key))
+        log.debug("State Secret prepared")
+        self._was_reset.set(True)
+        return stored or {}
+
+    async def await_reset(self) -> Stored:
+        return await asyncio.shield(self._reset)
+
+    async def write_device_id(self, node: Node, troubles: Troubles) -> None:
+        if not (self._reset.done() and self.secret.writable):
+            return  # A node that runs before the reset had its login already, so its rules need not wait.
+        stored, device_id = self._reset.result(), node.id.encode()
+        fields = pod_fields(self._settings, self._capability) | {"device_id": device_id}
+        if self._settings.login.once and not self._settings.config_dir and "authkey" in stored:
+            fields["authkey"] = None
+        elif stored.get("device_id") == device_id:
+            return
+        await retry(troubles, "write device_id to the state Secret", partial(self.secret.patch, fields))
+
+    async def await_claims(self) -> None:
+        await self.await_reset()
+        if self.secret.writable:
+            await self._claimed.until(lambda claims: claims and claims.in_service)
+
+    def publishing_loops(self, current: Fact[DaemonRun], waiting: Callable[[], list[Trouble]]) -> Iterator[Job]:
+        settings, notices = self._settings, self._context.notices.current
+
+        def troubles() -> list[Trouble]:
+            return self._context.troubles.current() + current.value.troubles.current()
+
+        if settings.pod_name:
+            yield publish_events(settings, self.secret.server, troubles, notices)
+            yield publish_summary(
+                settings, self.secret, self._was_reset, waiting, notices, lambda: current.value.version
+            )
+
+    def secret_state(self, run: DaemonRun) -> str:
+        if not self.secret.writable:
+            return "read-only" if self.secret.is_checked else "behind"
+        return "current" if self._claimed.value == self._claims(run) else "behind"
+
+    async def replace_auth_key(self, why: str, path: str, failed_key: str, troubles: Troubles) -> NoReturn:
+        """Ask the operator for a new key, and exit with 0 once it is in the config file.
+
+        The operator answers by deleting the device, so this is never for an outage or a rate limit.
+        """
+        await self.await_reset()
+        if not self.secret.writable:
+            await super().replace_auth_key(why, path, failed_key, troubles)
+
+        async def ask() -> None:
+            await self._context.api.disconnect_control()
+            await self.secret.patch({REISSUE_MARKER: failed_key.encode()})
+
+        async def forget_identity() -> None:
+            await self.secret.patch(plan_forget_identity(await self.secret.keys()))
+
+        troubles.set(NEW_KEY, f"{why}. Waiting for the operator, or a person, to put a new AuthKey in {path}.")
+        try:
+            async with asyncio.timeout(REISSUE_SECONDS):
+                await retry(troubles, "ask for a new auth key", ask)
+                await self._config.until(lambda loaded: loaded.value and loaded.value.auth_key not in ("", failed_key))
+                await retry(troubles, "remove the old device from the state Secret", forget_identity)
+        except TimeoutError:
+            raise Fatal(
+                f"{why}, and no new key came in {REISSUE_SECONDS // 60} minutes. Put a valid AuthKey in {path}:"
+                " the operator does so by itself from v1.102 for ProxyGroups, and from v1.104 for PeerRelays."
+            ) from None
+        log.info("A new auth key has arrived. Exiting, so that the restarted container logs in with it.")
+        raise CleanExit
+
+    async def read_record(self, record: Record) -> bytes | None:
+        return (await self.await_reset()).get(record.secret_key)
+
+    async def write_record(self, record: Record, content: bytes | None) -> None:
+        await self.await_reset()
+        await self.secret.patch({record.secret_key: content})
+
+    async def write_flags(self, flags: Mapping[str, str], recorded: Mapping[str, str]) -> None:
+        self._flags_record = msgspec.json.encode(flags) if flags else None  # It is written with the claims.
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        yield from super().daemon_loops(run)
+        yield self._keep_claims(run)
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        yield from super().lacks(run)
+        if self.secret_state(run) == "behind":
+            since = max(run.firewall.changed_at, run.served.changed_at)
+            yield Lack(Topic.SECRET, "the state Secret is not current yet", since=since)
+
+    async def _keep_claims(self, run: DaemonRun) -> None:
+        applier = SecretApplier(
+            self._settings,
+            self._capability,
+            self.secret,
+            run.troubles,
+            stored=await self.await_reset(),
+            claims=partial(self._claims, run),
+            claims_read=[run.bus.node, run.stored_id, run.firewall, run.served, run.serve_bytes, run.has_withdrawn],
+            receipt=self._claimed,
+            readiness_asked_at=self._context.readiness_asked_at,
+        )
+        await self.secret.await_patch_permission(self._context.readiness_asked_at)
+        await self._context.keep(applier, run.troubles)  # Its first patch has all our keys, and so is a reset too.
+
+    def _claims(self, run: DaemonRun) -> Claims:
+        """Return what may be said of the node now, judging by receipts alone."""
+        node, firewall, served = run.bus.node.value, run.firewall.value, run.served.value
+        is_stored = node and (self._settings.state_is_in_memory or run.stored_id.value == node.id)
+        is_in_service = node and is_stored and firewall and firewall.node.id == node.id and not run.has_withdrawn.value
+        return Claims(
+            device_id=node.id if node else None,
+            in_service=firewall.node if firewall and is_in_service else None,
+            ingress=firewall.ingress if firewall else None,
+            egress=firewall.egress if firewall else None,
+            https_endpoint=served.https_endpoint if served and self._settings.serves else None,
+            flags_record=self._flags_record,
+            serve_bytes=run.serve_bytes.value,
+        )
+
+    def _login_store(self) -> LoginStore:
+        if daemon_flag(self._settings.daemon_args, "state") is not None:
+            return super()._login_store()
+        return LoginStore(f"Secret {self.secret.name}", self.secret.keys, self.secret.keys_for_audit, AUDIT_SECONDS)
 
 
 class SecretApplier(Applier[SecretPlan]):
@@ -36,7 +219,7 @@ class SecretApplier(Applier[SecretPlan]):
         secret: StateSecret,
         troubles: Troubles,
         *,
-        stored: Mapping[str, bytes],
+        stored: Stored,
         claims: Callable[[], Claims],
         claims_read: Sequence[Fact[Any]],
         receipt: Fact[Claims | None],
@@ -77,37 +260,3 @@ def _no_room(kind: str, names: list[str]) -> str:
         f"{len(names)} {kind} services, from {shown(names[0])} on, are forwarded but not reported to the"
         " operator: their status does not fit in the Secret's 1 MiB. Move some to another ProxyGroup."
     )
-
-
-async def reissue_auth_key(
-    api: LocalApi,
-    secret: StateSecret,
-    troubles: Troubles,
-    *,
-    why: str,
-    failed_key: str,
-    path: str,
-    file: Fact[Loaded[DaemonConfig]],
-) -> NoReturn:
-    """Never for an outage or a rate limit: the operator answers by deleting the device."""
-
-    async def ask() -> None:
-        await api.disconnect_control()
-        await secret.patch({REISSUE_MARKER: failed_key.encode()})
-
-    async def forget_identity() -> None:
-        await secret.patch(plan_forget_identity(await secret.keys()))
-
-    troubles.set(NEW_KEY, f"{why}. Waiting for the operator, or a person, to put a new AuthKey in {path}.")
-    try:
-        async with asyncio.timeout(REISSUE_SECONDS):
-            await retry(troubles, "ask for a new auth key", ask)
-            await file.until(lambda loaded: loaded.value and loaded.value.auth_key not in ("", failed_key))
-            await retry(troubles, "remove the old device from the state Secret", forget_identity)
-    except TimeoutError:
-        raise Fatal(
-            f"{why}, and no new key came in {REISSUE_SECONDS // 60} minutes. Put a valid AuthKey in {path}: the"
-            " operator does so by itself from v1.102 for ProxyGroups, and from v1.104 for PeerRelays."
-        ) from None
-    log.info("A new auth key has arrived. Exiting, so that the restarted container logs in with it.")
-    raise CleanExit

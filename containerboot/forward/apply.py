@@ -12,13 +12,13 @@ from containerboot.base.converge import Applier
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
 from containerboot.forward.plan import FirewallInputs, FirewallPlan, NoPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Tailnet
 
 if TYPE_CHECKING:  # A userspace node has no use for them.
-    from containerboot.forward.listing import Chains
     from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.forward.tables import Tables
 
@@ -94,8 +94,6 @@ class FirewallApplier(Applier[FirewallPlan]):
 
     async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
         """Our chains as the kernel prints them; None if they are plainly not these rules."""
-        from containerboot.forward.listing import is_in_place, our_chains, tables_ahead
-
         chains, backend = await tables.read(), tables.backend_name
         fix = "so that traffic never reaches its backend. Remove that rule."
         ahead = {

@@ -4,7 +4,7 @@ We own whole chains, replace them whole, and touch no other rule.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from containerboot.base import host, programs
@@ -22,6 +22,7 @@ from containerboot.forward.syntax import (
     iptables_rules,
     nft_script,
     nft_table,
+    place_of,
 )
 from containerboot.settings.model import Settings
 
@@ -49,12 +50,15 @@ class Backend(Protocol):
     def read(self) -> Chains:
         """Everyone's rules."""
 
-    def remove(self, tunnel: str) -> bool:
-        """Take away all that is ours, and say whether there was anything. Raises Transient only if there is."""
+    def remove(self, table: str, places: Iterable[Place]) -> bool:
+        """Remove this nftables table or these legacy chains, and return whether they were there.
+
+        A backend that does not work holds nothing of ours, so Transient means that the rules are still there.
+        """
 
 
 def _placed(by_hook: Mapping[str, list[str]], tunnel: str) -> dict[Place, list[str]]:
-    return {Place(HOOKS[hook], hook, iptables_chain(hook, tunnel)): listed for hook, listed in by_hook.items()}
+    return {place_of(hook, tunnel): listed for hook, listed in by_hook.items()}
 
 
 class Iptables:
@@ -102,8 +106,9 @@ class Iptables:
     def read(self) -> Chains:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
 
-    def remove(self, tunnel: str) -> bool:
-        removed = [self.own_chains(each, _placed({hook: [] for hook in HOOKS}, tunnel)) for each in FAMILIES]
+    def remove(self, table: str, places: Iterable[Place]) -> bool:
+        emptied: dict[Place, list[str]] = {place: [] for place in places}
+        removed = [self.own_chains(each, emptied) for each in FAMILIES]
         return any(removed)
 
     def _rehearse(self, each: int) -> None:
@@ -172,17 +177,13 @@ class Nftables:
             self._last = generation, parse_nft(listed)
         return self._last[1]
 
-    def remove(self, tunnel: str) -> bool:
-        return self.delete_table(nft_table(tunnel))
-
-    def delete_table(self, name: str) -> bool:
-        """False if there is none."""
+    def remove(self, table: str, places: Iterable[Place]) -> bool:
         try:
-            found = any(table == f"inet {name}" for table, _ in self.read())
+            found = any(name == f"inet {table}" for name, _ in self.read())
         except Transient:
-            return False  # A backend that does not work holds nothing of ours.
+            return False
         if found:
-            programs.run(["nft", "delete", "table", "inet", name])
+            programs.run(["nft", "delete", "table", "inet", table])
         return found
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:

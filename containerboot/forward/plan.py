@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from containerboot.base.addresses import Address, family, of_family
 from containerboot.base.errors import Fatal, shown
 from containerboot.forward.ruleset import Forward, Ruleset, Target
+from containerboot.forward.tailnet_names import Directory
 from containerboot.settings.model import Settings
+from containerboot.settings.serve_words import Word
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 if TYPE_CHECKING:  # Most sidecars have no rules.
     from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
-    from containerboot.forward.tailnet_names import Directory
-    from containerboot.settings.serve_words import Word
 
 
 class FirewallInputs(Struct, frozen=True):
@@ -84,12 +84,12 @@ def plan_firewall(
         ingress = draft.add_ingress(_forwardable(settings, known.ingress))
     if known.egress is not None:
         own_port = settings.local_listener and settings.local_listener.port
-        egress = draft.add_egress(_forwardable(settings, known.egress), _directory(known), own_port)
+        egress = draft.add_egress(_forwardable(settings, known.egress), Directory(known.peers, known.dns), own_port)
     if settings.target_ip:
         draft.own_address_for("TS_TAILNET_TARGET_IP", settings.target_ip)
         draft.add([Forward("TS_TAILNET_TARGET_IP", settings.target_ip)])
     if name := settings.target_fqdn:
-        directory = _directory(known)
+        directory = Directory(known.peers, known.dns)
         found = directory.lookup(name)
         if not found:
             return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
@@ -97,12 +97,6 @@ def plan_firewall(
             return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
         draft.add([Forward(name, address) for address in draft.usable(found)])
     return FirewallPlan(draft.ruleset(settings.tunnel), known.node, ingress, egress, draft.problems)
-
-
-def _directory(known: FirewallInputs) -> Directory:
-    from containerboot.forward.tailnet_names import Directory
-
-    return Directory(known.peers, known.dns)
 
 
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:

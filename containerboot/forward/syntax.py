@@ -36,6 +36,10 @@ def iptables_chain(hook: str, tunnel: str) -> str:
     return _CHAINS[hook] + suffix(tunnel)
 
 
+def place_of(hook: str, tunnel: str) -> Place:
+    return Place(HOOKS[hook], hook, iptables_chain(hook, tunnel))
+
+
 def nft_table(tunnel: str) -> str:
     return "containerboot" + suffix(tunnel)
 

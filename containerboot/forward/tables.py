@@ -14,6 +14,7 @@ from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.ruleset import Ruleset
+from containerboot.forward.syntax import HOOKS, nft_table, place_of
 
 AUDIT_SECONDS = TICK_SECONDS
 _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
@@ -44,10 +45,10 @@ class Tables:
 
     async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool) -> None:
         """What an earlier run of ours left in this network, in another mode or in the other backend."""
-        firewall = self._firewall
+        firewall, places = self._firewall, [place_of(hook, tunnel) for hook in HOOKS]
         for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
             what = f"the {backend.name} rules of an earlier run"
-            attempt = partial(self._worker.run, backend.remove, tunnel)
+            attempt = partial(self._worker.run, backend.remove, nft_table(tunnel), places)
             if await retry(troubles, f"remove {what}", attempt, 30, Source(Topic.FIREWALL, "leftovers")):
                 log.info(f"Removed {what}")
 

@@ -14,9 +14,18 @@ from containerboot.kube.plan import SUMMARY_KEY, Patch
 from containerboot.tailscale.state import stored_prefs
 
 PERMISSION_SECONDS = 60
+REVIEW_SECONDS = 15
 # A patch is otherwise answered with the whole Secret, keys and all.
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 MOST_REPLICAS = 100
+
+
+class Permissions(msgspec.Struct, frozen=True):
+    """What the Pod's service account may do, for `doctor`."""
+
+    unknown: str = ""  # Why the API server could not tell.
+    denied: str = ""  # What is lacking on the state Secret, with the fix.
+    may_create_events: bool = True
 
 
 async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
@@ -101,21 +110,33 @@ class StateSecret:
             raise Transient(f"the API server refused a change to Secret {self.name}: {answer.get('message', '')[:300]}")
         self.summary = fields.get(SUMMARY_KEY, self.summary)
 
+    async def review_permissions(self) -> Permissions:
+        """Ask the API server what `doctor` wants to know."""
+        try:
+            async with asyncio.timeout(REVIEW_SECONDS):
+                _, may_patch = await self.check_access()
+                may_create_events = await self.server.allowed("create", "events")
+        except (Transient, TimeoutError) as error:
+            return Permissions(unknown=str(error) or f"the API server gave no answer in {REVIEW_SECONDS} s")
+        except Fatal as error:
+            return Permissions(denied=str(error))
+        denied = "" if may_patch else f"{self.denial(['patch'])} Without it the node cannot report itself."
+        return Permissions(denied=denied, may_create_events=may_create_events)
 
-async def advertised_by_siblings(server: ApiServer, own_secret: str) -> frozenset[str] | None:
-    """The Services of those that run, or None if there is no other replica.
+    async def advertised_by_siblings(self) -> frozenset[str] | None:
+        """Return the Services that the group's other running replicas advertise, or None if it has no other replica.
 
-    They are asked for by name, since newer operators grant no `list`. Past the last one, the Role forbids the name.
-    """
-    group, _, own = own_secret.rpartition("-")
-    found: frozenset[str] | None = None
-    for ordinal in range(MOST_REPLICAS):
-        if ordinal == int(own):
-            continue
-        stored = await read_secret(server, f"{group}-{ordinal}", absent=(403, 404))
-        if stored is None and ordinal > int(own):
-            break
-        if stored is not None:
-            prefs = stored_prefs(stored) if stored.get("device_fqdn") else None
-            found = (found or frozenset()) | (prefs.advertised if prefs else frozenset())
-    return found
+        Their Secrets are read by name, since newer operators grant no `list`. Past the last, the Role forbids the name.
+        """
+        group, _, own = self.name.rpartition("-")
+        found: frozenset[str] | None = None
+        for ordinal in range(MOST_REPLICAS):
+            if ordinal == int(own):
+                continue
+            stored = await read_secret(self.server, f"{group}-{ordinal}", absent=(403, 404))
+            if stored is None and ordinal > int(own):
+                break
+            if stored is not None:
+                prefs = stored_prefs(stored) if stored.get("device_fqdn") else None
+                found = (found or frozenset()) | (prefs.advertised if prefs else frozenset())
+        return found

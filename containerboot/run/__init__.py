@@ -1,1 +1,1 @@
-"""The entrypoint. Only this package knows all the parts."""
+"""The entrypoint. Read entrypoint.py, preflight.py, supervisor.py and boot.py, in that order."""

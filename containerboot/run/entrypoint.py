@@ -70,9 +70,10 @@ def _boot() -> int:
         # Imports would slow tailscaled's own start. They fit in its wait for the control server instead.
         await_first_answer(settings.socket, HEAD_START_SECONDS)
     with as_if_missing(*UNUSED_EXTRAS):
-        from containerboot.run.supervisor import supervise
+        from containerboot.run.supervisor import Supervisor  # With asyncio: 72 ms, which the launch must not wait for.
 
-    supervise(prepared, daemon)
+        supervisor = Supervisor(prepared)
+    supervisor.run(daemon)
     return 0
 
 

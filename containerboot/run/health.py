@@ -1,13 +1,19 @@
-"""The four questions that we answer: alive, healthy, ready for the kubelet, and ready in full."""
+"""Whether the node is alive, healthy, ready for the kubelet and ready in full, and the Report that says so."""
 
+import os
 from collections.abc import Iterator
 
+from containerboot import __version__
+from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition
 from containerboot.base.troubles import Topic, Trouble
-from containerboot.run.stores import Lasting, Life, Parts
-from containerboot.run.wiring import current_claims
-from containerboot.settings.model import Settings
-from containerboot.tailscale.tailnet import State
+from containerboot.features import Lack
+from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.run.late import Features
+from containerboot.run.notices import Noticer
+from containerboot.run.report import Backend, Report
+from containerboot.settings.model import Settings, describe_extras, describe_mode
+from containerboot.tailscale.tailnet import State, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
 
 EXIT_GRACE_SECONDS = 0.5
@@ -20,19 +26,7 @@ _STATES = {
 }
 
 
-async def why_dead(parts: Parts, lasting: Lasting) -> str:
-    """Empty while /livez is 200. Restarting the container would not end a wait, or speed up our own restart."""
-    life = lasting.life
-    if life.bus.tailnet.value is None:
-        return ""
-    reason = await life.status_call.why_dead(has_secret=parts.secret is not None)
-    if reason and lasting.daemon:
-        await lasting.daemon.exit(EXIT_GRACE_SECONDS)  # One that crashes drops the request before it is seen to end.
-    return reason if lasting.life is life and lasting.live_daemon else ""
-
-
-def why_not_running(settings: Settings, life: Life) -> str:
-    tailnet = life.bus.tailnet.value
+def why_not_running(settings: Settings, tailnet: Tailnet | None, *, was_logged_in: bool = False) -> str:
     if tailnet is None:
         return "tailscaled is not up yet"
     if node := tailnet.running_node:
@@ -43,86 +37,106 @@ def why_not_running(settings: Settings, life: Life) -> str:
         return _STATES.get(tailnet.state, "the node has no tailnet address")
     if settings.config_dir:
         return "the node is logged out. Put a valid AuthKey in the config file"
-    if life.is_logged_in and tailnet.prefs.is_off_by_hand:
+    if was_logged_in and tailnet.prefs.is_off_by_hand:
         return "the node is logged out, by `tailscale logout`. Run `tailscale up`, or restart the container"
     return "the node is logged out. Set TS_AUTHKEY, or open the login URL in the log"
 
 
-def why_unhealthy(settings: Settings, lasting: Lasting) -> str:
-    """Empty while /healthz is 200. The Secret and the control server play no part."""
-    if reason := why_not_running(settings, lasting.life):
-        return reason
-    return next((why for _, why in _lacks(settings, lasting)), "")
+class Health:
+    def __init__(
+        self, context: Context, shared: Shared, current: Fact[DaemonRun], features: Features, noticer: Noticer
+    ) -> None:
+        self._context, self._settings, self._shared = context, context.settings, shared
+        self._current, self._features, self._noticer = current, features, noticer
 
+    async def why_dead(self) -> str:
+        """Return why /livez fails, or nothing. It passes while a restart of the container would not help."""
+        run = self._current.value
+        if run.bus.tailnet.value is None:
+            return ""
+        reason = await run.status_call.why_dead(has_secret=bool(self._settings.state_secret))
+        if reason and run.daemon:
+            await run.daemon.exit(EXIT_GRACE_SECONDS)  # A crash drops the request before the exit is seen.
+        return reason if self._current.value is run and run.live_daemon else ""
 
-def _lacks(settings: Settings, lasting: Lasting) -> Iterator[tuple[Topic, str]]:
-    """What a running node still needs to be healthy."""
-    if (node := lasting.life.bus.node.value) and tunnel_is_bare(settings, node):
-        yield Topic.DAEMON, "tailscaled has not given its tunnel an address"
-    if lasting.life.firewall.value is None:
-        yield Topic.FIREWALL, "forwarding is not set up yet"
-    if settings.kill_switch and not lasting.rules_in_place.value:
-        yield Topic.KILL_SWITCH, "the kill switch's rules are being put back"
-    if settings.kill_switch and lasting.life.exit_node_fault.value:
-        yield Topic.ROUTE, lasting.life.exit_node_fault.value
-    if settings.cert_dir and not lasting.has_certificate_files.value:
-        yield Topic.CERT_DIR, f"tls.crt and tls.key are not in {settings.cert_dir} yet"
+    def why_unhealthy(self) -> str:
+        """Return why /healthz fails, or nothing. The Secret and the control server play no part."""
+        return next((lack.reason for lack in self._lacks() if lack.is_unhealthy), "")
 
+    def probe_failures(self) -> Iterator[str]:
+        """Yield why the kubelet's readiness probe fails, by Tailscale's meaning of ready.
 
-def probe_failures(settings: Settings, lasting: Lasting) -> Iterator[str]:
-    """Tailscale's meaning of ready. A trouble that every replica shares must not stop a rollout."""
-    life = lasting.life
-    if reason := why_unhealthy(settings, lasting):
-        yield f"netmap: {reason}"
-    if not settings.serves:
-        return
-    served, missing = life.served.value, life.missing_certificates.value
-    if not (lasting.serve.value.condition is Condition.ABSENT or (served and served.was_applied)):
-        yield "serve: the serve config is not applied yet"
-    elif served and missing is None:
-        yield "certs: they are not checked yet"
-    elif missing:
-        yield f"certs: {len(missing)} missing, such as the one for {min(missing)}"
+        That is less than all troubles, since one that every replica shares must not stop a rollout.
+        """
+        if reason := self.why_unhealthy():
+            yield f"netmap: {reason}"
+        if not self._settings.serves:
+            return
+        served, missing = self._current.value.served.value, self._current.value.missing_certificates.value
+        if not (self._shared.serve.value.condition is Condition.ABSENT or (served and served.was_applied)):
+            yield "serve: the serve config is not applied yet"
+        elif served and missing is None:
+            yield "certs: they are not checked yet"
+        elif missing:
+            yield f"certs: {len(missing)} missing, such as the one for {min(missing)}"
 
+    def waiting(self) -> list[Trouble]:
+        """Return why a plain /readyz fails: the troubles, and then each lack that no trouble explains."""
+        run, stopping = self._current.value, self._context.stopping
+        troubles = self._context.troubles.current() + run.troubles.current()
+        explained = {trouble.topic for trouble in troubles}
+        lacks = [Lack(Topic.SHUTDOWN, "the container is stopping", since=stopping.changed_at)] if stopping.value else []
+        return troubles + [
+            Trouble(lack.topic, "", lack.reason, lack.since or run.bus.node.changed_at, lack.topic)
+            for lack in (*lacks, *self._lacks())
+            if lack.topic not in explained
+        ]
 
-def secret_state(parts: Parts, lasting: Lasting) -> str:
-    if parts.secret is None:
-        return ""
-    if not parts.secret.writable:
-        return "read-only" if parts.secret.is_checked else "behind"
-    return "current" if lasting.life.claimed.value == current_claims(parts, lasting) else "behind"
+    def _lacks(self) -> Iterator[Lack]:
+        run = self._current.value
+        reason = why_not_running(self._settings, run.bus.tailnet.value, was_logged_in=run.is_logged_in)
+        if reason or not run.bus.node.value:
+            yield Lack(Topic.NODE, reason, is_unhealthy=True)
+            return
+        if tunnel_is_bare(self._settings, run.bus.node.value):
+            yield Lack(Topic.DAEMON, "tailscaled has not given its tunnel an address", is_unhealthy=True)
+        for feature in self._features.all:
+            yield from feature.lacks(run)
 
-
-def waiting(parts: Parts, lasting: Lasting) -> list[Trouble]:
-    """Why a plain /readyz is 503: known troubles, and then whatever is undone that none of them explains."""
-    troubles = lasting.all_troubles()
-    explained = {trouble.topic for trouble in troubles}
-    undone = _undone(parts, lasting)
-    return troubles + [Trouble(topic, "", why, since, topic) for topic, why, since in undone if topic not in explained]
-
-
-def _undone(parts: Parts, lasting: Lasting) -> Iterator[tuple[Topic, str, float]]:
-    settings, life = parts.settings, lasting.life
-    node, since = life.bus.node.value, life.bus.node.changed_at
-    if lasting.stopping.value:
-        yield Topic.SHUTDOWN, "the container is stopping", lasting.stopping.changed_at
-    if (reason := why_not_running(settings, life)) or node is None:
-        yield Topic.NODE, reason, since
-        return
-    yield from ((topic, why, since) for topic, why in _lacks(settings, lasting))
-    if settings.serves and not (life.served.value and life.served.value.was_applied):
-        yield Topic.SERVE, "the serve config is not applied yet", since
-    elif settings.serves and life.missing_certificates.value is None:
-        yield Topic.CERTIFICATES, "certificates are not checked yet", since
-    if not all(schedule.certificate.next_attempt for schedule in lasting.certificates.value.values()):
-        yield Topic.CERTIFICATE, "a certificate is not obtained yet", lasting.certificates.changed_at
-    if lasting.config.value.value != life.loaded_config.value:
-        yield (
-            Topic.CONFIG,
-            "tailscaled has not loaded the newest config file yet",
-            max(since, lasting.config.changed_at),
+    def report(self, login_url: str = "") -> Report:
+        context, settings, run, tables = self._context, self._settings, self._current.value, self._features.tables
+        tailnet, firewall = run.bus.tailnet.value, run.firewall.value
+        served, probes = self._noticer.serve_config(), self._noticer.probes.value
+        routes = list(served.routes()) if served else []
+        probed = {
+            Backend(each.service, each.backend, not probes[each.backend]) for each in routes if each.backend in probes
+        }
+        return Report(
+            version=__version__,
+            mode=describe_mode(settings),
+            started=context.started,
+            pid=os.getpid(),
+            daemon_pid=run.live_daemon.process.pid if run.live_daemon else None,
+            daemon_restarts=run.restarts,
+            state=tailnet.state.name if tailnet else "NotStarted",
+            node=run.bus.node.value,
+            unhealthy=self.why_unhealthy(),
+            waiting=tuple(self.waiting()),
+            firewall=tables.backend_name if tables else "",
+            rules=firewall.rules if firewall else None,
+            repairs=context.tallies[Topic.FIREWALL].repairs,
+            served=tuple((route.served, route.backend) for route in routes),
+            served_services=tuple(sorted(served.services)) if served else (),
+            advertised=tuple(sorted(tailnet.prefs.advertised)) if tailnet else (),
+            certificates=tuple(self._shared.certificates()),
+            secret_name=settings.state_secret,
+            secret_state=self._features.state.secret_state(run),
+            routes=(tailnet.prefs.advertise_routes or ()) if tailnet else (),
+            notices=tuple(context.notices.current()),
+            daemon_version=run.version,
+            key_expires=tailnet.grants.key_expires if tailnet else None,
+            login_url=login_url,
+            public=tuple(served.public()) if served else (),
+            backends=tuple(sorted(probed)),
+            extras=describe_extras(settings),
         )
-    if not settings.state_is_in_memory and life.stored_id.value != node.id:
-        yield Topic.IDENTITY, "the login is not known to be stored yet", since
-    if secret_state(parts, lasting) == "behind":
-        yield Topic.SECRET, "the state Secret is not current yet", max(life.firewall.changed_at, life.served.changed_at)

@@ -1,27 +1,18 @@
 """Our own Prometheus series, which follow tailscaled's on /metrics.
 
-The text format is written here: prometheus_client brings TLS and an HTTP server with it, which would stay in memory.
+The text format is written here: prometheus_client, with its TLS and its HTTP server, would add 9 MiB.
 """
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from containerboot.base import log
-from containerboot.base.converge import Tally
-from containerboot.base.errors import Problem
-from containerboot.base.http_client import Response
-from containerboot.run.noticing import ANSWER_SECONDS, look_now
-from containerboot.run.report import Report
-from containerboot.run.reporting import make_report
-from containerboot.run.stores import Lasting, Parts
+from containerboot.run.report import Figures, Report
 
 MOST_SUBJECTS = 20  # For each kind of trouble or notice.
-_CONTENT_TYPE = (b"Content-Type", b"text/plain; version=0.0.4; charset=utf-8")
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _PER_APPLIER = (
     ("apply", "runs", "Attempts to bring an outside resource up to date."),
@@ -29,37 +20,6 @@ _PER_APPLIER = (
     ("apply_seconds", "seconds", "Time spent in attempts."),
     ("repairs", "repairs", "Times that someone else's change was found and undone."),
 )
-
-
-class Figures(NamedTuple):
-    """What a scrape has besides the report."""
-
-    tallies: Mapping[str, Tally]
-    connections: Mapping[str, int]
-    daemon_up: bool
-    control_connected: bool
-
-
-async def scrape(parts: Parts, lasting: Lasting) -> Response:
-    """Ours come whatever tailscaled does, since they are needed most when it is down."""
-
-    async def relayed() -> bytes:
-        with suppress(Problem):
-            return await parts.api.metrics()
-        return b""
-
-    async def count_connections() -> None:
-        if parts.tables:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(parts.tables.count_connections(), ANSWER_SECONDS)
-
-    theirs, status, _ = await asyncio.gather(relayed(), look_now(parts, lasting), count_connections())
-    connections = parts.tables.connections if parts.tables else {}
-    figures = Figures(
-        dict(lasting.tallies), connections, bool(status), bool(status and status.own and status.own.online)
-    )
-    ours = await asyncio.to_thread(own_metrics, make_report(parts, lasting), figures)
-    return Response(200, theirs + ours, [_CONTENT_TYPE])
 
 
 def own_metrics(report: Report, figures: Figures) -> bytes:

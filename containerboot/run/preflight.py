@@ -14,16 +14,14 @@ from containerboot.base.addresses import family, maybe_address
 from containerboot.base.errors import Fatal, Refused
 from containerboot.forward.sysctls import target_needs
 from containerboot.kube.service_account import environ_for
+from containerboot.run import late
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv
-from containerboot.tailscale.process import Daemon, capability_version
+from containerboot.tailscale.process import Daemon, DaemonLog, capability_version
 from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 
-# tailscaled's launch waits for every import here, so each mode imports what only it needs.
-if TYPE_CHECKING:
-    from containerboot.base.mounted import MountedFile
-    from containerboot.features.kill_switch.apply import KillSwitchWriter
+if TYPE_CHECKING:  # tailscaled's launch waits for every import here. run/late.py has those that only some modes need.
     from containerboot.forward.netfilter import Firewall
     from containerboot.tailscale.config_model import DaemonConfig
 
@@ -32,18 +30,11 @@ CONNECT_SECONDS = 0.1
 
 class Prepared(NamedTuple):
     settings: Settings
-    capability: int  # 0 in modes that have no use for it.
-    config_file: "MountedFile[DaemonConfig] | None"
-    config: "DaemonConfig | None"  # As it was at the start.
-    firewall: "Firewall | None"
+    groundwork: late.Groundwork
+    config: "DaemonConfig | None"  # The config file as it was at the start.
     local_listener: socket.socket | None
     health_listener: socket.socket | None
-    guard: "KillSwitchWriter | None"
     dns_notices: Mapping[str, str]
-
-    @property
-    def config_path(self) -> str:
-        return self.config_file.path if self.config_file else ""
 
     def launch_early(self) -> Daemon | None:
         """Start tailscaled now, unless the state Secret must be seen to work first.
@@ -61,21 +52,21 @@ class Prepared(NamedTuple):
     def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False) -> Daemon:
         """Start tailscaled. It gets a copy of `config` when the file is one that it could not read."""
         environ = {**os.environ, **environ}
-        if self.firewall:
-            environ["TS_DEBUG_FIREWALL_MODE"] = self.firewall.backend.name
+        firewall, config_file = self.groundwork.firewall, self.groundwork.config_file
+        if firewall:
+            environ["TS_DEBUG_FIREWALL_MODE"] = firewall.backend.name
         if self.settings.cert_share:
             environ["TS_CERT_SHARE_MODE"] = self.settings.cert_share
         if self.settings.cluster_traffic_ip:
             # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
-        argv = daemon_argv(self.settings, copy.path if copy else self.config_path)
+        source = copy or config_file
+        argv = daemon_argv(self.settings, source.path if source else "")
         # tailscaled logs its control server's URL whole.
         server = config.plain.decode() if config else self.settings.login.flags.get("login-server", "")
         output = None
         if self.settings.quiet_daemon or log.without_passwords(server) != server:
-            from containerboot.tailscale.process import DaemonLog
-
             output = DaemonLog(is_quiet=self.settings.quiet_daemon)
         started = Daemon(argv, environ, copy, output)
         log.debug(f"Started {' '.join(argv)}")
@@ -100,22 +91,19 @@ def prepare(settings: Settings) -> Prepared:
         (log.warning if inputs.may_have_saved_login(settings) else problems.append)(problem)
 
     if settings.serve_config_is_inline:
-        from containerboot.serve.load import inline_serve
-
         with collect(problems):
-            inline_serve(settings)
+            late.check_inline_serve(settings)
     capability, config_file = 0, None
     with collect(problems):
         if settings.config_dir or settings.state_secret:
             capability = capability_version()
         if settings.config_dir:
-            from containerboot.tailscale.config_file import load_config_file
-            from containerboot.tailscale.generations import Generation
-
-            config_file = load_config_file(settings.config_dir, Generation(capability))
+            config_file = late.load_config_file(settings.config_dir, capability)
 
     config = config_file.loaded.value if config_file else None
-    problems += (*kill_switch_problems(settings, config), *cert_dir_problems(settings))
+    if config:
+        problems += settings.config_file_problems(has_exit_node=config.has_exit_node)
+    problems += cert_dir_problems(settings)
 
     listeners = {}
     for name, endpoint in (
@@ -135,23 +123,15 @@ def prepare(settings: Settings) -> Prepared:
             for needed in set(map(family, settings.login.routes)):
                 with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
                     host.enable_forwarding(needed)
-    guard = None
-    if settings.kill_switch and firewall and not problems:
-        from containerboot.features.kill_switch.apply import KillSwitchWriter
-
-        guard = KillSwitchWriter(settings, firewall.backend.name)
+    groundwork = late.Groundwork(capability, config_file, firewall)
+    if not problems:
         with collect(problems):
-            guard.install()
+            groundwork = late.close_network(settings, groundwork)
     if problems:
         raise Fatal(*problems)
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
     dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, config))
-    return Prepared(settings, capability, config_file, config, firewall, local, health, guard, dns_notices)
-
-
-def kill_switch_problems(settings: Settings, config: "DaemonConfig | None") -> Iterator[str]:
-    if settings.kill_switch and config:
-        yield from settings.kill_switch.config_file_problems(has_exit_node=config.has_exit_node)
+    return Prepared(settings, groundwork, config, local, health, dns_notices)
 
 
 def cert_dir_problems(settings: Settings) -> Iterator[str]:
@@ -234,20 +214,17 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
 
 
 def _choose_once_unlocked(settings: Settings) -> "Firewall | None":
-    """None if a stop signal ends the wait."""
-    from containerboot.forward.netfilter import Locked, choose_firewall
-
+    """Choose the firewall backend, waiting for the xtables lock. Return None if a stop signal ends the wait."""
     patience_seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
     started, is_first = time.monotonic(), True
     while is_first or not init.stop_is_pending():
-        try:
-            return choose_firewall(settings)  # Each try waits a second for the lock.
-        except Locked:
-            if time.monotonic() - started > patience_seconds:
-                raise Refused(
-                    f"Another program has held the xtables lock for {patience_seconds:g} s. Stop it, or raise"
-                    " TS_BOOT_TIMEOUT."
-                ) from None
+        if firewall := late.choose_firewall(settings):  # Each try waits a second for the lock.
+            return firewall
+        if time.monotonic() - started > patience_seconds:
+            raise Refused(
+                f"Another program has held the xtables lock for {patience_seconds:g} s. Stop it, or raise"
+                " TS_BOOT_TIMEOUT."
+            )
         if is_first:
             log.info("Waiting for another program to release the xtables lock")
         is_first = False

@@ -1,6 +1,8 @@
 """What the entrypoint says of itself, to /readyz, /metrics, `status`, `health` and `doctor`."""
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -8,6 +10,9 @@ from containerboot.base.troubles import Notice, Trouble
 from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.tailnet import Node
+
+if TYPE_CHECKING:  # `status` must not load asyncio.
+    from containerboot.base.converge import Tally
 
 
 class Depth(StrEnum):
@@ -17,14 +22,6 @@ class Depth(StrEnum):
     READY = auto()  # The audits are brought forward.
     ALL = auto()  # The backends are probed too.
     PERMISSIONS = auto()  # The API server is asked. The answer is Permissions, and no Report.
-
-
-class Permissions(Struct, frozen=True):
-    """What the Pod's service account may do, for `doctor`."""
-
-    unknown: str = ""  # Why the API server could not tell.
-    denied: str = ""  # What is lacking on the state Secret, with the fix.
-    may_create_events: bool = True
 
 
 class Backend(Struct, frozen=True, gc=False, order=True):
@@ -61,3 +58,12 @@ class Report(Struct, frozen=True):
     public: tuple[str, ...] = ()  # What Funnel opens to the internet.
     backends: tuple[Backend, ...] = ()  # Those that were probed.
     extras: dict[str, str] = {}
+
+
+class Figures(Struct, frozen=True):
+    """What a scrape has besides the report."""
+
+    tallies: "Mapping[str, Tally]"
+    connections: Mapping[str, int]
+    daemon_up: bool
+    control_connected: bool

@@ -1,6 +1,7 @@
-"""The HTTP routes, and the report socket."""
+"""The HTTP routes, and the socket on which the commands ask for a report."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,46 +10,110 @@ import msgspec
 
 from containerboot.base import limits, log
 from containerboot.base.addresses import Endpoint, family
-from containerboot.base.errors import Refused, Transient
+from containerboot.base.errors import Problem, Refused, Transient
 from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import Handler, Hangup, Server, text_response
 from containerboot.base.sockets import listen_private
 from containerboot.base.tasks import first_to_end
-from containerboot.run import health
-from containerboot.run.report import Depth
-from containerboot.run.reporting import make_report
-from containerboot.run.stores import Lasting, Parts
+from containerboot.features.context import Context
+from containerboot.run import late
+from containerboot.run.health import Health
+from containerboot.run.notices import ANSWER_SECONDS, Noticer
+from containerboot.run.report import Depth, Figures
 from containerboot.settings.read import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
 MOST_REASONS = 100
 DEPTH_SECONDS = 5  # Under a low CPU limit, a command may be stopped for seconds between its connect and its question.
+_METRICS_TYPE = (b"Content-Type", b"text/plain; version=0.0.4; charset=utf-8")
 
 
-async def start_listeners(
-    parts: Parts, lasting: Lasting, egress_hook: Callable[[], Awaitable[Response]] | None
-) -> None:
-    prepared, settings = parts.prepared, parts.settings
-    healthz: dict[str, Handler] = {"/healthz": partial(_healthz, parts, lasting)}
-    routes: dict[str, Handler] = {}
-    if settings.health_check:
-        routes |= healthz | {"/readyz": partial(_readyz, parts, lasting)}
-        routes["/livez"] = _slow(lambda _: _livez(parts, lasting))
-    if settings.metrics:
-        routes["/metrics"] = _slow(lambda _: _metrics(parts, lasting))
-        if settings.debug_listener:
-            routes["/debug/"] = _slow(partial(_debug, settings.debug_listener), ends_on_hangup=True)
-    if egress_hook:
-        routes["/internal-egress-services-preshutdown"] = _slow(lambda _: egress_hook(), ends_on_hangup=True)
-    if prepared.local_listener:
-        await Server(partial(_dispatch, routes)).start(prepared.local_listener)
-    if prepared.health_listener:
-        await Server(partial(_dispatch, healthz)).start(prepared.health_listener)
-    try:
-        listener = listen_private(report_socket(settings.socket))
-        await asyncio.start_unix_server(partial(_send_report, parts, lasting), sock=listener)
-    except Refused as error:
-        log.warning(f"{error}, so `containerbootctl status` and `health` will not work. Change TS_SOCKET.")
+class Routes:
+    def __init__(self, context: Context, health: Health, noticer: Noticer, features: late.Features) -> None:
+        self._context, self._settings, self._health, self._noticer = context, context.settings, health, noticer
+        self._secret, self._tables, self._egress_hook = features.state.secret, features.tables, features.egress_hook
+
+    async def start(self, local_listener: socket.socket | None, health_listener: socket.socket | None) -> None:
+        settings = self._settings
+        routes: dict[str, Handler] = {}
+        if settings.health_check:
+            routes |= {"/healthz": self._healthz, "/readyz": self._readyz, "/livez": _slow(self._livez)}
+        if settings.metrics:
+            routes["/metrics"] = _slow(self._metrics)
+            if settings.debug_listener:
+                routes["/debug/"] = _slow(partial(_debug, settings.debug_listener), ends_on_hangup=True)
+        if hook := self._egress_hook:
+            routes["/internal-egress-services-preshutdown"] = _slow(lambda _: hook(), ends_on_hangup=True)
+        if local_listener:
+            await Server(partial(_dispatch, routes)).start(local_listener)
+        if health_listener:
+            await Server(partial(_dispatch, {"/healthz": self._healthz})).start(health_listener)
+        try:
+            await asyncio.start_unix_server(self._send_report, sock=listen_private(report_socket(settings.socket)))
+        except Refused as error:
+            log.warning(f"{error}, so `containerbootctl status` and `health` will not work. Change TS_SOCKET.")
+
+    async def _healthz(self, request: Request, hangup: Hangup) -> Response:
+        if reason := self._health.why_unhealthy():
+            return _verdict([reason])
+        ok = _verdict([])
+        pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in self._settings.pod_ips]
+        return ok._replace(headers=[*ok.headers, *pod])
+
+    async def _livez(self, request: Request) -> Response:
+        reason = await self._health.why_dead()
+        return _verdict([f"tailscaled: {reason}"] if reason else [])
+
+    async def _readyz(self, request: Request, hangup: Hangup) -> Response:
+        failures = list(self._health.probe_failures())
+        if _is_probe(request):
+            return _verdict(failures)
+        self._context.note_readiness_question()
+        waiting = self._health.waiting()
+        lines = [trouble.reason for trouble in waiting[:MOST_REASONS]]
+        if len(waiting) > MOST_REASONS:
+            lines.append(f"and {len(waiting) - MOST_REASONS} more")
+        on_probe = f"The kubelet's probe fails: {'; '.join(failures)}" if failures else "The kubelet's probe passes."
+        if lines:
+            return _verdict([*lines, on_probe])
+        return text_response(200, f"ok\n{log.clean(on_probe)}\n" if failures else "ok")
+
+    async def _metrics(self, request: Request) -> Response:
+        """Answer with tailscaled's series and then ours. Ours come even if it is down, when they are needed most."""
+
+        async def relayed() -> bytes:
+            with suppress(Problem):
+                return await self._context.api.metrics()
+            return b""
+
+        async def count_connections() -> None:
+            if self._tables:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._tables.count_connections(), ANSWER_SECONDS)
+
+        theirs, status, _ = await asyncio.gather(relayed(), self._noticer.look_now(), count_connections())
+        is_online = bool(status and status.own and status.own.online)
+        connections = self._tables.connections if self._tables else {}
+        figures = Figures(dict(self._context.tallies), connections, bool(status), is_online)
+        ours = await asyncio.to_thread(late.own_metrics, self._health.report(), figures)
+        return Response(200, theirs + ours, [_METRICS_TYPE])
+
+    async def _send_report(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        depth = ""
+        with suppress(OSError):
+            depth = (await asyncio.wait_for(reader.read(16), DEPTH_SECONDS)).decode(errors="replace")
+        writer.write(await self._answer(depth) + b"\n")
+        writer.close()  # What is buffered is still sent.
+        asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)
+
+    async def _answer(self, depth: str) -> bytes:
+        if depth == Depth.PERMISSIONS and self._secret:
+            return msgspec.json.encode(await self._secret.review_permissions())
+        if depth not in (Depth.READY, Depth.ALL):
+            return (log.clean(self._health.why_unhealthy()) or "ok").encode()
+        self._context.note_readiness_question()
+        status = await self._noticer.look_now() if depth == Depth.ALL else None
+        return msgspec.json.encode(self._health.report(status.auth_url if status else ""))
 
 
 async def _dispatch(routes: Mapping[str, Handler], request: Request, hangup: Hangup) -> Response:
@@ -91,44 +156,10 @@ def _verdict(failures: list[str]) -> Response:
     )
 
 
-async def _healthz(parts: Parts, lasting: Lasting, request: Request, hangup: Hangup) -> Response:
-    if reason := health.why_unhealthy(parts.settings, lasting):
-        return _verdict([reason])
-    ok = _verdict([])
-    pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in parts.settings.pod_ips]
-    return ok._replace(headers=[*ok.headers, *pod])
-
-
-async def _livez(parts: Parts, lasting: Lasting) -> Response:
-    reason = await health.why_dead(parts, lasting)
-    return _verdict([f"tailscaled: {reason}"] if reason else [])
-
-
-async def _readyz(parts: Parts, lasting: Lasting, request: Request, hangup: Hangup) -> Response:
-    failures = list(health.probe_failures(parts.settings, lasting))
-    if _is_probe(request):
-        return _verdict(failures)
-    lasting.inquire()
-    waiting = health.waiting(parts, lasting)
-    lines = [trouble.reason for trouble in waiting[:MOST_REASONS]]
-    if len(waiting) > MOST_REASONS:
-        lines.append(f"and {len(waiting) - MOST_REASONS} more")
-    on_probe = f"The kubelet's probe fails: {'; '.join(failures)}" if failures else "The kubelet's probe passes."
-    if lines:
-        return _verdict([*lines, on_probe])
-    return text_response(200, f"ok\n{log.clean(on_probe)}\n" if failures else "ok")
-
-
 def _is_probe(request: Request) -> bool:
     asked = (part.partition("=")[0] for part in request.target.partition("?")[2].split("&"))
     agents = (value for name, value in request.headers if name.lower() == b"user-agent")
     return "probe" in asked or any(agent.startswith(b"kube-probe/") for agent in agents)
-
-
-async def _metrics(parts: Parts, lasting: Lasting) -> Response:
-    from containerboot.run.metrics import scrape  # psutil is heavy, and most never ask.
-
-    return await scrape(parts, lasting)
 
 
 async def _debug(listener: Endpoint, request: Request) -> Response:
@@ -136,30 +167,3 @@ async def _debug(listener: Endpoint, request: Request) -> Response:
         return await fetch(listener, request, DEBUG_SECONDS)
     except Transient as error:
         return text_response(500, f"tailscaled's debug listener did not answer: {error}\n")
-
-
-async def _send_report(
-    parts: Parts, lasting: Lasting, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
-    depth = ""
-    with suppress(OSError):
-        depth = (await asyncio.wait_for(reader.read(16), DEPTH_SECONDS)).decode(errors="replace")
-    writer.write(await _answer(parts, lasting, depth) + b"\n")
-    writer.close()  # What is buffered is still sent.
-    asyncio.get_running_loop().call_later(limits.REQUEST_SECONDS, writer.transport.abort)
-
-
-async def _answer(parts: Parts, lasting: Lasting, depth: str) -> bytes:
-    if depth == Depth.PERMISSIONS and parts.secret:
-        from containerboot.run.permissions import review_permissions
-
-        return msgspec.json.encode(await review_permissions(parts.secret))
-    if depth not in (Depth.READY, Depth.ALL):
-        return (log.clean(health.why_unhealthy(parts.settings, lasting)) or "ok").encode()
-    lasting.inquire()
-    status = None
-    if depth == Depth.ALL:
-        from containerboot.run.noticing import look_now
-
-        status = await look_now(parts, lasting)
-    return msgspec.json.encode(make_report(parts, lasting, status))

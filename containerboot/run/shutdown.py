@@ -3,39 +3,54 @@
 import asyncio
 import time
 from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from containerboot.base import log
 from containerboot.base.errors import Problem
-from containerboot.run.stores import Lasting, Parts
+from containerboot.base.facts import Fact
+from containerboot.features.context import DaemonRun
+from containerboot.settings.model import Settings
+from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import state_is_whole
-from containerboot.tailscale.tailnet import State, Tailnet
+from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import SupervisedDaemon
+
+if TYPE_CHECKING:
+    from containerboot.kube.secret import StateSecret
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
 LOGOUT_SECONDS = 5
+LOOK_SECONDS = 0.2
+QUIET_SECONDS = 1
+SETTLE_SECONDS = 1  # A sibling stores its prefs a moment before the control server and its clients know of them.
+ASK_SECONDS = 4
+SHORTEST_FAILOVER_SECONDS = 3
 
 
 class Shutdown:
     """Rules stay in place and HTTP keeps answering. A step that fails is logged and skipped."""
 
-    def __init__(self, parts: Parts, lasting: Lasting) -> None:
-        self._parts, self._lasting = parts, lasting
-        self._term_seconds, self._kill_seconds = KUBERNETES_LIMITS if parts.settings.api_server else DOCKER_LIMITS
+    def __init__(
+        self, settings: Settings, api: LocalApi, secret: "StateSecret | None", current: Fact[DaemonRun]
+    ) -> None:
+        self._settings, self._api, self._secret, self._current = settings, api, secret, current
+        self._term_seconds, self._kill_seconds = KUBERNETES_LIMITS if settings.api_server else DOCKER_LIMITS
         # Whoever asks for a longer drain has also given the container longer to stop.
-        self._started = time.monotonic() + max(
-            0, parts.settings.drain_seconds + AFTER_DRAIN_SECONDS - self._term_seconds
-        )
+        self._started = time.monotonic() + max(0, settings.drain_seconds + AFTER_DRAIN_SECONDS - self._term_seconds)
 
     async def wind_down(self) -> None:
-        daemon, tailnet = self._lasting.live_daemon, self._lasting.life.bus.tailnet.value
+        daemon, tailnet = self._current.value.live_daemon, self._current.value.bus.tailnet.value
         if daemon is None:
             return
         if tailnet:
-            await self._step("withdraw Services", self._drain(daemon, tailnet), self._term_seconds)
-        if self._parts.writable_secret:
+            await self._step(
+                "withdraw Services", self._drain(daemon, has_clients=bool(tailnet.running_node)), self._term_seconds
+            )
+        if self._secret and self._secret.writable:
             # Before a login, tailscaled stores only its machine key, and no wait would make that whole.
             is_logged_in = tailnet and tailnet.state not in (State.NoState, State.NeedsLogin)
             seconds = self._term_seconds if is_logged_in else LOGIN_IN_FLIGHT_SECONDS
@@ -43,15 +58,15 @@ class Shutdown:
 
     async def log_out(self) -> None:
         async def step() -> None:
-            await self._parts.api.log_out()
+            await self._api.log_out()
             log.info("Logged out")
 
-        if self._lasting.live_daemon and self._lasting.life.bus.tailnet.value:
+        if self._current.value.live_daemon and self._current.value.bus.tailnet.value:
             seconds = min(time.monotonic() - self._started + LOGOUT_SECONDS, self._kill_seconds - 1)
             await self._step("log out", step(), seconds)
 
     async def stop_daemon(self) -> None:
-        daemon = self._lasting.live_daemon
+        daemon = self._current.value.live_daemon
         if daemon and not await daemon.stop(self._started + self._kill_seconds - time.monotonic()):
             log.warning("tailscaled did not stop in time, so it was killed.")
 
@@ -62,17 +77,80 @@ class Shutdown:
         except (Problem, TimeoutError) as error:
             log.warning(f"Could not {what} before stopping: {str(error) or 'time ran out'}")
 
-    async def _drain(self, daemon: SupervisedDaemon, tailnet: Tailnet) -> None:
-        if services := (await self._parts.api.prefs()).advertised:
-            from containerboot.run.drain import drain  # Most nodes have no Service.
-
-            end = self._started + self._term_seconds - AFTER_DRAIN_SECONDS
-            await drain(self._parts, self._lasting, daemon, services, end, has_clients=bool(tailnet.running_node))
+    async def _drain(self, daemon: SupervisedDaemon, *, has_clients: bool) -> None:
+        """Hand this node's Services over if another replica can take them, withdraw them, and serve for a while."""
+        api, settings = self._api, self._settings
+        if not (services := (await api.prefs()).advertised):
+            return
+        end = self._started + self._term_seconds - AFTER_DRAIN_SECONDS
+        meter, is_alone = _TrafficMeter(api), False
+        if has_clients and settings.is_replica and self._secret:
+            await meter.quiet_seconds()
+            failover_seconds = settings.drain_seconds if settings.drain_is_set else SHORTEST_FAILOVER_SECONDS
+            is_alone = await _hand_over(self._secret, daemon, services, end - failover_seconds)
+        await api.set_prefs(AdvertiseServices=[])
+        if not has_clients:
+            return
+        self._current.value.has_withdrawn.set(settings.is_replica and not is_alone)
+        seconds, withdrew = min(settings.drain_seconds, end - time.monotonic()), f"Withdrew {log.some_of(services)}."
+        if not is_alone or settings.drain_is_set:
+            log.info(f"{withdrew} Serving for {round(seconds, 1):g} s more, while clients fail over.")
+            await daemon.exit(seconds)
+            return
+        log.info(f"{withdrew} There is no other replica, so this stops once traffic has ceased.")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while daemon.is_running and await meter.quiet_seconds() < QUIET_SECONDS:
+                    await daemon.exit(LOOK_SECONDS)
 
     async def _await_whole_state(self, daemon: SupervisedDaemon) -> None:
-        assert self._parts.secret
+        assert self._secret
         delay_seconds = 0.1
-        while not state_is_whole(await self._parts.secret.keys()):
+        while not state_is_whole(await self._secret.keys()):
             if await daemon.exit(delay_seconds) is not None:
                 return
             delay_seconds = min(delay_seconds * 2, 2)
+
+
+async def _hand_over(secret: "StateSecret", daemon: SupervisedDaemon, services: frozenset[str], latest: float) -> bool:
+    """Wait until other replicas run and advertise `services`. Return True only if there is known to be no other."""
+    ready_since, has_said = None, False
+    while daemon.is_running:
+        try:
+            async with asyncio.timeout(min(ASK_SECONDS, max(latest - time.monotonic(), SETTLE_SECONDS))):
+                theirs = await secret.advertised_by_siblings()
+        except (Problem, TimeoutError) as error:
+            if not has_said:
+                log.info(f"The other replicas cannot be seen: {str(error) or 'the API server gave no answer'}")
+                break
+            theirs = frozenset()  # A moment ago they were not ready.
+        if theirs is None:
+            return True
+        now, lacking = time.monotonic(), services - theirs
+        ready_since = None if lacking else ready_since or now
+        if ready_since and now - ready_since >= SETTLE_SECONDS:
+            break
+        if now + 2 * LOOK_SECONDS >= latest:
+            if lacking:
+                log.warning(f"No other replica advertises {log.some_of(lacking)} yet, and this one must stop.")
+            break
+        if lacking and not has_said:
+            log.info(f"Advertising on until another replica runs and advertises {log.some_of(lacking)}")
+            has_said = True
+        await daemon.exit(2 * LOOK_SECONDS)
+    return False
+
+
+class _TrafficMeter:
+    def __init__(self, api: LocalApi) -> None:
+        self._api, self._carried, self._since = api, -1.0, 0.0
+
+    async def quiet_seconds(self) -> float:
+        """Return for how long tailscaled has carried nothing."""
+        try:
+            carried = await self._api.bytes_carried()
+        except Problem:
+            carried = -1
+        if carried != self._carried or carried < 0:
+            self._carried, self._since = carried, time.monotonic()
+        return time.monotonic() - self._since

@@ -1,23 +1,24 @@
-"""The outer scope: read this first.
-
-It holds the listeners, the inputs and shutdown. Inside it, one life of tailscaled follows another (see life.py).
-"""
+"""The event loop's outer scope: it runs one tailscaled after another until a stop, and then shuts down."""
 
 import asyncio
 import gc
 import time
 from contextlib import suppress
+from typing import NoReturn
 
 from containerboot import init
 from containerboot.base import log
 from containerboot.base.errors import Fatal
+from containerboot.base.facts import Fact
 from containerboot.base.tasks import task_group
-from containerboot.run.life import live
+from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.run import late
+from containerboot.run.boot import Boot
+from containerboot.run.health import Health
+from containerboot.run.notices import UNHURRIED_SECONDS, Noticer
 from containerboot.run.preflight import Prepared
-from containerboot.run.routes import start_listeners
+from containerboot.run.routes import Routes
 from containerboot.run.shutdown import Shutdown
-from containerboot.run.sources import Sources, make_parts
-from containerboot.run.stores import Lasting, Life, Parts
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
 from containerboot.tailscale.watchdog import SupervisedDaemon
 
@@ -26,87 +27,105 @@ REPAIR_STOP_SECONDS = 5
 SHORTEST_REPAIR_SECONDS = 2
 
 
-def supervise(prepared: Prepared, daemon: Daemon | None) -> None:
-    """Return on a stop that is no failure."""
-    # Not asyncio.run: at its end it waits for threads, which may be stuck in a lookup.
-    asyncio.new_event_loop().run_until_complete(_run(prepared, daemon))
+class Supervisor:
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self._context = context = Context(prepared.settings)
+        self._current = Fact(DaemonRun(context.api, None))
+        shared = Shared(prepared.config)
+        features = late.make_features(context, shared, prepared.groundwork)
+        noticer = Noticer(context, shared, self._current, features.state.secret, prepared.dns_notices)
+        self._features = features._replace(all=(*features.all, noticer))
+        self._health = Health(context, shared, self._current, features, noticer)
+        self._routes = Routes(context, self._health, noticer, features)
 
+    def run(self, daemon: Daemon | None) -> None:
+        """Return after a stop that is no failure. `daemon` is a tailscaled that was launched early."""
+        # Not asyncio.run: at its end that waits for threads, which may be stuck in a lookup.
+        asyncio.new_event_loop().run_until_complete(self._run(daemon))
 
-async def _run(prepared: Prepared, daemon: Daemon | None) -> None:
-    parts = make_parts(prepared)
-    lasting = Lasting(prepared.config, Life(parts.api))
-    lasting.daemon = SupervisedDaemon(daemon) if daemon else None
-    for number in init.STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, lasting.stopping.set, True)
-    init.unblock_signals()
-    log.debug("Supervisor loaded")
-    gc.freeze()
-    gc.enable()
+    async def _run(self, daemon: Daemon | None) -> None:
+        settings, stopping = self._context.settings, self._context.stopping
+        self._current.value.daemon = SupervisedDaemon(daemon) if daemon else None
+        for number in init.STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set, True)
+        init.unblock_signals()
+        log.debug("Supervisor loaded")
+        gc.freeze()
+        gc.enable()
 
-    work, signal = asyncio.create_task(_work(parts, lasting)), asyncio.create_task(lasting.stopping.until(bool))
-    await asyncio.wait([work, signal], return_when=asyncio.FIRST_COMPLETED)
-    is_asked_for = lasting.stopping.value
-    lasting.stopping.set(True)
-    if is_asked_for:
-        log.info("Stop signal received")
-    if not lasting.life.is_logged_in:
+        work, signal = asyncio.create_task(self._work()), asyncio.create_task(stopping.until(bool))
+        await asyncio.wait([work, signal], return_when=asyncio.FIRST_COMPLETED)
+        is_asked_for = stopping.value
+        stopping.set(True)
+        if is_asked_for:
+            log.info("Stop signal received")
+        if not self._current.value.is_logged_in:
+            work.cancel()
+        shutdown = Shutdown(settings, self._context.api, self._features.state.secret, self._current)
+        await shutdown.wind_down()  # Rules are still kept in force meanwhile.
         work.cancel()
-    shutdown = Shutdown(parts, lasting)
-    await shutdown.wind_down()  # Rules are still kept in force meanwhile.
-    work.cancel()
-    await asyncio.wait([work])
-    failure = None if work.cancelled() else work.exception()
-    if is_asked_for and isinstance(failure, Fatal):
-        failure = None
-    if failure and lasting.daemon:
-        await lasting.daemon.show_last_lines()
-    # A failure must not cost a node the identity that it has stored.
-    if parts.settings.logs_out and (is_asked_for or parts.settings.state_is_in_memory):
-        await shutdown.log_out()
-    await shutdown.stop_daemon()
-    if failure:
-        raise failure
+        await asyncio.wait([work])
+        failure = None if work.cancelled() else work.exception()
+        if is_asked_for and isinstance(failure, Fatal):
+            failure = None
+        if failure and (last := self._current.value.daemon):
+            await last.show_last_lines()
+        # A failure must not cost a node the identity that it has stored.
+        if settings.logs_out and (is_asked_for or settings.state_is_in_memory):
+            await shutdown.log_out()
+        await shutdown.stop_daemon()
+        if failure:
+            raise failure
 
+    async def _work(self) -> None:
+        await self._routes.start(self._prepared.local_listener, self._prepared.health_listener)
+        with suppress(CleanExit):
+            async with task_group() as tasks:
+                for feature in self._features.all:
+                    for loop in feature.container_loops():
+                        tasks.create_task(loop)
+                for loop in self._features.state.publishing_loops(self._current, self._health.waiting):
+                    tasks.create_task(loop)
+                tasks.create_task(self._remove_leftovers())
+                await self._restart_on_crash()
 
-async def _work(parts: Parts, lasting: Lasting) -> None:
-    sources = Sources(parts, lasting)
-    await start_listeners(parts, lasting, sources.egress_hook)
-    with suppress(CleanExit):
-        async with task_group() as tasks:
-            for job in sources.jobs:
-                tasks.create_task(job)
-            await _live_lives(parts, lasting)
+    async def _remove_leftovers(self) -> None:
+        await asyncio.sleep(UNHURRIED_SECONDS)
+        await late.remove_leftovers(self._context.settings, self._context.troubles)
 
+    async def _restart_on_crash(self) -> NoReturn:
+        """Run tailscaled, and start it again whenever it ends.
 
-async def _live_lives(parts: Parts, lasting: Lasting) -> None:
-    """Start tailscaled again in place: apps that share our network would lose it in a container restart."""
-    crashes: list[float] = []
-    while True:
-        began = time.monotonic()
-        try:
-            await live(parts, lasting)
-        except DaemonEnded as error:
-            ended = error
-        if lasting.stopping.value:
-            raise CleanExit
-        if not ended.is_repair:
-            crashes = [*(at for at in crashes if at > time.monotonic() - CRASH_WINDOW_SECONDS), time.monotonic()]
-            if daemon := lasting.live_daemon:
-                await daemon.kill()
-            if lasting.daemon:
-                await lasting.daemon.show_last_lines()
-        if len(crashes) >= CRASH_LIMIT:
-            fix = "Raise the container's memory limit" if ended.was_killed else "Correct what its own lines above name"
-            raise Fatal(
-                f"tailscaled {ended}, its {CRASH_LIMIT}th failure in {CRASH_WINDOW_SECONDS // 60} minutes. {fix}."
-            )
-        log.warning(f"tailscaled {ended}. Starting it again.")
-        if lasting.life.is_logged_in and (prefs := lasting.life.bus.prefs.value):
-            lasting.is_off_by_hand = prefs.is_off_by_hand
-        lasting.life, lasting.daemon_restarts = Life(parts.api), lasting.daemon_restarts + 1
-        if ended.is_repair:
-            if daemon := lasting.live_daemon:
-                await daemon.stop(REPAIR_STOP_SECONDS)
-            await asyncio.sleep(began + SHORTEST_REPAIR_SECONDS - time.monotonic())
-        else:
-            await asyncio.sleep(0.25 * (2 ** (len(crashes) - 1) - 1))
+        A restart of the container would do the same, but apps that share our network would lose that network.
+        """
+        crashes: list[float] = []
+        while True:
+            run, began = self._current.value, time.monotonic()
+            try:
+                await Boot(self._prepared, self._context, self._features, run).run_daemon()
+            except DaemonEnded as error:
+                ended = error
+            if self._context.stopping.value:
+                raise CleanExit
+            if not ended.is_repair:
+                crashes = [*(at for at in crashes if at > time.monotonic() - CRASH_WINDOW_SECONDS), time.monotonic()]
+                if daemon := run.live_daemon:
+                    await daemon.kill()
+                if run.daemon:
+                    await run.daemon.show_last_lines()
+            if len(crashes) >= CRASH_LIMIT:
+                fix = "Correct what its own lines above name"
+                if ended.was_killed:
+                    fix = "Raise the container's memory limit"
+                raise Fatal(
+                    f"tailscaled {ended}, its {CRASH_LIMIT}th failure in {CRASH_WINDOW_SECONDS // 60} minutes. {fix}."
+                )
+            log.warning(f"tailscaled {ended}. Starting it again.")
+            self._current.set(DaemonRun(self._context.api, run.daemon, before=run))
+            if ended.is_repair:
+                if daemon := run.live_daemon:
+                    await daemon.stop(REPAIR_STOP_SECONDS)
+                await asyncio.sleep(began + SHORTEST_REPAIR_SECONDS - time.monotonic())
+            else:
+                await asyncio.sleep(0.25 * (2 ** (len(crashes) - 1) - 1))

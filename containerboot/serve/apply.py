@@ -1,71 +1,49 @@
 """tailscaled's serve config. Others write it too, so we write when our plan changes and never to undo theirs."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
-from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.serve.model import ServeConfig, parse_serve
-from containerboot.serve.plan import Served, ServePlan, plan_serve, without_changed_ports
+from containerboot.serve.model import ServeConfig, parse_stored
+from containerboot.serve.plan import Served, ServePlan, without_changed_ports
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import ConfigIsLocked, LocalApi
-from containerboot.tailscale.tailnet import Node
 
 HTTPS = Source(Topic.HTTPS)
 AdvertisePlan = tuple[frozenset[str], frozenset[str]]  # Those that are served, and those that no longer are.
 
 
+class ServeTarget(NamedTuple):
+    """The tailscaled that a serve config is written to, and where the result is noted."""
+
+    api: LocalApi
+    bus: Bus
+    troubles: Troubles
+    accepted: Fact[ServePlan | None]  # The last plan that any tailscaled of this container took.
+    receipt: Fact[Served | None]
+    stored_bytes: Fact[int | None]  # The room that the config takes in the state, or is about to.
+    loaded_config: Fact[Any]  # A config file can lock the serve config, and a new one can unlock it.
+
+
 class ServeApplier(Applier[ServePlan]):
+    """Takes what a person has stored as being in force. Each source of a serve config is a subclass with a `plan`."""
+
     topic = Topic.SERVE
     failure = "The serve config is not applied yet"
     longest_retry_seconds = 10
     setting = "TS_SERVE_CONFIG"
 
-    def __init__(
-        self,
-        api: LocalApi,
-        bus: Bus,
-        troubles: Troubles,
-        *,
-        file: Fact[Loaded[ServeConfig]] | None,
-        accepted: Fact[ServePlan | None],
-        receipt: Fact[Served | None],
-        stored_bytes: Fact[int | None],
-        unlocked_by: Sequence[Fact[Any]],
-    ) -> None:
-        """With no `file`, what a person stored is in force.
-
-        `accepted` outlives tailscaled. `stored_bytes` is the room that the config takes, or is about to.
-        """
-        self.inputs, self.refusal_inputs = [file, bus.tailnet] if file else [], (bus.node, *unlocked_by)
-        self._api, self._bus, self._troubles = api, bus, troubles
-        self._file, self._accepted, self._receipt, self._stored_bytes = file, accepted, receipt, stored_bytes
-        self._planned_for: object = None
+    def __init__(self, target: ServeTarget) -> None:
+        self._api, self._bus, self._troubles, self._accepted, self._receipt, self._stored_bytes, _ = target
+        self.inputs, self.refusal_inputs = (), (target.bus.node, target.loaded_config)
 
     async def plan(self) -> ServePlan | None:
-        if self._file is None:
-            return ServePlan(None, None)
-        loaded, node, tailnet = self._file.value, self._bus.node.value, self._bus.tailnet.value
-        if loaded.condition is Condition.UNKNOWN or not (node and tailnet and (dns := tailnet.dns)):
-            return None
-        is_blank = loaded.condition is Condition.ABSENT
-        if self._planned_for == (planned_for := (loaded.value, is_blank, node.fqdn, dns.cert_domains)):
-            return None
-        self._planned_for = planned_for
-
-        def plan(node: Node) -> ServePlan:
-            planned = plan_serve(loaded.value, node, dns, is_blank=is_blank)
-            if loaded.value and planned.config:
-                _name_mistakes(loaded.value, planned.config, node)
-            return planned
-
-        return await asyncio.to_thread(plan, node) if loaded.value else plan(node)  # A config may be large.
+        return ServePlan(None, None)
 
     async def apply(self, wanted: ServePlan, done: ServePlan | None) -> None:
         try:
@@ -109,7 +87,8 @@ class ServeApplier(Applier[ServePlan]):
     async def _stored(self) -> ServeConfig:
         with suppress(Refused):
             raw = await self._api.serve_config()
-            return (await asyncio.to_thread(parse_serve, raw) if len(raw) > len("null\n") else None) or ServeConfig({})
+            if len(raw) > len("null\n"):
+                return await asyncio.to_thread(parse_stored, raw)
         return ServeConfig({})
 
     async def _replace(self, config: ServeConfig, encoded: bytes) -> None:
@@ -127,13 +106,6 @@ class ServeApplier(Applier[ServePlan]):
             except Refused:
                 await self._api.set_serve_config(stored.encode())
                 raise
-
-
-def _name_mistakes(given: ServeConfig, filled_in: ServeConfig, node: Node) -> None:
-    from containerboot.serve.mistakes import foreign_hosts, likely_mistakes  # Most sidecars have no serve config.
-
-    for mistake in (*likely_mistakes(given), *foreign_hosts(filled_in, node.fqdn.rstrip("."))):
-        log.warning(f"TS_SERVE_CONFIG: {mistake}")
 
 
 class AdvertiseApplier(Applier[AdvertisePlan]):

@@ -91,25 +91,18 @@ def _without_login(backend: str) -> str:
     return re.sub(r"^([\w+]+://)[^/]*@", r"\1", backend) if "@" in backend else backend
 
 
-def parse_serve(raw: bytes) -> ServeConfig | None:
-    """None if the file holds nothing, which is not the same as `{}`."""
-    value = parse_document(raw)
-    if value is None:
-        return None
+def parse_stored(raw: bytes) -> ServeConfig:
+    """Parse the serve config that tailscaled gives back, which is `null` while it has none."""
+    return from_document(parse_document(raw) or {})
+
+
+def from_document(value: Any) -> ServeConfig:
+    """Check the parts of a decoded serve config that we read, and give their field names the usual case."""
     document = _scope(TOP.respell(value, "the top level"))
     if "Services" in document:
         services = as_object(document["Services"], "Services")
         document["Services"] = {name: _scope(_SERVICE.respell(entry, shown(name))) for name, entry in services.items()}
-    config = ServeConfig(document)
-    has_version = any(key.lower() == "version" for key in document) and document.keys() & TOP.names <= {"Services"}
-    has_endpoints = any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope)
-    if has_endpoints or (has_version and not config.services):
-        from containerboot.serve.get_config import from_get_config  # The operator never writes it.
-
-        return ServeConfig(*from_get_config(document))
-    if document and TOP.names.isdisjoint(document):
-        raise Refused(f"it has none of TCP, Web and Services, only {shown(list(document))}, so it would serve nothing")
-    return config
+    return ServeConfig(document)
 
 
 def _scope(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """CONTAINERBOOT_KILL_SWITCH and CONTAINERBOOT_BYPASS. The feature is in features/kill_switch/."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from containerboot.base.addresses import host_prefix, maybe_address, parse_routes
@@ -15,10 +14,6 @@ class KillSwitchSettings(NamedTuple):
 
     def __str__(self) -> str:
         return f"on, bypassed for {', '.join(self.bypass)}" if self.bypass else "on"
-
-    def config_file_problems(self, *, has_exit_node: bool) -> Iterator[str]:
-        if not has_exit_node:
-            yield f"{SETTING} needs an exit node. Add ExitNode to the config file."
 
 
 def read_kill_switch(

@@ -96,6 +96,10 @@ class Settings(NamedTuple):
         """Whether the app has no way out but the exit node, so that the node's health depends on that peer."""
         return self.kill_switch is not None
 
+    def config_file_problems(self, *, has_exit_node: bool) -> Iterator[str]:
+        if self.kill_switch and not has_exit_node:
+            yield "CONTAINERBOOT_KILL_SWITCH needs an exit node. Add ExitNode to the config file."
+
     @property
     def serves(self) -> bool:
         """Otherwise the stored serve config is a person's."""

@@ -18,6 +18,7 @@ from containerboot.tailscale.argv import PrefsPlan, cli_argv, plan_prefs
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.cli import Busy, LoginPutOff, UnmentionedPrefs, run_cli
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.prefs import keep_trying, set_each, set_exit_node
 from containerboot.tailscale.tailnet import State, Tailnet
 
 _ONE_TIME_FLAGS = ("reset", "force-reauth")
@@ -95,8 +96,6 @@ class Authenticator:
             await self._up(plan, first=False)
         await self._bus.node.known()
         if plan.exit_node:
-            from containerboot.tailscale.prefs import set_exit_node
-
             nothing_leaks, is_as_before = asyncio.Event(), recorded.get("exit-node") == plan.exit_node["exit-node"]
             tasks.create_task(
                 set_exit_node(
@@ -223,8 +222,6 @@ class Authenticator:
         except Refused as error:
             if retries is None:
                 raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS.") from None
-            from containerboot.tailscale.prefs import keep_trying, set_each
-
             refused = await set_each(flags, self._try_set, self._troubles)
             retries.create_task(keep_trying(refused, self._try_set, self._troubles))
 

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from containerboot.tailscale.tailnet import Prefs
 
 MACHINE_KEY, CURRENT_PROFILE, PROFILES = LOGIN_KEYS = ("_machinekey", "_current-profile", "_profiles")
-FLAGS_RECORD, SERVE_RECORD = "containerboot_flags", "containerboot_serve"  # Ours, kept beside them in a Secret.
+FLAGS_RECORD = "containerboot_flags"  # Our own key, kept beside them in a Secret.
 
 
 class _Identity(Struct):

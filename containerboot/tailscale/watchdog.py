@@ -3,20 +3,21 @@
 import asyncio
 import signal
 import time
-from contextlib import suppress
+from enum import Enum, auto
 from typing import NoReturn
 
 from containerboot.base import log, sockets
 from containerboot.base.addresses import of_family
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Problem
+from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.settings.model import Settings
 from containerboot.tailscale.bus import Bus
-from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
+from containerboot.tailscale.localapi import CALL_SECONDS, ExitNode, LocalApi, Status
 from containerboot.tailscale.process import Daemon, DaemonEnded
-from containerboot.tailscale.tailnet import Node
+from containerboot.tailscale.tailnet import Node, Prefs
 
 POLL_SECONDS, RECHECK_SECONDS = TICK_SECONDS, 2
 ANSWER_SECONDS = 5
@@ -79,12 +80,39 @@ async def watch_daemon(api: LocalApi, status_call: StatusCall, bus: Bus, trouble
         )
         if isinstance(status, str):
             continue
-        prefs = bus.prefs.value if bus.node.value else None
-        offline = offline + 1 if prefs and not (status.own and status.own.online) else 0
+        offline = offline + 1 if bus.node.value and not (status.own and status.own.online) else 0
         troubles.set(CONTROL, _why_offline(bus) if offline >= MISSES else "")
-        with suppress(Problem):
-            is_gone = prefs and prefs.has_exit_node and not await api.exit_node(prefs.exit_node_id)
-            troubles.set(EXIT_NODE, _EXIT_NODE_IS_GONE if is_gone else "")
+
+
+class Unseen(Enum):
+    """Why there is no exit node to report on."""
+
+    NOT_CHECKED = auto()
+    NOT_SET = auto()
+    NOT_VISIBLE = auto()
+    NO_ANSWER = auto()
+
+
+async def watch_exit_node(
+    api: LocalApi, bus: Bus, seen: Fact[ExitNode | Unseen], troubles: Troubles, *, is_urgent: bool
+) -> NoReturn:
+    """Keep `seen` current, by polling: to follow one peer on the bus, we would have to follow them all."""
+    while True:
+        changes = Changes(bus.node, bus.prefs) if is_urgent else Changes()
+        seen.set(await _look_for_exit_node(api, bus.prefs.value if bus.node.value else None))
+        if seen.value is not Unseen.NO_ANSWER:
+            troubles.set(EXIT_NODE, _EXIT_NODE_IS_GONE if seen.value is Unseen.NOT_VISIBLE else "")
+        await changes.wait(until_tick(RECHECK_SECONDS if is_urgent else POLL_SECONDS))
+
+
+async def _look_for_exit_node(api: LocalApi, prefs: Prefs | None) -> ExitNode | Unseen:
+    if not (prefs and prefs.has_exit_node):
+        return Unseen.NOT_SET if prefs else Unseen.NOT_CHECKED
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await api.exit_node(prefs.exit_node_id) or Unseen.NOT_VISIBLE
+    except (Problem, TimeoutError):
+        return Unseen.NO_ANSWER
 
 
 async def _await_answer(api: LocalApi, status_call: StatusCall, troubles: Troubles) -> Status | str:

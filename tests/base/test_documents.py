@@ -11,7 +11,7 @@ from containerboot.base import limits
 from containerboot.base.documents import parse_document
 from containerboot.base.errors import Refused, Transient
 from containerboot.forward.services import parse_egress, parse_ingress
-from containerboot.serve.model import parse_serve
+from containerboot.serve.load import parse_serve
 from containerboot.tailscale.config_model import parse_daemon_config
 from containerboot.tailscale.generations import Generation
 from containerboot.tailscale.generations.news import parse_news

@@ -14,7 +14,7 @@ from tests.support.waiting import eventually, throughout
 
 SERVICE = "100.100.9.9"
 FLUSH = {"iptables": "iptables -t nat -F", "nftables": "nft flush ruleset"}
-OFTEN = hurried(forward__tables__AUDIT_SECONDS=1)
+OFTEN = hurried("lab firewall audit")
 
 
 class Proxy:

@@ -9,6 +9,7 @@ from tests.lab import parts, traffic
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
 from tests.support.configs import egress_entry, ingress_entry
+from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
 SERVICE = {4: "100.100.9.9", 6: "fd7a:115c:a1e0::909"}
@@ -353,8 +354,7 @@ def test_a_dns_backend_keeps_its_last_answer_through_a_failure_and_follows_the_n
     pod = lab.proxy(TS_EXPERIMENTAL_DEST_DNS_NAME="db.example")
     hosts = pod.hosts.read_text()
     pod.hosts.write_text(f"{hosts}10.43.0.30 db.example\n")
-    hurried = "import containerboot.features.external_name as d, containerboot.__main__ as m; d.REFRESH_SECONDS = 0.2; m.main()"
-    container = pod.start("python", "-c", hurried)
+    container = pod.start(*hurried("dns"))
     pod.hosts.write_text(hosts)
     container.await_log("The last answer stays in force")
     assert pod.mentions("10.43.0.30")

@@ -68,7 +68,7 @@ def test_a_secret_that_is_lost_while_running_is_named_and_never_refilled_with_ke
 
 def test_a_state_file_that_is_removed_while_running_is_named(lab):
     pod = lab.sidecar()
-    container = pod.start(*hurried(run__wiring__STATE_FILE_AUDIT_SECONDS=1)).await_ready()
+    container = pod.start(*hurried("lab state audit")).await_ready()
     (pod.state / "tailscaled.state").unlink()
     eventually(lambda: "a restart will make a new device" in container.get("/readyz").text)
 

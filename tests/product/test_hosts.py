@@ -134,7 +134,7 @@ def test_a_change_is_seen_when_inotify_cannot_be_had(lab, limit):
     volume = pod.volume("/config")
     volume.put("serve.json", site("10.0.0.1", port=80))
     no_inotify = ["unshare", "--map-root-user", "sh", "-ec", f'echo 0 >/proc/sys/user/{limit}; exec "$@"', "sh"]
-    container = pod.start(*no_inotify, *hurried(base__watch__HINTED_POLL_SECONDS=10_000)).await_ready()
+    container = pod.start(*no_inotify, *hurried("no poll beside inotify")).await_ready()
     volume.put("serve.json", site("10.0.0.2", port=80))
     eventually(lambda: "10.0.0.2" in json.dumps(container.serve_config))
 

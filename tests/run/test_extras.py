@@ -23,7 +23,7 @@ def test_the_certificate_and_its_key_are_kept_in_a_directory_and_replaced_togeth
     directory = pod.plain_volume("/mnt")
     chain, key = directory / "tls.crt", directory / "tls.key"
     with ca.outage():
-        container = pod.start(*hurried(serve__cert_schedule__POLL_SECONDS=1)).await_log("cannot be obtained")
+        container = pod.start(*hurried("lab certificates")).await_log("cannot be obtained")
         assert container.get("/healthz").text == "tls.crt and tls.key are not in /mnt yet\n"
     container.await_ready()
     assert (key.stat().st_uid, key.stat().st_gid, key.stat().st_mode & 0o777) == (999, 998, 0o600)
@@ -125,7 +125,7 @@ def test_the_resolv_conf_that_a_killed_container_left_is_restored(lab, version):
     eventually(lambda: "tailscale0" not in pod.sh("ip link"))
 
     with lab.control.outage():
-        container = pod.run(*hurried(run__sources__RESTORED_SECONDS=3)).await_log("and is restored")
+        container = pod.run(*hurried("lab restored notice")).await_log("and is restored")
         throughout(lambda: resolv_conf.read_text() == original, 1)
     container.await_log("No longer a notice: dns").await_ready()
     assert container.stop() == 0

@@ -10,8 +10,8 @@ from containerboot.base.converge import Tally
 from containerboot.base.troubles import Kind, Notice
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.forward.tables import Connections
-from containerboot.run.metrics import MOST_SUBJECTS, Figures, own_metrics
-from containerboot.run.report import Backend, Report
+from containerboot.run.metrics import MOST_SUBJECTS, own_metrics
+from containerboot.run.report import Backend, Figures, Report
 from containerboot.serve.cert_schedule import Certificate
 from tests.lab.traffic import assert_reaches, tcp_name
 from tests.support.configs import ingress_entry

@@ -18,13 +18,7 @@ from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
 from tests.support.waiting import eventually, throughout
 
-QUICKLY = hurried(
-    run__noticing__PASS_SECONDS=0.5,
-    run__noticing__APPROVAL_SECONDS=0.5,
-    run__noticing__WARNING_SECONDS=2,
-    serve__probe__CACHE_SECONDS=0.5,
-    serve__cert_schedule__POLL_SECONDS=2,
-)
+QUICKLY = hurried("lab notices", "lab certificates")
 WIKI = f"wiki.{DOMAIN}"
 
 
@@ -88,8 +82,7 @@ def test_a_dead_backend_is_found_only_when_asked_and_stays_an_event_and_in_the_s
     host = lab.host()
     pod = lab.ingress_replica(version=parts.NEW, cluster={"events": True}, TS_ENABLE_METRICS="true")
     pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site(host.ipv4, WIKI)}})
-    timers = {"kube__publish__RENEW_SECONDS": 3, "kube__publish__PASS_SECONDS": 0.5}
-    container = pod.start(*hurried(serve__probe__RECHECK_SECONDS=1, **timers)).await_ready()
+    container = pod.start(*hurried("lab events")).await_ready()
     summary = eventually(lambda: pod.secret.json("containerboot_status"))
     throughout(lambda: container.exec(CONTROL, "health").returncode == 0 and "takes no" not in container.log, 2)
 

@@ -79,7 +79,7 @@ def test_a_thousand_certificates_are_read_without_crowding_the_api_server(lab):
     assert (container.log.count("is current"), ca.orders) == (len(domains), {})
 
 
-POLLING_OFTEN = hurried(serve__cert_schedule__POLL_SECONDS=2)
+POLLING_OFTEN = hurried("lab certificates")
 
 
 def test_an_emptied_secret_gets_a_new_certificate_and_readers_say_when_there_is_none(lab, version):

@@ -8,8 +8,8 @@ from hypothesis import given
 from containerboot.base import limits
 from containerboot.base.errors import Refused
 from containerboot.features.serve_words.plan import as_config
+from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import foreign_hosts, likely_mistakes
-from containerboot.serve.model import parse_serve
 from containerboot.settings.serve_words import parse_serve_words
 from tests.support.configs import site
 from tests.support.strategies import damaged

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
 from containerboot.serve.cert_expiry import validity
+from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import likely_mistakes
-from containerboot.serve.model import parse_serve
 from containerboot.serve.plan import certificate_domains, without_changed_ports
 from tests.support.configs import site
 from tests.support.strategies import damaged, documents

@@ -17,7 +17,7 @@ from containerboot.base.troubles import Troubles
 from containerboot.serve import certificates
 from containerboot.serve.cert_schedule import Certificate, Schedule
 from containerboot.serve.certificates import CertificateKeeper, shared_domains
-from containerboot.serve.model import parse_serve
+from containerboot.serve.load import parse_serve
 from containerboot.serve.plan import Served, certificate_domains, plan_serve
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.tailnet import Dns, Node, Tailnet

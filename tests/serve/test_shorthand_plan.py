@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
 from containerboot.features.serve_words.plan import as_config, entries, lay_over, plan_words
+from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import likely_mistakes
-from containerboot.serve.model import ServeConfig, parse_serve
+from containerboot.serve.model import ServeConfig
 from containerboot.settings.serve_words import parse_serve_words
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.strategies import damaged, words

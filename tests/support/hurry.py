@@ -1,10 +1,12 @@
 """The entrypoint with shorter waits, for what would otherwise take minutes to show."""
 
+from tests.fakes.seams.sitecustomize import TIMERS
 
-def hurried(**seconds):
-    """A command. `features__state_secret__AUDIT_SECONDS=2` sets that constant of containerboot.features.state_secret."""
+
+def hurried(*timers):
+    """Return a command that runs the entrypoint in the lab with these entries of TIMERS."""
     lines = []
-    for name, value in seconds.items():
-        module, _, constant = f"containerboot.{name.replace('__', '.')}".rpartition(".")
+    for target, value in (pair for name in timers for pair in TIMERS[name].items()):
+        module, _, constant = target.partition(":")
         lines += [f"import {module}", f"assert {module}.{constant}", f"{module}.{constant} = {value}"]
     return ["python", "-c", "; ".join([*lines, "from containerboot.__main__ import main", "main()"])]

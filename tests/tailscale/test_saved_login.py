@@ -96,7 +96,7 @@ def test_an_exit_node_that_goes_and_comes_between_whole_maps_is_followed(lab, ve
     gate = map_only_peer(1, "gate", ["100.80.0.1"], EXIT_ROUTES)
     lab.control.call("peers", [gate])
     pod = lab.sidecar(version=version, extra_args="--exit-node=100.80.0.1")
-    container = pod.start(*hurried(tailscale__watchdog__POLL_SECONDS=0.5)).await_ready()
+    container = pod.start(*hurried("lab watchdog")).await_ready()
     lab.control.call("delta", {"To": pod.device.number, "Removed": [gate["ID"]]})
     eventually(lambda: "The exit node is not visible" in container.get("/readyz").text)
     lab.control.call("delta", {"To": pod.device.number, "Changed": [gate]})

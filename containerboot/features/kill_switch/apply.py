@@ -11,8 +11,14 @@ from containerboot.base import log, programs, sockets
 from containerboot.base.addresses import FAMILIES, Address, family, maybe_address
 from containerboot.base.errors import Refused, Transient
 from containerboot.features.kill_switch import kill_switch_table
-from containerboot.features.kill_switch.plan import GROUP, KillSwitchRules, as_found, iptables_chains, nft_transaction
-from containerboot.features.kill_switch.undo import remove_rules
+from containerboot.features.kill_switch.plan import (
+    GROUP,
+    KillSwitchRules,
+    as_found,
+    iptables_chains,
+    nft_transaction,
+    places,
+)
 from containerboot.forward.netfilter import Iptables, Nftables
 from containerboot.forward.routing_rules import route_around_tunnel
 from containerboot.settings.model import Settings
@@ -34,17 +40,17 @@ class KillSwitchWriter:
     def install(self) -> None:
         try:
             self._has_group = _join_group()
-            self.write(guard := self.plan())
+            self.write(switch := self.plan())
         except Transient as error:
             raise Refused(
                 f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self._backend.name}: {error}. Set"
                 f" TS_DEBUG_FIREWALL_MODE={self._other.name}, or load the missing kernel module on the host."
             ) from None
         try:
-            remove_rules(self._other, guard.tunnel)
+            self._other.remove(switch.table, places(switch.tunnel))
         except Transient as error:
             log.warning(f"An earlier run's kill switch stays in {self._other.name}, and may block more: {error}")
-        log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(guard.ranges)}")
+        log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(switch.ranges)}")
 
     def plan(self) -> KillSwitchRules:
         settings = self._settings
@@ -61,24 +67,24 @@ class KillSwitchWriter:
             settings.tunnel, kill_switch_table(settings.tunnel), tuple(sorted(ranges)), self._has_group
         )
 
-    def write(self, guard: KillSwitchRules) -> None:
+    def write(self, switch: KillSwitchRules) -> None:
         if isinstance(self._backend, Iptables):
             for each in FAMILIES:
                 try:
-                    self._backend.own_chains(each, iptables_chains(guard, each))
+                    self._backend.own_chains(each, iptables_chains(switch, each))
                 except Transient:
                     # With no IPv6 address but link-local ones, nothing of that family can leave.
-                    if each == 4 or any(family(subnet) == 6 for subnet in guard.ranges):
+                    if each == 4 or any(family(subnet) == 6 for subnet in switch.ranges):
                         raise
         else:
-            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(guard)) + "\n")
-        self._as_written = as_found(self._backend.read(), guard)
-        if self.in_force != guard or self._tunnelled(self._routed):
-            route_around_tunnel(guard.ranges)
+            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(switch)) + "\n")
+        self._as_written = as_found(self._backend.read(), switch)
+        if self.in_force != switch or self._tunnelled(self._routed):
+            route_around_tunnel(switch.ranges)
             # One for which the main table has no route could never be repaired.
-            starts = {Address(each.partition("/")[0]) for each in guard.ranges}
+            starts = {Address(each.partition("/")[0]) for each in switch.ranges}
             self._routed = {address for address in starts - self._tunnelled(starts) if sockets.source_towards(address)}
-        self.in_force = guard
+        self.in_force = switch
 
     def is_intact(self) -> bool:
         has_rules = self.in_force and as_found(self._backend.read(), self.in_force) == self._as_written

@@ -32,19 +32,19 @@ def places(tunnel: str) -> tuple[Place, Place, Place]:
     )
 
 
-def iptables_chains(guard: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
+def iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
     own, inbound = f"{_OWN_MARK:#x}/{_OWN_MASK:#x}", f"{_INBOUND:#x}/{_INBOUND:#x}"
-    passing = ["-o lo", f"-o {guard.tunnel}", f"-m mark --mark {own}"]
-    if guard.has_group:
+    passing = ["-o lo", f"-o {switch.tunnel}", f"-m mark --mark {own}"]
+    if switch.has_group:
         passing.append(f"-m owner --gid-owner {GROUP}")
-    passing += [f"-d {each}" for each in (*guard.ranges, *_ON_LINK) if family(each) == wanted]
+    passing += [f"-d {each}" for each in (*switch.ranges, *_ON_LINK) if family(each) == wanted]
     # Conntrack also takes a TCP connection for new that it picks up midway, which may be one that the app opened.
     opening = ("-p tcp -m tcp --syn", "! -p tcp")
-    leaving, arriving, replying = places(guard.tunnel)
+    leaving, arriving, replying = places(switch.tunnel)
     return {
         leaving: [*(f"{match} -j RETURN" for match in passing), "-j DROP"],
         arriving: [
-            f"-i {guard.tunnel} -j RETURN",
+            f"-i {switch.tunnel} -j RETURN",
             "-i lo -j RETURN",
             *(f"{match} -m conntrack --ctstate NEW -j CONNMARK --set-xmark {inbound}" for match in opening),
         ],
@@ -52,13 +52,13 @@ def iptables_chains(guard: KillSwitchRules, wanted: int) -> dict[Place, list[str
     }
 
 
-def nft_transaction(guard: KillSwitchRules) -> list[str]:
+def nft_transaction(switch: KillSwitchRules) -> list[str]:
     """One transaction."""
-    tunnel, table = f'"{guard.tunnel}"', f"inet {guard.table}"
+    tunnel, table = f'"{switch.tunnel}"', f"inet {switch.table}"
     passing = ['oifname "lo"', f"oifname {tunnel}", f"meta mark & {_OWN_MASK:#x} == {_OWN_MARK:#x}"]
-    if guard.has_group:
+    if switch.has_group:
         passing.append(f"meta skgid {GROUP}")
-    passing += [f"{'ip6' if family(each) == 6 else 'ip'} daddr {each}" for each in (*guard.ranges, *_ON_LINK)]
+    passing += [f"{'ip6' if family(each) == 6 else 'ip'} daddr {each}" for each in (*switch.ranges, *_ON_LINK)]
     opening = ("tcp flags & (fin | syn | rst | ack) == syn", "meta l4proto != tcp")
     chains = {
         ("filter", "postrouting"): [*(f"{match} return" for match in passing), "drop"],
@@ -78,25 +78,25 @@ def nft_transaction(guard: KillSwitchRules) -> list[str]:
     return [*lines, "}"]
 
 
-def rules_listing(guard: KillSwitchRules, backend: str) -> list[str]:
+def rules_listing(switch: KillSwitchRules, backend: str) -> list[str]:
     """For people."""
     if backend != IPTABLES:
-        return nft_transaction(guard)
+        return nft_transaction(switch)
     return [
         f"{program} -t {place.table} -A {place.chain} {rule}"
         for each, program in ((4, "iptables"), (6, "ip6tables"))
-        for place, listed in iptables_chains(guard, each).items()
+        for place, listed in iptables_chains(switch, each).items()
         for rule in listed
     ]
 
 
-def as_found(chains: Chains, guard: KillSwitchRules) -> dict[tuple[str, str], object]:
+def as_found(chains: Chains, switch: KillSwitchRules) -> dict[tuple[str, str], object]:
     """What an audit compares: our chains, that each is jumped to, and that no other's rule comes before the guard."""
     found: dict[tuple[str, str], object] = {
-        key: rules for key, rules in chains.items() if key[0] == f"inet {guard.table}"
+        key: rules for key, rules in chains.items() if key[0] == f"inet {switch.table}"
     }
     for table in ("4 mangle", "6 mangle"):
-        for place in places(guard.tunnel):
+        for place in places(switch.tunnel):
             found[table, place.chain] = chains.get((table, place.chain))
             rules = chains.get((table, place.hook), [])
             if place.hook == "POSTROUTING":

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from containerboot.base import log
-from containerboot.base.addresses import FAMILIES
 from containerboot.base.converge import T, retry
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features.kill_switch import kill_switch_table
@@ -14,19 +13,12 @@ from containerboot.forward.netfilter import Iptables, Nftables
 from containerboot.forward.routing_rules import route_around_tunnel
 
 
-def remove_rules(backend: Iptables | Nftables, tunnel: str) -> bool:
-    if isinstance(backend, Nftables):
-        return backend.delete_table(kill_switch_table(tunnel))
-    removed = [backend.own_chains(each, {place: [] for place in places(tunnel)}) for each in FAMILIES]
-    return any(removed)
-
-
 async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
     async def insist(step: Callable[[], T]) -> T:
         what = "remove the kill switch of an earlier run"
         return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))
 
     for backend in (Iptables(), Nftables()):
-        if await insist(partial(remove_rules, backend, tunnel)):
+        if await insist(partial(backend.remove, kill_switch_table(tunnel), places(tunnel))):
             await insist(partial(route_around_tunnel, ()))
             log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")

@@ -1,31 +1,29 @@
 """CONTAINERBOOT_SERVE into tailscaled. A record beside the state says what it set, for a later start to undo."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 import msgspec
 
 from containerboot.base import log
 from containerboot.features.serve_words.plan import Entry, entries, lay_over, plan_words
-from containerboot.serve.apply import ServeApplier
+from containerboot.serve.apply import ServeApplier, ServeTarget
 from containerboot.serve.plan import ServePlan
 from containerboot.settings.serve_words import SETTING, Word
 
 
-class ShorthandApplier(ServeApplier):
+class ServeWordsApplier(ServeApplier):
     """With no words, it only takes away what the record lists."""
 
     setting = SETTING
 
     def __init__(
         self,
+        target: ServeTarget,
         words: Sequence[Word],
         record: bytes | None,
         write_record: Callable[[bytes | None], Awaitable[None]],
-        *parts: Any,
-        **facts: Any,
     ) -> None:
-        super().__init__(*parts, **facts)
+        super().__init__(target)
         self.inputs = (self._bus.tailnet,)
         self._words, self._write_record = words, write_record
         try:

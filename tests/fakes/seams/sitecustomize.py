@@ -20,13 +20,13 @@ TIMERS = {
         "containerboot.forward.daemon_audit:SECOND_LOOK_SECONDS": 0.1,
     },
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
-    "state audit": {"containerboot.run.wiring:STATE_FILE_AUDIT_SECONDS": 0.2},
+    "state audit": {"containerboot.features.state:AUDIT_SECONDS": 0.2},
     "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
     "secret audit": {"containerboot.features.state_secret:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.publish:EVENT_AFTER_SECONDS": 0.1, "containerboot.kube.publish:PASS_SECONDS": 0.1},
     "notices": {
-        "containerboot.run.noticing:PASS_SECONDS": 0.1,
-        "containerboot.run.noticing:APPROVAL_SECONDS": 0,
+        "containerboot.run.notices:PASS_SECONDS": 0.1,
+        "containerboot.run.notices:APPROVAL_SECONDS": 0,
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
     "summary": {"containerboot.kube.publish:SUMMARY_AFTER_SECONDS": 0},
@@ -35,21 +35,21 @@ TIMERS = {
         "containerboot.kube.publish:REFUSED_SECONDS": 0.3,
     },
     "probes": {
-        "containerboot.run.noticing:APP_START_SECONDS": 0.1,
-        "containerboot.run.noticing:PROBE_SECONDS": 0.1,
+        "containerboot.run.notices:APP_START_SECONDS": 0.1,
+        "containerboot.run.notices:PROBE_SECONDS": 0.1,
     },
     "reissue": {
         "containerboot.features.state_secret:REISSUE_SECONDS": 0.5,
         "containerboot.run.shutdown:LOGIN_IN_FLIGHT_SECONDS": 0.2,
     },
-    "person": {"containerboot.run.deadline:POLL_SECONDS": 0.1},
+    "person": {"containerboot.run.boot:POLL_SECONDS": 0.1},
     "watchdog": {
         "containerboot.tailscale.watchdog:POLL_SECONDS": 0.1,
         "containerboot.tailscale.watchdog:RECHECK_SECONDS": 0.05,
     },
     "silence": {"containerboot.tailscale.watchdog:ANSWER_SECONDS": 0.3},
     "certificate check": {"containerboot.features.certificates:RECHECK_SECONDS": 0.1},
-    "dns": {"containerboot.features.external_name:REFRESH_SECONDS": 0.1},
+    "dns": {"containerboot.features.kernel_mode:REFRESH_SECONDS": 0.1},
     "hook": {
         "containerboot.features.proxy_group:ROUND_SECONDS": 0.05,
         "containerboot.features.proxy_group:SETTLE_SECONDS": 0.05,
@@ -59,6 +59,24 @@ TIMERS = {
         "containerboot.run.shutdown:KUBERNETES_LIMITS": (2, 2.5),
     },
     "crash limit": {"containerboot.run.supervisor:CRASH_LIMIT": 3},
+    # These suit the lab's real parts, which are slower. See tests/support/hurry.py.
+    "lab firewall audit": {"containerboot.forward.tables:AUDIT_SECONDS": 1},
+    "lab state audit": {"containerboot.features.state:AUDIT_SECONDS": 1},
+    "lab watchdog": {"containerboot.tailscale.watchdog:POLL_SECONDS": 0.5},
+    "lab certificates": {"containerboot.serve.cert_schedule:POLL_SECONDS": 2},
+    "lab notices": {
+        "containerboot.run.notices:PASS_SECONDS": 0.5,
+        "containerboot.run.notices:APPROVAL_SECONDS": 0.5,
+        "containerboot.run.notices:WARNING_SECONDS": 2,
+        "containerboot.serve.probe:CACHE_SECONDS": 0.5,
+    },
+    "lab events": {
+        "containerboot.serve.probe:RECHECK_SECONDS": 1,
+        "containerboot.kube.publish:RENEW_SECONDS": 3,
+        "containerboot.kube.publish:PASS_SECONDS": 0.5,
+    },
+    "lab restored notice": {"containerboot.run.notices:RESTORED_SECONDS": 3},
+    "no poll beside inotify": {"containerboot.base.watch:HINTED_POLL_SECONDS": 10_000},
 }
 # These lead into the directory of tests/fakes/kernel.py.
 MOVED = (

@@ -1,16 +1,23 @@
-"""The names that CONTAINERBOOT_SERVE sends traffic to. tailscaled looks up its own, but a UDP rule needs an address."""
+"""The loops of CONTAINERBOOT_SERVE. They also run without the setting, to undo what an earlier start has set."""
 
 import asyncio
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 from containerboot.base import sockets
 from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.resolver import resolve
+from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
+from containerboot.features import Feature
+from containerboot.features.context import Context, DaemonRun
+from containerboot.features.serve_words.apply import ServeWordsApplier
+from containerboot.features.state import Record, StateStore
+from containerboot.serve.apply import ServeTarget
 from containerboot.settings.model import Settings
 from containerboot.settings.serve_words import SETTING, Word
 from containerboot.tailscale.tailnet import Node
@@ -21,14 +28,49 @@ LOOKUP_SECONDS = 3
 UNRESOLVED, OWN = Source(Topic.DNS, "target"), Source(Topic.SERVE, "target")
 
 
-async def follow_targets(
+class ServeWords(Feature):
+    def __init__(self, context: Context, targets: Fact[Mapping[str, frozenset[Address]] | None], state: StateStore):
+        self._context, self._targets, self._state = context, targets, state
+        words = context.settings.serve_words
+        self.certificate_labels = {word.service.removeprefix("svc:") for word in words if word.needs_certificate}
+        path = os.path.join(context.settings.daemon_directory, "containerboot-serve.json")
+        self._record = Record("containerboot_serve", path)
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        settings = self._context.settings
+        if any(word.target_name for word in (*settings.serve_words, *settings.udp_words)):
+            yield _follow_targets(settings, run.bus.node, self._targets, run.troubles, self._context.notices)
+
+    async def write(self, target: ServeTarget) -> None:
+        """Keep the words in force. With no words, remove what an earlier start has recorded, and return."""
+        words, is_undone = self._context.settings.serve_words, asyncio.Event()
+
+        async def write_record(content: bytes | None) -> None:
+            try:
+                await self._state.write_record(self._record, content)
+            except Refused as error:
+                raise Transient(f"what it sets must be recorded first, but {error}") from None
+            if not (content or words):
+                is_undone.set()
+
+        recorded = await self._state.read_record(self._record)
+        if words or recorded:
+            applier = ServeWordsApplier(target, words, recorded, write_record)
+            await first_to_end(self._context.keep(applier, target.troubles), is_undone.wait())
+            target.troubles.set(Source(applier.topic), "")
+
+
+async def _follow_targets(
     settings: Settings,
     node: Fact[Node | None],
     targets: Fact[Mapping[str, frozenset[Address]] | None],
     troubles: Troubles,
     notices: Notices,
 ) -> NoReturn:
-    """`targets` gets the last answer for each name of a UDP word."""
+    """Look up the names that the words send traffic to, and report those that cannot work.
+
+    tailscaled looks up its own backends, but a UDP rule needs an address: `targets` gets the last answer for each.
+    """
     words = {word.target_name: word for word in (*settings.serve_words, *settings.udp_words) if word.target_name}
     for_udp = {word.target_name for word in settings.udp_words if word.target_name}
     while True:

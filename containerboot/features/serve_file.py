@@ -1,0 +1,70 @@
+"""TS_SERVE_CONFIG: following the file, planning from it, and naming its likely mistakes."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import NoReturn
+
+from containerboot.base import log
+from containerboot.base.facts import Fact
+from containerboot.base.mounted import Condition, Loaded
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Source, Topic
+from containerboot.base.watch import Watcher
+from containerboot.features import Feature
+from containerboot.features.context import Context
+from containerboot.serve.apply import ServeApplier, ServeTarget
+from containerboot.serve.load import inline_serve, serve_file
+from containerboot.serve.mistakes import foreign_hosts, likely_mistakes
+from containerboot.serve.model import ServeConfig
+from containerboot.serve.plan import ServePlan, plan_serve
+from containerboot.tailscale.tailnet import Node
+
+
+class ServeFile(Feature):
+    def __init__(self, context: Context, loaded: Fact[Loaded[ServeConfig]]) -> None:
+        self._context, self._loaded = context, loaded
+        if context.settings.serve_config_is_inline:
+            loaded.set(inline_serve(context.settings))
+
+    def container_loops(self) -> Iterator[Job]:
+        settings, troubles = self._context.settings, self._context.troubles
+        if not settings.serve_config_is_inline:
+            yield Watcher(serve_file(settings), self._loaded, troubles, Source(Topic.SERVE, "file")).follow()
+            yield _explain_blank(settings.serve_config, self._loaded)
+
+    async def write(self, target: ServeTarget) -> None:
+        await self._context.keep(ServeFileApplier(target, self._loaded), target.troubles)
+
+
+class ServeFileApplier(ServeApplier):
+    def __init__(self, target: ServeTarget, file: Fact[Loaded[ServeConfig]]) -> None:
+        super().__init__(target)
+        self.inputs = file, target.bus.tailnet
+        self._file = file
+        self._planned_for: object = None
+
+    async def plan(self) -> ServePlan | None:
+        loaded, node, tailnet = self._file.value, self._bus.node.value, self._bus.tailnet.value
+        if loaded.condition is Condition.UNKNOWN or not (node and tailnet and (dns := tailnet.dns)):
+            return None
+        is_blank = loaded.condition is Condition.ABSENT
+        if self._planned_for == (planned_for := (loaded.value, is_blank, node.fqdn, dns.cert_domains)):
+            return None
+        self._planned_for = planned_for
+
+        def plan(node: Node) -> ServePlan:
+            planned = plan_serve(loaded.value, node, dns, is_blank=is_blank)
+            if loaded.value and planned.config:
+                for mistake in (*likely_mistakes(loaded.value), *foreign_hosts(planned.config, node.fqdn.rstrip("."))):
+                    log.warning(f"TS_SERVE_CONFIG: {mistake}")
+            return planned
+
+        return await asyncio.to_thread(plan, node) if loaded.value else plan(node)  # A config may be large.
+
+
+async def _explain_blank(path: str, file: Fact[Loaded[ServeConfig]]) -> NoReturn:
+    """Log each time that the file is absent or empty. That is no trouble: a new ProxyGroup has no such file."""
+    while True:
+        loaded = await file.until(lambda loaded: loaded if loaded.condition is Condition.ABSENT else None)
+        log.info(f"TS_SERVE_CONFIG: {path} is applied once it is there. For now {loaded.why}.")
+        await file.until(lambda loaded: loaded.condition is not Condition.ABSENT)

@@ -1,0 +1,38 @@
+"""What the node serves: writing the serve config from whichever source it has, and advertising its Services."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+from containerboot.base.facts import Fact
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Topic
+from containerboot.features import Feature, Lack
+from containerboot.features.context import Context, DaemonRun
+from containerboot.serve.apply import AdvertiseApplier, ServeApplier, ServeTarget
+from containerboot.serve.plan import ServePlan
+
+# It keeps one source of serve config in force, and returns once that source has nothing more to write.
+ServeWriter = Callable[[ServeTarget], Awaitable[None]]
+
+
+class Serving(Feature):
+    def __init__(self, context: Context, writers: Sequence[ServeWriter]) -> None:
+        self._context, self._writers = context, writers
+        self._accepted: Fact[ServePlan | None] = Fact(None)
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        context = self._context
+        receipts = self._accepted, run.served, run.serve_bytes, run.loaded_config
+        yield self._write_in_turn(ServeTarget(context.api, run.bus, run.troubles, *receipts))
+        if context.settings.auto_advertise:
+            applier = AdvertiseApplier(context.api, run.served, run.loaded_config)
+            yield context.keep(applier, run.troubles, ends_at_stop=True)
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        if self._context.settings.serves and not (run.served.value and run.served.value.was_applied):
+            yield Lack(Topic.SERVE, "the serve config is not applied yet")
+
+    async def _write_in_turn(self, target: ServeTarget) -> None:
+        for write in self._writers:
+            await write(target)
+        if self._context.settings.auto_advertise:  # The Services that a person has stored are advertised too.
+            await self._context.keep(ServeApplier(target), target.troubles)

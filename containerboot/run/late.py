@@ -1,0 +1,158 @@
+"""Choosing the features that a mode has. Each is imported only if it is needed, since imports are most of our cost.
+
+An import stays late if that saves 5 ms before tailscaled's launch, or 0.5 MiB at rest. Preflight loads this file, so
+nothing at its top may import asyncio (72 ms) or msgspec (12 ms).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Set
+from typing import TYPE_CHECKING, NamedTuple
+
+from containerboot.settings.model import Settings
+
+if TYPE_CHECKING:
+    from containerboot.base.facts import Fact
+    from containerboot.base.http_client import Response
+    from containerboot.base.mounted import MountedFile
+    from containerboot.base.troubles import Troubles
+    from containerboot.features import Feature
+    from containerboot.features.config_file import ConfigFile
+    from containerboot.features.context import Context, Shared
+    from containerboot.features.kill_switch.apply import KillSwitchWriter
+    from containerboot.features.state import StateStore
+    from containerboot.forward.netfilter import Firewall
+    from containerboot.forward.tables import Tables
+    from containerboot.run.report import Figures, Report
+    from containerboot.serve.probe import Prober
+    from containerboot.tailscale.config_model import DaemonConfig
+
+
+class Groundwork(NamedTuple):
+    """What preflight has found or set up for the features."""
+
+    capability: int  # tailscaled's capability version, or 0 in a mode that has no use for it.
+    config_file: MountedFile[DaemonConfig] | None
+    firewall: Firewall | None
+    kill_switch: KillSwitchWriter | None = None
+
+
+class Features(NamedTuple):
+    """This container's features, in the order of their reports, and by name those parts that `run/` calls itself."""
+
+    all: tuple[Feature, ...]
+    state: StateStore
+    config_file: ConfigFile | None
+    tables: Tables | None
+    egress_hook: Callable[[], Awaitable[Response]] | None
+
+
+def check_inline_serve(settings: Settings) -> None:
+    from containerboot.serve.load import inline_serve  # 12 ms before the launch.
+
+    inline_serve(settings)
+
+
+def load_config_file(directory: str, capability: int) -> MountedFile[DaemonConfig]:
+    from containerboot.tailscale import config_file, generations  # 17 ms before the launch.
+
+    return config_file.load_config_file(directory, generations.Generation(capability))
+
+
+def choose_firewall(settings: Settings) -> Firewall | None:
+    """Return the firewall backend to use, or None while another program holds the xtables lock."""
+    from containerboot.forward import netfilter  # 14 ms before the launch.
+
+    try:
+        return netfilter.choose_firewall(settings)
+    except netfilter.Locked:
+        return None
+
+
+def close_network(settings: Settings, groundwork: Groundwork) -> Groundwork:
+    """Install the kill switch if it is on. No other feature acts before tailscaled's launch."""
+    if not (settings.kill_switch and groundwork.firewall):
+        return groundwork
+    from containerboot.features.kill_switch.apply import KillSwitchWriter  # With psutil: 9 ms and 0.9 MiB.
+
+    writer = KillSwitchWriter(settings, groundwork.firewall.backend.name)
+    writer.install()
+    return groundwork._replace(kill_switch=writer)
+
+
+def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> Features:
+    # Every mode has these. They need asyncio, so they wait until tailscaled is launched.
+    from containerboot.features.forwarding import Forwarding
+    from containerboot.features.serve_words.feature import ServeWords
+    from containerboot.features.serving import ServeWriter, Serving
+    from containerboot.features.state import StateStore
+
+    settings, state = context.settings, StateStore(context)
+    config_file = tables = egress_hook = None
+    if settings.state_secret:
+        from containerboot.features.state_secret import SecretStore  # With hashlib, which loads OpenSSL.
+
+        state = SecretStore(context, shared.config, groundwork.capability)
+    features: list[Feature] = []
+    if not settings.userspace:
+        from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
+        from containerboot.forward.tables import Tables
+
+        tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
+        features.append(KernelMode(context, shared, tables))
+    features.append(Forwarding(context, shared, tables))
+    if groundwork.kill_switch:
+        from containerboot.features.kill_switch.feature import KillSwitch  # With psutil.
+
+        features.append(KillSwitch(context, groundwork.kill_switch))
+    if settings.cert_dir:
+        from containerboot.features.cert_dir import CertDir  # With shutil.
+
+        features.append(CertDir(context, shared.schedules))
+
+    words = ServeWords(context, shared.targets, state)
+    # The record of the words would be in the Secret, and the operator's sites must not wait for that to be read.
+    is_operators = settings.serve_config and settings.config_dir and settings.state_secret
+    writers: list[ServeWriter] = [] if is_operators else [words.write]
+    if settings.serve_config:
+        from containerboot.features.serve_file import ServeFile  # 1 MiB, and asyncinotify: 19 ms and 1.9 MiB.
+
+        features.append(serve_file := ServeFile(context, shared.serve))
+        writers.append(serve_file.write)
+    features += [Serving(context, writers), words]
+    if settings.serves or settings.cert_dir:
+        from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
+
+        features.append(Certificates(context, shared, words.certificate_labels))
+    if settings.ingress_path or settings.egress_dir:
+        from containerboot.features.proxy_group import ProxyGroup  # With asyncinotify.
+
+        features.append(group := ProxyGroup(context, shared))
+        egress_hook = group.preshutdown if settings.egress_dir else None
+    if groundwork.config_file:
+        from containerboot.features.config_file import ConfigFile  # With asyncinotify.
+
+        features.append(config_file := ConfigFile(context, groundwork.config_file, shared.config, state))
+    return Features((*features, state), state, config_file, tables, egress_hook)
+
+
+async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
+    """Remove the kill switch of an earlier run, if this run has none."""
+    from containerboot.features.kill_switch import may_have_old_kill_switch
+
+    if not settings.kill_switch and may_have_old_kill_switch(settings):
+        from containerboot.features.kill_switch.undo import remove_kill_switch  # With forward/netfilter.
+
+        await remove_kill_switch(settings.tunnel, troubles)
+
+
+def make_prober(backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]]) -> Prober:
+    from containerboot.serve.probe import Prober  # With urllib.parse. Only a node that serves something needs it.
+
+    return Prober(backends, results)
+
+
+def own_metrics(report: Report, figures: Figures) -> bytes:
+    from containerboot.run import metrics  # With psutil. Most containers are never scraped.
+
+    return metrics.own_metrics(report, figures)
