@@ -22,7 +22,7 @@ _STARTED = time.monotonic()
 
 
 def until_tick(period_seconds: float) -> float:
-    """The wait for the next multiple of a period. Checks that fall together share a wake-up."""
+    """Return the wait until the next multiple of a period, so that checks that fall together share a wake-up."""
     return period_seconds - (time.monotonic() - _STARTED) % period_seconds
 
 
@@ -38,7 +38,7 @@ class Backoff:
         self._failing_since: float | None = None
 
     def delay(self, reason: str) -> float:
-        """The wait after one more failure. Fatal once patience has run out."""
+        """Return the wait after one more failure. Raises Fatal once patience has run out."""
         now = time.monotonic()
         if self._failing_since is None:
             self._failing_since = now
@@ -59,7 +59,7 @@ async def retry(
     longest_seconds: float = 2,
     source: Source = BOOT,
 ) -> T:
-    """For a step that is taken once. Its caller holds the deadline, if there is one."""
+    """Repeat a step until it raises no Transient, with a trouble meanwhile. Any deadline is the caller's."""
     backoff = Backoff(longest_seconds=longest_seconds)
     while True:
         try:
@@ -94,7 +94,7 @@ class Applier(Generic[P]):
     first_audit_seconds: float = float("inf")  # After a write.
 
     async def plan(self) -> P | None:
-        """None keeps the last plan."""
+        """Return what the resource should hold, or None to keep the last plan."""
         raise NotImplementedError
 
     async def apply(self, wanted: P, done: P | None) -> None:
@@ -102,7 +102,7 @@ class Applier(Generic[P]):
         raise NotImplementedError
 
     async def is_intact(self, done: P) -> bool:
-        """Asked every `audit_seconds`."""
+        """Return whether the resource still holds `done`. `converge` asks every `audit_seconds`."""
         return True
 
 

@@ -23,13 +23,13 @@ class Fatal(Problem):
 
 
 def shown(value: object, limit: int = 120) -> str:
-    """A user's value as it goes into a message: quoted, on one line and of bounded length."""
+    """Return a user's value as it goes into a message: quoted, on one line and of bounded length."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def shortage(error: BaseException) -> str:
-    """The resource that has run out, and the fix. Empty for any other error."""
+    """Return which resource has run out, with the fix, or nothing for any other error."""
     number = error.errno if isinstance(error, OSError) else None
     if number in (errno.EMFILE, errno.ENFILE):
         return "no file descriptor is left. Raise the limit on open files (nofile)"

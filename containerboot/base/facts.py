@@ -11,7 +11,7 @@ R = TypeVar("R")
 
 
 class Fact(Generic[T]):
-    """Where it may be None, that means unknown, and never empty."""
+    """A value whose changes can be awaited. Where it may be None, that means unknown, and never empty."""
 
     def __init__(self, value: T) -> None:
         self.value = value
@@ -25,7 +25,7 @@ class Fact(Generic[T]):
             self._announce()
 
     def put(self: "Fact[dict[str, R]]", key: str, value: R) -> None:
-        """One entry, in place: a copy for each of many would take quadratic time."""
+        """Change one entry of a dict in place, since a copy for each of many would take quadratic time."""
         self.value[key] = value
         self._announce()
 
@@ -35,7 +35,7 @@ class Fact(Generic[T]):
             waiter.set()
 
     async def until(self, find: Callable[[T], R | None]) -> R:
-        """The first true result of `find`."""
+        """Wait until `find` gives a true result for the value, and return that result."""
         return await until(lambda: find(self.value), self)
 
     async def known(self: "Fact[R | None]") -> R:
@@ -43,7 +43,7 @@ class Fact(Generic[T]):
 
 
 class Changes:
-    """Whether any of some facts has changed since this was made."""
+    """True once any of the given facts has changed since this object was made."""
 
     def __init__(self, *facts: Fact[Any]) -> None:
         self._seen = {fact: fact.changes for fact in facts}
@@ -67,7 +67,7 @@ class Changes:
 
 
 async def until(find: Callable[[], R | None], *facts: Fact[Any]) -> R:
-    """The first true result of `find`, which reads only these facts."""
+    """Wait until `find`, which reads only these facts, gives a true result, and return that result."""
     while not (found := find()):
         await Changes(*facts).wait()
     return found

@@ -11,7 +11,7 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 def read_file(path: str, limit_bytes: int = limits.FILE_BYTES) -> bytes | None:
-    """The file's bytes, or None if it is absent."""
+    """Return the file's bytes, or None if it is absent. Raises Refused if it cannot be read."""
     try:
         # Non-blocking, so that a named pipe is refused and not waited for.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -45,7 +45,7 @@ def why_absent(path: str) -> str:
 
 
 def why_unmounted(path: str) -> str:
-    """For a file that is absent: empty unless what should hold it is gone too."""
+    """Return why an absent file's volume or directory is gone too, or nothing if only the file is."""
     parent = os.path.dirname(path) or "."
     with suppress(OSError):
         # A mounted directory that was deleted on the host is still there, with no links.
@@ -79,7 +79,7 @@ def leave_note(path: str, content: bytes | None) -> None:
 
 
 def read_note(path: str) -> bytes:
-    """Nothing, unless our own user left it."""
+    """Return a file's bytes if our own user left it, and otherwise nothing."""
     with suppress(OSError, Refused):
         if os.lstat(path).st_uid == os.geteuid():
             return read_file(path, 64 * limits.KIB) or b""
@@ -87,7 +87,7 @@ def read_note(path: str) -> bytes:
 
 
 def can_write_in(directory: str) -> bool:
-    """Whether the directory takes new files, or can be made."""
+    """Return whether the directory takes new files, or can be made."""
     directory = os.path.abspath(directory)
     while not os.path.lexists(directory):
         directory = os.path.dirname(directory)

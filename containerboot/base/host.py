@@ -51,7 +51,7 @@ def has_link(name: str) -> bool:
 
 
 def why_no_ipv6() -> str:
-    """Empty if IPv6 is usable."""
+    """Return why IPv6 cannot be used here, or nothing if it can."""
     if not os.path.isdir("/proc/sys/net/ipv6"):
         return "the kernel has no IPv6"
     switches = ("net.ipv6.conf.all.disable_ipv6", "net.ipv6.conf.all.disable_policy")
@@ -59,7 +59,7 @@ def why_no_ipv6() -> str:
 
 
 def ipv6_default_routes() -> list[bool]:
-    """For each, whether it came from a router advertisement, which the kernel ignores once it forwards."""
+    """Return for each default route whether a router advertised it. A kernel that forwards ignores those."""
     try:
         with open("/proc/net/ipv6_route") as routes:
             flags = [int(words[8], 16) for words in map(str.split, routes) if words[1] == "00"]
@@ -69,7 +69,7 @@ def ipv6_default_routes() -> list[bool]:
 
 
 def check_forwarding(family: int) -> bool:
-    """Whether it is on. Refuses if it is off and we cannot turn it on."""
+    """Return whether the family's forwarding is on. Raises Refused if it is off and we cannot turn it on."""
     name = FORWARDING[family]
     if sysctl(name) == "1":
         return True
@@ -98,7 +98,7 @@ def enable_forwarding(family: int) -> None:
 
 
 def check_tun() -> bool:
-    """Whether the device exists. Refuses if it is unusable, or if it is missing and we cannot make it."""
+    """Return whether the tun device exists. Raises Refused if it is unusable, or missing and cannot be made."""
     try:
         if not stat.S_ISCHR(os.stat(TUN).st_mode):
             raise Refused(f"{TUN} is not a device. {_tun_fix()}")
@@ -140,7 +140,7 @@ def check_net_admin() -> None:
 
 
 def mount_of(path: str) -> tuple[str, str]:
-    """The (mount point, file system type) that holds `path`."""
+    """Return the mount point that holds `path`, and the type of its file system."""
     path, best = os.path.realpath(path), ("/", "")
     with open("/proc/self/mounts", errors="replace") as mounts:
         for line in mounts:
@@ -169,7 +169,7 @@ def link_cli_socket(socket_path: str) -> None:
 
 
 def write_termination_message(text: str) -> None:
-    """The kubelet mounts this file and shows it in the Pod's status. Elsewhere it does not exist."""
+    """Leave the cause of a failure for the Pod's status. The file exists only under a kubelet."""
     try:
         with open(TERMINATION_LOG, "r+b") as file:
             file.truncate()

@@ -34,7 +34,7 @@ class Response(NamedTuple):
 
 
 def end_to_end(headers: Headers) -> list[tuple[bytes, bytes]]:
-    """The headers that a relay passes on."""
+    """Return the headers that a relay passes on."""
     return [(name, value) for name, value in headers if name.lower() not in _PER_CONNECTION]
 
 
@@ -46,7 +46,7 @@ async def next_event(connection: h11.Connection, reader: asyncio.StreamReader) -
 
 @asynccontextmanager
 async def stream(server: str | Endpoint, request: Request) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
-    """The response's head, and its body as it arrives. A text `server` is a Unix socket."""
+    """Send a request, and give the response's head and its body as it arrives. A text `server` is a Unix socket."""
     connection = h11.Connection(h11.CLIENT)
     headers = [*end_to_end(request.headers), (b"Connection", b"close")]
     if request.body or request.method not in ("GET", "HEAD"):

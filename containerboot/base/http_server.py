@@ -79,7 +79,7 @@ class _Clients:
         self.waiting: dict[_Client, None] = {}
 
     def admit(self, client: _Client, task: asyncio.Task[None]) -> None:
-        """Turn out the oldest, not the newest: that may be the health probe."""
+        """Take a connection. When full, close the oldest and not the newest, which may be the health probe."""
         # Half of the descriptors stay ours, to start tailscaled again. A request in progress takes a second one.
         share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 2 * (len(self.tasks) - len(self.waiting))
         most = max(_FEWEST_WAITING, min(limits.OPEN_CONNECTIONS, share))
@@ -125,7 +125,7 @@ class Server:
         asyncio.get_running_loop().add_reader(listener, self._accept, listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        """One for each turn of the loop, so that whoever is turned out has closed before the next comes in."""
+        """Accept one connection in each turn of the loop, so that one that was turned out has closed by the next."""
         try:
             connection, _ = listener.accept()
         except OSError as error:

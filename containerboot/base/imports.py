@@ -10,14 +10,14 @@ UNUSED_EXTRAS = ("ssl", "typing_extensions")
 
 
 def never_load(*names: str) -> None:
-    """Imports of these fail from now on, so a library takes its own path for when they are not installed."""
+    """Make imports of these modules fail from now on, so that libraries do without them."""
     # None in sys.modules is Python's documented way to make an import fail.
     sys.modules.update(dict.fromkeys(name for name in names if name not in sys.modules))  # type: ignore[arg-type]
 
 
 @contextmanager
 def as_if_missing(*names: str) -> Iterator[None]:
-    """Like `never_load`, but only meanwhile."""
+    """Make imports of these modules fail inside the `with` block."""
     hidden = [name for name in names if name not in sys.modules]
     never_load(*hidden)
     try:

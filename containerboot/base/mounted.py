@@ -35,14 +35,14 @@ class MountedFile(Generic[T]):
         *,
         is_required: bool = False,
     ) -> None:
-        """`parse` gets the bytes, none if it is absent, and the last good value. None from it keeps that value."""
+        """`parse` gets the file's bytes, empty if it is absent, and the last good value, which None keeps."""
         self.setting, self.path = setting, path
         self.loaded: Loaded[T] = Loaded()
         self._parse, self._is_required = parse, is_required
         self._raw: bytes | None = None
 
     def load(self) -> Loaded[T]:
-        """This blocks, for ever if the volume has stalled."""
+        """Read and parse the file if it has changed. This blocks, for ever if the volume has stalled."""
         last = self.loaded.value
         try:
             raw = self._read()

@@ -12,7 +12,7 @@ class Failed(Transient):
 
 
 def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:
-    """What the program printed. This blocks, so the event loop calls it from a thread."""
+    """Run a program, and return what it printed. This blocks, so the event loop calls it from a thread."""
     import subprocess
 
     try:

@@ -46,7 +46,7 @@ def _holder(port: int) -> str:
 
 
 def listen_private(path: str) -> socket.socket:
-    """A Unix socket for our own user alone."""
+    """Listen on a Unix socket that only our own user can reach."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -80,7 +80,7 @@ def is_local(address: Address) -> bool:
 
 
 def lacks_ipv4(link: str) -> bool:
-    """Whether the link is known to exist, and to have no IPv4 address."""
+    """Return whether the link is known to exist and to have no IPv4 address."""
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(link)[:_IFREQ_BYTES].ljust(_IFREQ_BYTES, b"\0"))
@@ -90,7 +90,7 @@ def lacks_ipv4(link: str) -> bool:
 
 
 def source_towards(address: Address) -> str:
-    """The address that the kernel would send from, or empty if it has no route. Nothing is sent."""
+    """Return the address that the kernel would send from, or nothing if it has no route. No packet is sent."""
     try:
         with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
             probe.connect((address, 9))
@@ -100,7 +100,7 @@ def source_towards(address: Address) -> str:
 
 
 def is_reachable(endpoint: Endpoint, timeout_seconds: float) -> bool:
-    """`endpoint` has an address, and no name to look up."""
+    """Return whether a TCP connection opens in time. `endpoint` has an address, so no name is looked up."""
     try:
         with socket.socket(socket_family(endpoint.host)) as probe:
             probe.settimeout(timeout_seconds)

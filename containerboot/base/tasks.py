@@ -39,5 +39,5 @@ class Worker:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
     def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
-        """Cancelling the result drops a call that has not begun. One that has runs on, ahead of the next."""
+        """Queue a call for the thread. Cancelling drops a call that has not begun, but one that has begun runs on."""
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)

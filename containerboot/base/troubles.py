@@ -20,7 +20,7 @@ REMEMBERED_GISTS = 4
 
 
 class Topic(StrEnum):
-    """Each gives an Event's reason, such as FirewallTrouble. Users' alerts match those, so none may be renamed."""
+    """What a trouble is about. Each gives an Event's reason, such as FirewallTrouble, so none may be renamed."""
 
     ADVERTISE = auto()
     AUTH = auto()
@@ -50,7 +50,7 @@ class Topic(StrEnum):
 
 
 class Source(NamedTuple):
-    """One voice on a topic."""
+    """The part of the code that reports a trouble. Its next report replaces what it said before."""
 
     topic: Topic
     detail: str = ""
@@ -75,7 +75,7 @@ def at_most(reasons: Mapping[str, str], what: str) -> Mapping[str, str]:
 
 
 class Troubles:
-    """Each trouble is logged when it begins, and again only for a gist that it has not had."""
+    """The current troubles. Each is logged when it begins, and again only if its gist changes."""
 
     def __init__(self) -> None:
         self._by_source: dict[Source, dict[str, Trouble]] = {}
@@ -101,7 +101,7 @@ class Troubles:
             self._by_source[source] = now
 
     def set(self, source: Source, reason: str, *, gist: str = "") -> None:
-        """For a source with one trouble at a time. An empty reason clears it."""
+        """Report the one trouble of a source. An empty reason clears it."""
         self.report(source, {"": reason} if reason else {}, gist=gist)
 
     def current(self) -> list[Trouble]:
@@ -109,7 +109,7 @@ class Troubles:
 
 
 class Kind(StrEnum):
-    """Each is a metric's label, and gives an Event's reason, such as KeyExpiryNotice. None may be renamed."""
+    """What a notice is about. Each is a metric's label and an Event's reason, so none may be renamed."""
 
     BACKEND = auto()
     CERTIFICATE_EXPIRY = auto()
@@ -137,7 +137,7 @@ class Notices:
         self._given: dict[Kind, dict[str, Notice]] = {}
 
     def report(self, kind: Kind, reasons: Mapping[str, str], after_seconds: float = 0) -> None:
-        """Replace all of a kind. One is given, and logged, at the first report after it has lasted that long."""
+        """Replace all notices of a kind. A new one is shown and logged once it has lasted `after_seconds`."""
         now, seen, before = time.time(), self._first_seen.get(kind, {}), self._given.get(kind, {})
         reasons = at_most(reasons, f"{kind} notices")
         seen = self._first_seen[kind] = {subject: seen.get(subject, now) for subject in reasons}

@@ -1,4 +1,4 @@
-"""A mounted file into a Fact: inotify as a hint, and a poll as the backstop."""
+"""Following a mounted file: inotify is a hint that it has changed, and a poll is the backstop."""
 
 import asyncio
 import errno
@@ -24,7 +24,7 @@ _EVENTS = Mask.CLOSE_WRITE | Mask.MOVED_TO | Mask.MOVED_FROM | Mask.CREATE | Mas
 
 
 class Watcher(Generic[T]):
-    """All that touches the file's volume runs in a thread of its own, since a volume can stall."""
+    """Keeps a Fact equal to a file. The file is read in a thread of its own, since a volume can stall."""
 
     def __init__(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> None:
         self._file, self._fact, self._troubles, self._source = file, fact, troubles, source
@@ -53,7 +53,7 @@ class Watcher(Generic[T]):
                         await (inotify.get() if inotify else asyncio.Event().wait())
 
     async def newest(self, timeout_seconds: float) -> Loaded[T]:
-        """The file as it is now, or as it was last seen if its volume is slow."""
+        """Return the file as it is now, or as it was last seen if its volume is slow."""
         with suppress(TimeoutError):
             self._publish(await asyncio.wait_for(self._worker.run(self._file.load), timeout_seconds))
         return self._fact.value

@@ -50,7 +50,7 @@ class Cluster:
         self.server, self.namespace = self._access.server, self._access.namespace
 
     def list(self, resource: str, namespace: str | None, selector: str, kind: type[T]) -> list[T]:
-        """In every namespace if none is given."""
+        """List a resource in one namespace, or in all if none is given."""
         items: list[T] = []
         paging = _Paging()
         while True:
@@ -94,7 +94,7 @@ class Access(NamedTuple):
         return str(self.configuration.host)
 
     def credentials(self) -> dict[str, str]:
-        """The headers for one request. A token that has expired is renewed first."""
+        """Return the headers for one request. A token that has expired is renewed first."""
         headers = {each["key"]: str(each["value"]).strip() for each in self.configuration.auth_settings().values()}
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise Fatal(f"The token for {self.server} is not one line of text. Correct it in the kubeconfig.")
@@ -126,7 +126,7 @@ def load_access(kubeconfig: str | None, context: str | None) -> Access:
 
 
 def _load(files: list[str], as_given: str, context: str | None, configuration: Configuration) -> tuple[str, str]:
-    """The context's namespace and its cluster's proxy-url. No file is written to, even for a token that was renewed."""
+    """Load a kubeconfig, and return the context's namespace and proxy-url. No file is written, even for a new token."""
     merger = config.kube_config.KubeConfigMerger(os.pathsep.join(files))
     contexts = {each["name"]: each["context"] for each in merger.config["contexts"]} if merger.config else {}
     # For kubectl the first file that names one wins. For the package it would be the last.
@@ -141,7 +141,7 @@ def _load(files: list[str], as_given: str, context: str | None, configuration: C
 
 
 def _proxy_from_environment(server: str) -> str:
-    """Go reads the name in capitals first, and sends nothing for the machine itself to a proxy."""
+    """Return the proxy that kubectl would use: it reads the name in capitals first, and skips loopback."""
 
     def read(name: str) -> str:
         return os.environ.get(name.upper()) or os.environ.get(name, "")

@@ -52,7 +52,7 @@ def default_link() -> Link | None:
 
 
 def interfaces_towards(addresses: set[Address]) -> dict[Address, str | None]:
-    """The interface that the kernel would send to each address by; None if it has no route."""
+    """Return for each address the interface that the kernel would send by, or None if it has no route."""
     found: dict[Address, str | None] = {}
     with _route_socket() as netlink:
         for address in addresses:
@@ -103,7 +103,7 @@ def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
 
 
 def _routed(addresses: set[Address]) -> Iterator[Finding]:
-    """All of their ports are forwarded, so there is no one port to try."""
+    """Test the routes to backends whose every port is forwarded, where there is no one port to try."""
     unrouted = sorted(address for address, link in interfaces_towards(addresses).items() if link is None)
     for address in unrouted:
         yield Finding("backends", FAIL, f"There is no route to {address}. Correct the address, or add a route.")

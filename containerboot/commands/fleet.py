@@ -77,7 +77,7 @@ def run(
 
 
 def _await_settled(look: Callable[[], Fleet], wait_seconds: float) -> Fleet:
-    """The fleet once nothing is worse and no row has changed for a while, or as it is when the time is up.
+    """Return the fleet once nothing is worse and no row has changed for a while, or when the time is up.
 
     A first look that is fine proves nothing, since the operator may not have begun the roll yet.
     """

@@ -26,7 +26,7 @@ def run(*, as_json: bool, ready: bool, wait_seconds: float = 0) -> int:
 
 
 def _await_health(ready: bool, wait_seconds: float) -> list[str]:
-    """Why not, once there is no time or no hope left."""
+    """Wait until the node is healthy or ready. Return the reasons if time runs out or the entrypoint has failed."""
     started, note_path, has_run = time.monotonic(), failure_note(socket_path(os.environ)), False
     while True:
         waited = time.monotonic() - started

@@ -22,7 +22,7 @@ def print_json(value: object) -> None:
 
 
 def print_row(label: str, text: str, colour: str | None = None, *, wrap: bool = False) -> None:
-    """Names come from files and from the network, so no control character of theirs reaches the terminal.
+    """Print a label and its text, without control characters, since names come from files and the network.
 
     Without `wrap`, lines are broken only for a terminal. A word is never broken, so that a URL can be copied.
     """

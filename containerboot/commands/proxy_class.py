@@ -91,7 +91,7 @@ def _read(path: str) -> list[Any]:
 
 
 def _classes(documents: list[Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Each one's name and variables. `kubectl get -o yaml` puts them in a list."""
+    """Find each ProxyClass's name and variables, also inside the List that `kubectl get -o yaml` prints."""
     for document in documents:
         listed = _at(document, "items")
         for each in listed if isinstance(listed, list) else [document]:
@@ -123,7 +123,7 @@ def _problems(entries: list[Any]) -> Iterator[str]:
 
 
 def _findings(given: Mapping[str, str], variables: list[_Variable]) -> dict[str, None]:
-    """A warning counts too: each means that a variable will not do what it says."""
+    """Collect problems and warnings alike, since each means that a variable will not do what it says."""
     environ = dict(given)
     for each in variables:  # As the kubelet does, in order.
         environ[each.name] = re.sub(r"\$\((\w+)\)", lambda name: environ.get(name[1], name[0])[:200], each.value)

@@ -21,13 +21,13 @@ def fetch_report(depth: Depth) -> Report:
 
 
 def why_unhealthy() -> str:
-    """Empty if it is healthy. native/control.c asks the same, and has the same messages."""
+    """Return why the node is unhealthy, or nothing. native/control.c asks the same, and has the same messages."""
     line = ask(Depth.HEALTH).decode(errors="replace").strip()
     return "" if line == "ok" else line
 
 
 def ask(depth: Depth, timeout_seconds: float = TIMEOUT_SECONDS) -> bytes:
-    """A whole answer, which ends in a line break."""
+    """Send a question to the running entrypoint, and return its whole answer, which ends in a line break."""
     path = report_socket(socket_path(os.environ))
     try:
         with socket.socket(socket.AF_UNIX) as connection:

@@ -83,11 +83,11 @@ def _processes(report: Report) -> Iterator[ProcessRow]:
 
 
 def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRow], most: int | None) -> None:
-    """It always wraps, since `kubectl exec` has no terminal unless it is asked for one."""
+    """Print the report. Lines always wrap, since `kubectl exec` has no terminal unless it is asked for one."""
     now, node, rows = time.time(), report.node, partial(print_rows, wrap=True)
 
     def listed(label: str, lines: Iterable[_Line]) -> None:
-        """What is wrong comes first, and is never cut."""
+        """Print the lines of one row. Those that show a fault come first, and are never cut."""
         ordered = sorted(lines, key=lambda line: not line.stands_out)
         count = len(ordered) if most is None else max(most, sum(line.stands_out for line in ordered))
         rest = [f"and {len(ordered) - count} more (--all lists them)"] if len(ordered) > count else []
@@ -174,7 +174,7 @@ def _span(seconds: float) -> str:
 
 
 def packet_counts(backend: str, rules: Ruleset, legacy: ChainCounts) -> list[int | None]:
-    """One for each forward. None where the kernel cannot be read or does not hold these rules."""
+    """Return each forward's count of packets, or None where the kernel cannot be read or has other rules."""
     sizes = {each: sum(family(rule.to) == each for rule in rules.forwards) for each in FAMILIES}
     if backend == Nftables.name:
         try:

@@ -89,7 +89,7 @@ class CertDirApplier(Applier[tuple[str, float]]):
         return self._has_files.value
 
     def _holds_pair(self) -> bool:
-        """The key is not read, since we may have given it away."""
+        """Return whether the directory has the current files. The key is not read, since it may be another user's."""
         with suppress(OSError, Refused):
             key = os.stat(os.path.join(self._directory, KEY))
             is_owned = (key.st_uid, key.st_gid) == self._owner if self._owner else key.st_uid == os.geteuid()
@@ -97,7 +97,7 @@ class CertDirApplier(Applier[tuple[str, float]]):
         return False
 
     def _store(self, key: bytes) -> bool:
-        """As the kubelet does: both names are links through one, which a rename moves. False if nothing changed."""
+        """Write both files in one step, as the kubelet does: through one link. Return False if they were current."""
         if self._holds_pair():
             return False
         fresh = f"..{time.time_ns()}"

@@ -92,7 +92,7 @@ class ConfigApplier(Applier[DaemonConfig]):
         accepted: Fact[DaemonConfig | None],
         read_secret: ReadState | None,
     ) -> None:
-        """tailscaled reads `copy`, if there is one. `loaded` is this life's receipt, and `accepted` outlives it."""
+        """tailscaled reads `copy`, if there is one. `loaded` is this run's receipt, and `accepted` outlives it."""
         self.inputs = file, node
         self._api, self._path, self._copy, self._file, self._node = api, path, copy, file, node
         self._loaded, self._accepted, self._read_secret = loaded, accepted, read_secret
@@ -102,7 +102,7 @@ class ConfigApplier(Applier[DaemonConfig]):
         return self._file.value.value if self._node.value else None
 
     async def apply(self, wanted: DaemonConfig, done: DaemonConfig | None) -> None:
-        """A reload succeeds even when tailscaled cannot store the prefs, and it may then drop them too."""
+        """Reload until the prefs are stored: tailscaled reports success even if it has dropped them."""
         if wanted != self._loaded.value:
             await self._reload(wanted)
             log.info("Config file reloaded")
@@ -138,7 +138,7 @@ class ConfigApplier(Applier[DaemonConfig]):
             raise Transient("the file changed again before tailscaled read it")
 
     async def _is_stored(self, config: DaemonConfig) -> bool:
-        """The operator reads the stored prefs. Another writer may have changed the Services since the reload."""
+        """Return whether the Secret, which the operator reads, has the Services that tailscaled advertises."""
         if self._read_secret is None:
             return True
         if (await self._api.prefs()).advertised != config.services:

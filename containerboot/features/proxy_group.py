@@ -76,7 +76,7 @@ async def _await_all_moved(urls: set[str], pings: int, own: Address | None) -> N
 
 
 async def _may_reach(url: str, pings: int, own: Address) -> bool:
-    """A failed request counts as yes: with no other replica, serving on is the best that we can do."""
+    """Return whether a Service may still send traffic here. A failed request counts as yes: there may be no other."""
     try:
         parts = urlsplit(url)
         server = Endpoint(parts.hostname or "", parts.port or 80)

@@ -148,6 +148,8 @@ class StateStore(Feature):
 
 
 class StoredLoginApplier(Applier[str]):
+    """Makes sure that the login is stored, since tailscaled does not try a failed write again."""
+
     topic = Topic.IDENTITY
     longest_retry_seconds = 10
     refusal_retry_seconds = 10
@@ -196,7 +198,7 @@ class StoredLoginApplier(Applier[str]):
         return stored is None or holds_login(stored, node_id)
 
     async def _have_it_stored(self) -> None:
-        """It writes its whole profile at a reload, and whenever a pref changes."""
+        """Make tailscaled write its whole profile, which it does at a reload and whenever a pref changes."""
         if self._settings.config_dir:
             await self._api.reload_config()
             return

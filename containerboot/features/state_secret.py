@@ -248,7 +248,7 @@ class SecretApplier(Applier[SecretPlan]):
         self._receipt.set(wanted.claims)
 
     async def is_intact(self, done: SecretPlan) -> bool:
-        """Someone may have put back an old copy."""
+        """Compare our keys with the Secret, since someone may have put back an old copy of it."""
         if (stored := await self._secret.keys_for_audit()) is None:
             return True
         self._usage.set(measure(stored))

@@ -1,4 +1,4 @@
-"""Rules into the kernel. A mode without rules earns its receipt without touching it."""
+"""Keeping the forwarding rules in the kernel equal to the plan. A mode without rules gets its receipt at once."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         commit: Fact[Commit | None],
         receipt: Fact[FirewallPlan | None],
     ) -> None:
-        """`commit` is what the kernel holds, which outlives tailscaled. `receipt` is what this life has proved."""
+        """`commit` is what the kernel holds, which outlives tailscaled. `receipt` is this run's plan in force."""
         self.inputs = tailnet, ingress, egress, backends, targets
         self.audit_seconds = tables.audit_seconds if tables else None
         self._settings, self._tables, self._troubles = settings, tables, troubles
@@ -93,7 +93,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         return True
 
     async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
-        """Our chains as the kernel prints them; None if they are plainly not these rules."""
+        """Return our chains as the kernel prints them, or None if they are plainly not these rules."""
         chains, backend = await tables.read(), tables.backend_name
         fix = "so that traffic never reaches its backend. Remove that rule."
         ahead = {

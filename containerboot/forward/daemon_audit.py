@@ -31,9 +31,9 @@ async def audit_daemon(
     restarted_for_missing_rules: Fact[bool],
     troubles: Troubles,
 ) -> NoReturn:
-    """Whatever was once there must stay, and what traffic needs must come.
+    """Ask for a restart of tailscaled if its rules, address or routes have gone, or needed ones never came.
 
-    `restarted_for_missing_rules` outlives tailscaled, so that we guess only once that a start would bring its rules.
+    `restarted_for_missing_rules` outlives tailscaled, so rules that never came cost one restart at most.
     """
     seen: set[str] = set()
     seen_under: object = None

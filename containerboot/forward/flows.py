@@ -1,4 +1,4 @@
-"""Running UDP flows onto the current rules."""
+"""Moving running UDP flows to the current rules. Conntrack would keep them on their old backend for ever."""
 
 from functools import cache
 from types import ModuleType
@@ -35,7 +35,7 @@ class FlowsApplier(Applier[Commit]):
 
 
 def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
-    """How many there were. Most proxies never have one, and so never load pyroute2."""
+    """Delete the stale flows, and return their number. Most proxies never have one, and so never load pyroute2."""
     if (flows := _read_procfs()) is None:
         flows = _conntrack().udp_flows()
     if stale := list(stale_flows(flows, before, now.rules, now.own, cache(sockets.is_local))):

@@ -47,7 +47,7 @@ class _Index:
                 self._forwards.setdefault((rule.destination or family(rule.to), rule.port), []).append(rule)
 
     def backends(self, flow: Flow, *, from_tunnel: bool) -> set[tuple[Address, int]]:
-        """Where these rules could send the flow."""
+        """Return where these rules could send the flow."""
         version = family(flow.destination)
         scopes: list[object] = [flow.destination] if from_tunnel else [flow.destination, version]
         keys = [(scope, port) for scope in scopes for port in (flow.port, 0)]

@@ -13,7 +13,7 @@ _TABLES_IN_USE = {4: "/proc/net/ip_tables_names", 6: "/proc/net/ip6_tables_names
 
 
 def read_legacy_counters() -> ChainCounts:
-    """Nothing for what cannot be read, as without that optional package. Only for a process with no threads."""
+    """Return the counts that can be read: none without python-iptables. It forks, so the caller has no threads."""
     counts: ChainCounts = {}
     for family, path in _TABLES_IN_USE.items():
         with suppress(OSError, EOFError), open(path) as tables:

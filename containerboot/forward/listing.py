@@ -39,7 +39,7 @@ def parse_save(each: int, saved: str) -> Chains:
 
 
 def parse_nft(listed: str) -> Chains:
-    """A base chain's first line is its hook."""
+    """Parse `nft list ruleset`. The first line of a base chain is its hook."""
     chains: Chains = {}
     table, rules = "", []
     for line in listed.splitlines():
@@ -62,7 +62,7 @@ def our_chains(chains: Chains, backend: str, tunnel: str) -> Chains:
 
 
 def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:
-    """Whether our chains come first and have the planned backends. Rules do not read back as they were written."""
+    """Return whether our chains come first and have the planned backends. Rules do not read back as written."""
     if backend != IPTABLES:
         found = {hook: chains.get((f"inet {nft_table(rules.tunnel)}", hook.lower()), [])[1:] for hook in HOOKS}
         return _is_like(found, nft_rules(rules), [rule.to for rule in rules.forwards])
@@ -88,13 +88,13 @@ def _is_like(found: dict[str, list[str]], wanted: dict[str, list[str]], backends
 
 
 def _leads_first_to(chain: str, rules: list[str]) -> bool:
-    """tailscaled and a second node of ours put their jumps first too, and take none of our traffic."""
+    """Return whether one jump leads to `chain`, behind none but tailscaled's and a second node's, which do no harm."""
     jump = f"-j {chain}"
     return rules.count(jump) == 1 and all(rule.startswith(("-j ts-", "-j CB-")) for rule in rules[: rules.index(jump)])
 
 
 def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
-    """The nftables tables that translate our traffic before we see it. We cannot go ahead of those."""
+    """Return the nftables tables that translate our traffic before we see it. We cannot go ahead of those."""
     ours = _LEGACY_DNAT_PRIORITY if backend == IPTABLES else NFT_DNAT_PRIORITY
     hooks = {
         key
@@ -125,7 +125,7 @@ def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
 
 
 def daemon_rule_marks(chains: Chains) -> set[str]:
-    """The parts of tailscaled's rules that are there. Their content is its own affair, and follows its prefs."""
+    """Name the parts of tailscaled's rules that are there. Their content follows its prefs, and is not judged."""
     marks = set()
     for (table, chain), rules in chains.items():
         if (each := _FAMILIES.get(table.partition(" ")[0])) is None:
@@ -138,7 +138,7 @@ def daemon_rule_marks(chains: Chains) -> set[str]:
 
 
 def marks_for_forwarding(prefs: Prefs) -> Iterator[str]:
-    """Those without which a backend's answers would not come back through this node."""
+    """Name the parts of tailscaled's rules without which a backend's answers would not come back by this node."""
     if prefs.netfilter_mode == 2 and not prefs.no_snat:
         for chain in ("ts-forward", "ts-postrouting"):
             yield from (f"IPv4 jump to {chain}", f"IPv4 rules in {chain}")

@@ -37,18 +37,18 @@ class Backend(Protocol):
     name: str
 
     def probe(self) -> bool:
-        """Whether it already holds anyone's rules. Raises Transient if it does not work here."""
+        """Return whether the backend holds anyone's rules. Raises Transient if it does not work here."""
 
     def has_ipv6_nat(self) -> bool: ...
 
     def replace(self, rules: Ruleset, *, afresh: bool) -> set[int]:
-        """The families whose counters start again. `afresh`: the kernel may not hold what we last wrote."""
+        """Write the rules, and return the families whose counters start again. `afresh` distrusts our last write."""
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
-        """For each family's forwards, in the Ruleset's order."""
+        """Return the packet counts of each family's forwards, in the Ruleset's order."""
 
     def read(self) -> Chains:
-        """Everyone's rules."""
+        """Return every rule in this backend, ours and others'."""
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         """Remove this nftables table or these legacy chains, and return whether they were there.
@@ -120,7 +120,7 @@ class Iptables:
             raise (Locked(str(error)) if error.status == 4 and "holding" in error.said else error) from None
 
     def _read(self, each: int, *, is_needed: bool) -> Chains:
-        """Every table in use. Naming none keeps the kernel from loading one that nobody needs."""
+        """Read every table that is in use. Naming none keeps the kernel from loading one that nobody needs."""
         try:
             return parse_save(each, programs.run([f"{_IPTABLES[each]}-save"]))
         except Transient:
@@ -129,7 +129,7 @@ class Iptables:
             return {}  # A family that does not work holds nothing of ours.
 
     def own_chains(self, each: int, wanted: Mapping[Place, list[str]]) -> bool:
-        """Give each chain these rules and one jump, or take it away if it has none. False if nothing was done."""
+        """Give each chain these rules and one jump, or remove it if it has none. Return whether any was written."""
         found = self._read(each, is_needed=any(wanted.values()))
         changed, jumps = {}, {}
         for place, listed in wanted.items():
@@ -140,7 +140,7 @@ class Iptables:
         return bool(changed)
 
     def _restore(self, each: int, changed: Mapping[Place, list[str]], jumps: Mapping[Place, int] | None) -> None:
-        """One atomic commit for each table. Given how many jumps there are, it leaves one, ahead of any other rule."""
+        """Commit each table in one step. If `jumps` says how many jumps there are, leave one, ahead of other rules."""
         tables: dict[str, list[str]] = {}
         for place, listed in changed.items():
             table, hook, chain = place
@@ -200,7 +200,7 @@ class Firewall(NamedTuple):
 
 
 def choose_firewall(settings: Settings) -> Firewall:
-    """Raises Locked while the legacy tables cannot be tried: a choice made then could differ from the last start's."""
+    """Choose the backend. Raises Locked while the legacy tables cannot be tried, since a guess could be wrong."""
     backend, other, why = _choose(settings.firewall_mode)
     no_ipv6 = host.why_no_ipv6()
     if not no_ipv6 and settings.has_rules and not backend.has_ipv6_nat():
@@ -252,7 +252,7 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
 
 
 def _probe(backend: Backend) -> bool | None:
-    """Whether it holds rules; None if it does not work."""
+    """Return whether the backend holds rules, or None if it does not work."""
     try:
         return backend.probe()
     except Transient:

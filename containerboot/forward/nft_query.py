@@ -1,6 +1,6 @@
 """Two questions to nftables over netlink, which spare most starts and audits a run of `nft`.
 
-They are written by hand, since pyroute2 would add 2 MiB to every sidecar.
+They are written by hand, since even one part of pyroute2 adds 2 MiB.
 """
 
 import os

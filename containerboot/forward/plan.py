@@ -57,7 +57,7 @@ class NoPlan(Struct, frozen=True):
 def plan_firewall(
     settings: Settings, nat_families: Set[int], known: FirewallInputs, in_force: Ruleset | None = None
 ) -> FirewallPlan | NoPlan | None:
-    """None until every source has reported: rules outlive a restart, and unknown is not empty."""
+    """Plan the rules, or None until every source has reported: rules outlive a restart, and unknown is not empty."""
     unknown = (
         (settings.ingress_path and known.ingress is None)
         or (settings.egress_dir and known.egress is None)
@@ -100,7 +100,7 @@ def plan_firewall(
 
 
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:
-    """A ProxyGroup that only serves HTTP may run in userspace, where nothing can be forwarded."""
+    """Mark every service as bad in userspace mode, where a ProxyGroup can serve HTTP but forward nothing."""
     if not settings.userspace:
         return services
     why = "it needs kernel networking. Set TS_USERSPACE=false"
@@ -154,7 +154,7 @@ class _Draft:
         return bool(forwards)
 
     def add_udp(self, word: Word, targets: Mapping[str, frozenset[Address]]) -> None:
-        """A name that does not resolve holds nothing back: its container may be waiting for this one's health."""
+        """Add the rules of a UDP word. A name that does not resolve is skipped: its container may be waiting for us."""
         found = targets.get(word.host, ()) if word.target_name else [Address(word.host)]
         addresses = tuple(sorted(found if word.host else self._own.values()))
         for version, own in sorted(self._own.items()):

@@ -19,7 +19,7 @@ def egress_file(settings: Settings) -> MountedFile[Services[EgressService]]:
 
 
 def pings_file(settings: Settings) -> MountedFile[int]:
-    """How many health checks must miss this Pod before the egress hook believes that traffic has moved."""
+    """Return the file that says how many health checks must miss this Pod before its traffic counts as moved."""
     return MountedFile(EGRESS_SETTING, f"{settings.egress_dir.rstrip('/')}/hep-pings", _parse_pings)
 
 

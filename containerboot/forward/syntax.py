@@ -7,7 +7,7 @@ from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.settings.model import DEFAULT_TUNNEL
 
 IPTABLES, NFTABLES = "iptables", "nftables"
-# Each hook that we use, with its iptables table. mangle goes first: a forward must not exist before its guard.
+# Each hook that we use, with its iptables table. mangle goes first: a forward must not exist before its DROP.
 HOOKS = {"FORWARD": "mangle", "POSTROUTING": "nat", "PREROUTING": "nat"}
 _CHAINS = {"FORWARD": "CB-FORWARD", "POSTROUTING": "CB-SNAT", "PREROUTING": "CB-DNAT"}
 # One step ahead of the usual priorities, so that rules left by Tailscale's entrypoint cannot shadow ours.
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 def suffix(tunnel: str) -> str:
-    """Two nodes on one host's network have different tunnels, and must not own the same chains."""
+    """Return the ending of our chains' and tables' names, so that two nodes on one network own different ones."""
     return "" if tunnel == DEFAULT_TUNNEL else f"-{tunnel}"
 
 
@@ -45,7 +45,7 @@ def nft_table(tunnel: str) -> str:
 
 
 def iptables_rules(rules: Ruleset, wanted: int) -> dict[str, list[str]]:
-    """One family's rules at each hook."""
+    """Return one family's rules at each hook."""
     tunnel = rules.tunnel
     targets = [target for target in rules.targets if family(target.address) == wanted]
     forward = []
@@ -73,7 +73,7 @@ def _iptables_forward(rule: Forward, tunnel: str) -> str:
 
 
 def iptables_listing(rules: Ruleset) -> list[str]:
-    """For people: each rule as the command that would add it."""
+    """Return each rule as the command that would add it, for people to read."""
     return [
         f"{'iptables' if each == 4 else 'ip6tables'} -t {HOOKS[hook]} -A {iptables_chain(hook, rules.tunnel)} {rule}"
         for each in FAMILIES
@@ -83,7 +83,7 @@ def iptables_listing(rules: Ruleset) -> list[str]:
 
 
 def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
-    """Both families' rules at each hook."""
+    """Return both families' rules at each hook."""
     tunnel = f'"{rules.tunnel}"'
     clamp = "tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu"
     forward = [
@@ -121,7 +121,7 @@ def _nft_forward(rule: Forward, tunnel: str) -> str:
 
 
 def nft_script(rules: Ruleset) -> list[str]:
-    """One transaction. It empties the chains and keeps them: a hook that is made anew can miss a packet."""
+    """Return one transaction. It empties the chains and keeps them: a hook that is made anew can miss a packet."""
     table = f"inet {nft_table(rules.tunnel)}"
     lines = [f"add table {table}", f"flush table {table}", f"table {table} {{"]
     for hook, listed in nft_rules(rules).items():

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def target_needs(settings: Settings) -> dict[int, str]:
-    """Without these, a proxy to one target has no use."""
+    """Return the families without whose forwarding a proxy to one target is of no use."""
     needs = {4: "TS_TAILNET_TARGET_FQDN"} if settings.target_fqdn else {}
     for name, address in (("TS_TAILNET_TARGET_IP", settings.target_ip), ("TS_DEST_IP", settings.dest_ip)):
         if address:
@@ -22,7 +22,7 @@ def target_needs(settings: Settings) -> dict[int, str]:
 def forwarding_needs(
     settings: Settings, more_routes: Iterable[str] = (), *, ipv6_uplink: bool = False
 ) -> dict[int, str]:
-    """All that is known before tailscaled starts. `more_routes` are those of a config file."""
+    """Return the families that are known to need forwarding before the launch. `more_routes` are a config file's."""
     exit_routes = EXIT_ROUTES if settings.login.flags.get("advertise-exit-node") == "true" else ()
     routes = (*exit_routes, *settings.login.routes, *more_routes)
     return {} if settings.userspace else _route_needs(routes, ipv6_uplink) | target_needs(settings)
@@ -31,7 +31,7 @@ def forwarding_needs(
 def needs_in_force(
     settings: Settings, routes: Iterable[str], rules: "Ruleset | None", *, ipv6_uplink: bool
 ) -> dict[int, str]:
-    """For the routes that are advertised now, and the rules that the kernel holds."""
+    """Return the families that need forwarding for the routes now advertised and the rules now in the kernel."""
     # Traffic for the tailnet comes only in a family that the Pod has.
     inbound = {4, *map(family, settings.pod_ips)}
     needs = {
@@ -45,7 +45,7 @@ def needs_in_force(
 
 
 def _route_needs(routes: Iterable[str], ipv6_uplink: bool) -> dict[int, str]:
-    """An exit node always advertises both families, though its network may have only one."""
+    """Return the families of these routes. An exit node advertises both, though its network may have only one."""
     return {
         family(route): "the exit node" if route in EXIT_ROUTES else f"the route {route}"
         for route in routes

@@ -44,7 +44,7 @@ class Tables:
         return await self._worker.run(self._read)
 
     async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool) -> None:
-        """What an earlier run of ours left in this network, in another mode or in the other backend."""
+        """Remove the rules that an earlier run of ours left in this network, in another mode or backend."""
         firewall, places = self._firewall, [place_of(hook, tunnel) for hook in HOOKS]
         for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
             what = f"the {backend.name} rules of an earlier run"
@@ -82,7 +82,7 @@ class Connections:
         self._seen: dict[int, Sequence[int]] = {}
 
     def add(self, counts: Mapping[int, Sequence[int]]) -> None:
-        """From a reading of each family's counters. Rules that someone else has changed are not ours to count."""
+        """Add a reading of each family's counters to the totals. Rules that someone else has changed are skipped."""
         totals = dict(self.totals)
         for each, names in self._names.items():
             if len(now := counts.get(each, ())) == len(names):

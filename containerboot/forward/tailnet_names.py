@@ -17,13 +17,13 @@ def _key(name: str) -> str:
 
 
 class Directory:
-    """Each index is built at most once, so many lookups cost no more than the input."""
+    """Looks up tailnet names. Each index is built at most once, so many lookups cost no more than the input."""
 
     def __init__(self, peers: Mapping[int, Peer], dns: Dns | None) -> None:
         self._by_id, self._dns = peers, dns
 
     def lookup(self, name: str) -> tuple[Address, ...]:
-        """A peer, else a Tailscale Service that some peer hosts, else a 4via6 address that some peer routes."""
+        """Return the addresses of a peer, else of a hosted Service, else of a 4via6 name that a peer routes."""
         key = _key(name)
         if peer := self._peers.get(f"{key}.") or self._peers.get(key):
             return tuple(sorted(addresses_of(peer)))

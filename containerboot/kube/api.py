@@ -39,7 +39,7 @@ class ApiServer:
 
     @property
     def daemon_environ(self) -> dict[str, str]:
-        """Sends tailscaled to the address that has just worked for us."""
+        """The variables that send tailscaled to the address that has just worked for us."""
         return {} if self._servers[0] == BY_NAME else environ_for(self._by_address)
 
     def prefer_address(self) -> None:
@@ -57,7 +57,7 @@ class ApiServer:
         return "/".join(("/api/v1/namespaces", self.namespace, *parts))
 
     async def allowed(self, verb: str, resource: str, name: str = "") -> bool:
-        """Raises when the answer is unknown: a failed check is never a no."""
+        """Return whether RBAC allows this. Raises Transient if that is unknown: a failed check is never a no."""
         attributes = {"namespace": self.namespace, "verb": verb, "resource": resource, "name": name}
         review = {
             "apiVersion": "authorization.k8s.io/v1",
@@ -96,7 +96,7 @@ class ApiServer:
         return status, answer
 
     async def _where(self) -> tuple[Endpoint, Address]:
-        """A name is looked up here, where that can be given up, and not in the client's thread."""
+        """Choose the server and its address. The lookup is done here, since the thread could not give it up."""
         server, known = self._servers[0], self._client_is_for
         if known and known[0] == server:
             return known

@@ -32,7 +32,7 @@ class Client:
     def request(
         self, method: str, path: str, body: object, headers: dict[str, str]
     ) -> tuple[int, str, dict[str, Any] | None]:
-        """The status, Retry-After, and the answer if it is JSON. Transient if there is no answer."""
+        """Return the status, Retry-After, and the answer if it is JSON. Raises Transient if there is no answer."""
         token = _token()
         sent = {**_HEADERS, **headers, "Host": str(self._server), "Authorization": f"Bearer {token}"}
         try:
@@ -52,7 +52,7 @@ class Client:
 
 
 def _token() -> str:
-    """Read for each request, since the kubelet rotates it."""
+    """Read the service account's token. Each request does, since the kubelet rotates it."""
     path = f"{SERVICE_ACCOUNT}/token"
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:

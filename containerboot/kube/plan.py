@@ -24,7 +24,7 @@ MOST_LISTED, LONGEST_REASON = 5, 300
 
 
 class Claims(Struct, frozen=True):
-    """What is true now, and so may be said."""
+    """What is true of the node now, and so may be written to the state Secret."""
 
     device_id: str | None = None
     in_service: Node | None = None  # It runs, its login is stored, and its rules are in.
@@ -42,7 +42,7 @@ class Usage(Struct, frozen=True):
     other_bytes: int = 0
 
     def room_bytes(self, wanted_serve_bytes: int | None) -> int:
-        """Sites come before the status, unless they could not fit even without it."""
+        """Return the room for the status. The serve config comes first, unless it could not fit in any case."""
         left = _USABLE_BYTES - self.other_bytes
         if wanted_serve_bytes is not None and wanted_serve_bytes <= left:
             return left - wanted_serve_bytes
@@ -69,7 +69,7 @@ def pod_fields(settings: Settings, capability: int) -> dict[str, bytes | None]:
 
 
 def plan_reset(settings: Settings, capability: int, stored: Mapping[str, bytes], auth_key: str) -> Patch:
-    """One patch, so that the new Pod's UID is never seen beside the old Pod's claims. `device_id` stays."""
+    """Plan the one patch that sets this Pod's UID and removes the last Pod's claims. `device_id` stays."""
     patch = pod_fields(settings, capability) | dict.fromkeys(_CLAIMS)
     if auth_key and stored.get(REISSUE_MARKER, auth_key.encode()) != auth_key.encode():
         patch[REISSUE_MARKER] = None
@@ -101,7 +101,7 @@ def plan_secret(settings: Settings, capability: int, claims: Claims, usage: Usag
 
 
 def plan_forget_identity(stored: Mapping[str, bytes]) -> Patch:
-    """Once a new auth key is there: remove the device that the operator has deleted."""
+    """Plan the removal of the login of a device that the operator has deleted, once a new auth key is there."""
     keys = [REISSUE_MARKER, "device_id", "device_fqdn", "device_ips", *LOGIN_KEYS]
     if profile := profile_key(stored):
         keys.append(profile)
@@ -123,7 +123,7 @@ def egress_status(services: Services, pod_ips: tuple[Address, ...], room_bytes: 
 
 
 def _fit(services: Services, document: Callable[[Services], object], room_bytes: int) -> tuple[bytes, list[str]]:
-    """The status and the names left out of it. With no status at all, the operator would withdraw every service."""
+    """Return the status and the names left out of it. With no status, the operator would withdraw every service."""
     claimed, left_out = dict(services), []
     encoded = msgspec.json.encode(document(claimed))
     excess = len(encoded) - room_bytes

@@ -96,7 +96,7 @@ class Proxy(Struct, frozen=True, kw_only=True):
 
 
 def list_proxies(pods: Sequence[Pod], secrets: Sequence[Secret]) -> list[Proxy]:
-    """A state Secret is named as its Pod is, and outlasts it."""
+    """Pair each Pod with the state Secret of the same name. A Secret without a Pod is a proxy too."""
     states = {(each.metadata.namespace, each.metadata.name): each for each in secrets}
     proxies = []
     for pod in pods:
@@ -164,7 +164,7 @@ def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:
 
 
 def _summary(pod: _Metadata, stored: Mapping[str, bytes]) -> Summary:
-    """An earlier Pod's is ignored: this one may run Tailscale's entrypoint, which leaves our key as it is."""
+    """Return this Pod's summary. An earlier Pod's is ignored, since Tailscale's entrypoint leaves our key as it is."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         summary = msgspec.json.decode(stored.get(SUMMARY_KEY, b""), type=Summary)
         made = pod.creation_timestamp.timestamp() if pod.creation_timestamp else 0
@@ -190,7 +190,7 @@ def _text(stored: Mapping[str, bytes], key: str) -> str:
 
 
 def changes_for_the_worse(before: Sequence[Proxy], after: Sequence[Proxy]) -> Iterator[str]:
-    """A name or an ID that is absent is unknown, not changed."""
+    """Name what is worse than before. A name or an ID that is absent counts as unknown, not as changed."""
     now = {(each.namespace, each.name): each for each in after}
     for old in before:
         if (new := now.get((old.namespace, old.name))) is None:

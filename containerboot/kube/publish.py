@@ -1,4 +1,7 @@
-"""Keeping our summary in the state Secret. A failure here is no trouble, or a notice could make the node unready."""
+"""Showing troubles and notices to the cluster, as Events and as a summary in the state Secret.
+
+A failure here is no trouble itself, or a mere notice could make the node unready.
+"""
 
 import asyncio
 import time
@@ -92,7 +95,7 @@ async def publish_events(
 
 
 def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iterator[tuple[_Entry, tuple[str, str]]]:
-    """Each with its Event's reason and message."""
+    """Yield each trouble and notice that is due an Event, with that Event's reason and message."""
     for each in troubles:
         if now - each.since >= EVENT_AFTER_SECONDS:
             entry = _Entry(each.source, each.subject, each.since, int((now - each.since) // RENEW_SECONDS))

@@ -29,7 +29,7 @@ class Permissions(msgspec.Struct, frozen=True):
 
 
 async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
-    """None for any of the statuses in `absent`."""
+    """Return a Secret's keys, or None if the answer has one of the statuses in `absent`."""
     status, secret = await server.request("GET", server.path("secrets", name), accepted=absent)
     if status in absent:
         return None
@@ -46,9 +46,9 @@ class StateSecret:
         self.writable = False  # Once true it stays so: a Role that has lost `patch` may get it back.
 
     async def check_access(self) -> tuple[dict[str, bytes] | None, bool]:
-        """Its keys, or None if tailscaled has yet to create it, and whether we may patch it now.
+        """Return the Secret's keys (None if tailscaled has yet to create it), and whether we may patch it.
 
-        Fatal if tailscaled could not keep its state there.
+        Raises Fatal if tailscaled could not keep its state there.
         """
         if denied := [verb for verb in ("get", "update") if not await self.server.allowed(verb, "secrets", self.name)]:
             raise Fatal(self.denial(denied))
@@ -61,7 +61,7 @@ class StateSecret:
         return stored, may_patch
 
     async def await_patch_permission(self, readiness_asked_at: Fact[float]) -> None:
-        """Return once the Role grants it. It is asked for now and then, and whenever someone asks for readiness."""
+        """Return once the Role grants `patch`. We ask every minute, and whenever someone asks for readiness."""
         while not self.writable:
             await Changes(readiness_asked_at).wait(until_tick(PERMISSION_SECONDS))
             with suppress(Transient):
@@ -84,7 +84,7 @@ class StateSecret:
         return await self.read() or {}
 
     async def keys_for_audit(self) -> dict[str, bytes] | None:
-        """One reading for the audits that fall together. None in an outage, which changes nothing that is stored."""
+        """Read the Secret once for all audits that fall together. Return None in an outage, which is no fault of it."""
 
         async def read() -> dict[str, bytes] | None:
             try:

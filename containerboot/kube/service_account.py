@@ -20,7 +20,7 @@ def read_namespace() -> str:
 
 
 def environ_for(server: Endpoint) -> dict[str, str]:
-    """Sends tailscaled to this address. It joins the host and the port with no brackets of its own."""
+    """Return the variables that send tailscaled to this address. It adds no brackets to an IPv6 host itself."""
     return {
         "TS_KUBERNETES_READ_API_SERVER_ADDRESS_FROM_ENV": "true",
         "KUBERNETES_SERVICE_HOST": f"[{server.host}]" if ":" in server.host else server.host,
@@ -29,7 +29,7 @@ def environ_for(server: Endpoint) -> dict[str, str]:
 
 
 def check_token_for_daemon() -> None:
-    """We strip the token, but tailscaled puts the file's bytes in a header as they are."""
+    """Raise Fatal if the token's file holds a line break. We strip it, but tailscaled puts it in a header."""
     path = f"{SERVICE_ACCOUNT}/token"
     with suppress(Refused):
         if not (read_file(path) or b"").decode("latin-1").isprintable():

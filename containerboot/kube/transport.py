@@ -32,7 +32,7 @@ _SOCKET_OPTIONS = [
 
 
 class _BoundedSocket(ssl.SSLSocket):
-    """With a timeout on each read, a server that trickles could hold the thread for ever. It cannot be killed."""
+    """A socket with one deadline for all its reads, so that a server that trickles cannot hold the thread for ever."""
 
     def read(self, *args: Any) -> Any:
         self._allow_what_is_left()
@@ -61,7 +61,7 @@ class Answer(NamedTuple):
 
 
 def rest_client(configuration: Configuration) -> RESTClientObject:
-    """It uses no proxy, and never retries.
+    """Return the package's REST client, with no proxy and no retries.
 
     ApiClient would only add typed models, and pydantic for them, which takes as long to load as all the rest.
     """
@@ -76,7 +76,7 @@ def rest_client(configuration: Configuration) -> RESTClientObject:
 
 
 def _verify_as_go_does() -> ssl.SSLContext:
-    """The chain and the name are verified. A cluster's CA need have no keyUsage, and may itself be an intermediate."""
+    """Make a TLS context that verifies chain and name, but takes a CA with no keyUsage, or an intermediate one."""
     context = _Context(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
     context.hostname_checks_common_name = False
@@ -92,7 +92,7 @@ def send(
     body: object,
     timeout_seconds: tuple[float, float],
 ) -> Answer:
-    """The timeouts are to connect and for the whole call. Transient, with the root cause, if there is no answer."""
+    """Send one request. The timeouts are to connect and for the whole call. Raises Transient if there is no answer."""
     if context := client.pool_manager.connection_pool_kw.get("ssl_context"):
         context.deadline = time.monotonic() + timeout_seconds[1]
     try:
@@ -107,7 +107,7 @@ def send(
 
 
 def _as_bytes(body: str | bytes) -> bytes:
-    """Release 35 gives text."""
+    """Return a body as bytes. Release 35 of the package gives text."""
     return body.encode() if isinstance(body, str) else body
 
 

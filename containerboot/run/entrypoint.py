@@ -44,7 +44,7 @@ def run() -> int:
 
 
 def _refuse_second_start() -> int:
-    """It leaves even the termination message alone, since that belongs to the one that runs."""
+    """Return 1 if an entrypoint runs here already. Even the termination message is left alone, being that one's."""
     path = socket_path(os.environ)
     for name, socket in (("containerboot", report_socket(path)), ("tailscaled", path)):
         if sockets.accepts_connections(socket):

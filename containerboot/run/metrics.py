@@ -27,7 +27,7 @@ def own_metrics(report: Report, figures: Figures) -> bytes:
 
 
 def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Mapping[Any, float]) -> str:
-    """`samples` are by the labels' values."""
+    """Return the text of one metric. `samples` has each value by the values of its labels."""
     name, kind = f"containerboot_{name}", "counter" if name.endswith("_total") else "gauge"
     lines = [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
     for texts, value in samples.items():

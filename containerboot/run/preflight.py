@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
     def launch_early(self) -> Daemon | None:
         """Start tailscaled now, unless the state Secret must be seen to work first.
 
-        One that cannot read its Secret keeps its state in memory, and with an auth key registers a second device.
+        A tailscaled that cannot read its Secret keeps state in memory, and with an auth key registers a second device.
         """
         server = self.settings.api_server
         if not (server and self.settings.state_secret):
@@ -75,7 +75,7 @@ class Prepared(NamedTuple):
 
 @contextmanager
 def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
-    """Note a refusal and carry on: each further attempt costs the user a rollout."""
+    """Add a refusal to `problems` and carry on, since each further attempt costs the user a rollout."""
     try:
         yield
     except (Refused, Fatal) as error:
@@ -159,7 +159,7 @@ def socket_problems(settings: Settings) -> Iterator[str]:
 
 
 def state_problems(settings: Settings) -> Iterator[str]:
-    """Those that a saved login gets past."""
+    """Name a state directory that cannot be written to. A node with a saved login runs all the same."""
     setting, directory = _state_directory(settings)
     if directory and not files.can_write_in(directory):
         fix = "Mount a volume that this user owns."
@@ -167,7 +167,7 @@ def state_problems(settings: Settings) -> Iterator[str]:
 
 
 def state_owner_problems(settings: Settings) -> Iterator[str]:
-    """tailscaled sets a state directory named `tailscale` to mode 700, and opens no state if that fails."""
+    """Name a state directory that tailscaled would fail on: if it is named `tailscale`, it must take mode 700."""
     setting, directory = _state_directory(settings)
     if os.path.basename(directory) != "tailscale" or not os.access(directory, os.W_OK):
         return
@@ -183,7 +183,7 @@ def state_owner_problems(settings: Settings) -> Iterator[str]:
 
 
 def _state_directory(settings: Settings) -> tuple[str, str]:
-    """The setting as a message names it, and the directory of the state file. That is empty if there is no file."""
+    """Return the setting as a message names it, and the state file's directory, which is empty with no such file."""
     directory = os.path.dirname(os.path.abspath(settings.state_file)) if settings.state_file else ""
     if settings.state_dir and directory == os.path.abspath(settings.state_dir):
         return f"TS_STATE_DIR={settings.state_dir}", directory

@@ -129,7 +129,7 @@ async def _dispatch(routes: Mapping[str, Handler], request: Request, hangup: Han
 
 
 def _slow(answer: Callable[[Request], Awaitable[Response]], *, ends_on_hangup: bool = False) -> Handler:
-    """For a route that waits on something else, and so could pile up."""
+    """Limit how many requests a route serves at once. That is for routes that wait on something, and could pile up."""
     places = asyncio.Semaphore(limits.SLOW_REQUESTS)
 
     async def handle(request: Request, hangup: Hangup) -> Response:

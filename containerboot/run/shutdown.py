@@ -32,7 +32,7 @@ SHORTEST_FAILOVER_SECONDS = 3
 
 
 class Shutdown:
-    """Rules stay in place and HTTP keeps answering. A step that fails is logged and skipped."""
+    """The steps of a stop. Rules stay in place and HTTP keeps answering. A step that fails is logged and skipped."""
 
     def __init__(
         self, settings: Settings, api: LocalApi, secret: "StateSecret | None", current: Fact[DaemonRun]

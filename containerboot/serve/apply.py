@@ -57,7 +57,7 @@ class ServeApplier(Applier[ServePlan]):
         await self._put_in_force(wanted)
 
     async def _fall_back(self, refused: ServePlan) -> None:
-        """A new tailscaled whose state is in memory has lost the last good config."""
+        """After a refusal, put the last good config in force: a new tailscaled with state in memory has lost it."""
         if self._receipt.value is None and self._accepted.value:
             with suppress(Refused):
                 return await self._put_in_force(self._accepted.value)
@@ -92,7 +92,7 @@ class ServeApplier(Applier[ServePlan]):
         return ServeConfig({})
 
     async def _replace(self, config: ServeConfig, encoded: bytes) -> None:
-        """In one step where tailscaled allows it: an advertised Service must never meet an empty config."""
+        """Replace the stored config, in one step if tailscaled allows it, so that no Service meets an empty config."""
         try:
             await self._api.set_serve_config(encoded)
         except Refused:

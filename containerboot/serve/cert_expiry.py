@@ -12,7 +12,7 @@ from containerboot.base.files import read_file
 
 
 def expiries_in(stored: Mapping[str, bytes], domains: Set[str]) -> dict[str, float]:
-    """A Secret's keys have the names that the files have."""
+    """Return when each domain's certificate expires, from a Secret's keys or from files of the same names."""
     return {domain: valid[1] for domain in domains if (valid := validity(stored.get(f"{domain}.crt", b"")))}
 
 
@@ -29,7 +29,7 @@ async def expiries_under(state_dir: str, domains: Set[str]) -> dict[str, float]:
 
 
 def validity(pem: bytes) -> tuple[float, float] | None:
-    """Unix times, of the first certificate. An X.509 library would cost more memory than all of our code."""
+    """Return when the first certificate begins and ends, in Unix time. `cryptography` would add 13 MiB for this."""
     block = re.search(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END", pem)
     if not block:
         return None

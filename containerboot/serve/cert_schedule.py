@@ -26,7 +26,7 @@ class Schedule(Struct, frozen=True):
         return bool(self.certificate.failures or self.outages)
 
     def min_validity_seconds(self, now: float) -> int:
-        """What to demand. 1 orders only a certificate that is missing or expired."""
+        """Return the validity to demand of tailscaled. 1 orders only a certificate that is missing or expired."""
         expires = self.certificate.expires
         if expires is None or self.renew_at is None:
             return 1
@@ -48,7 +48,7 @@ class Schedule(Struct, frozen=True):
         return Schedule(certificate, renew_at, self.suggested_at if demanded else now)
 
     def after_refusal(self, now: float, retry_after_seconds: float | None) -> "Schedule":
-        """The wait grows fast, but leaves several tries before the certificate expires."""
+        """Return the schedule after the CA said no. The wait grows fast, but leaves several tries before expiry."""
         failures, expires = self.certificate.failures + 1, self.certificate.expires
         delay = {1: 60.0, 2: 600.0, 3: 6000.0}.get(failures, DAY_SECONDS)
         if retry_after_seconds is not None:

@@ -29,7 +29,7 @@ DomainsOf = Callable[[Served | None, Node, Dns], Set[str] | None]  # None while 
 
 
 def shared_domains(served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
-    """What replica 0 obtains for its group."""
+    """Return the domains whose certificates replica 0 obtains for its group."""
     return certificate_domains(served.config).keys() if served else None
 
 
@@ -95,7 +95,7 @@ class CertificateKeeper:
             self._troubles.set(source, reason, gist="outage" if after.outages > before.outages else "refusal")
 
     async def _await_turn(self, schedule: Schedule, readiness_asked_at: Fact[float]) -> None:
-        """Whoever asks whether we are ready brings a look forward, but never a retry or a renewal."""
+        """Wait until the next attempt. A question about readiness brings a look forward, but no retry or renewal."""
         if not schedule.has_failed and schedule.min_validity_seconds(time.time()) <= 1:
             due = schedule.certificate.next_attempt
             await asyncio.sleep(min(len(self._schedules.value) / MOST_LOOKS_A_SECOND, due - time.time()))

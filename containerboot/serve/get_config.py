@@ -19,7 +19,7 @@ _EXAMPLE = '"tcp:80": "http://localhost:8080"'
 
 
 def from_get_config(value: Any) -> tuple[dict[str, Any], frozenset[str]]:
-    """The same in tailscaled's format, and the Services that are not to be advertised."""
+    """Return the config in tailscaled's format, and the Services that are not to be advertised."""
     if "endpoints" in map(str.lower, value):
         raise Refused('it has endpoints but names no Service. Put them under "services": {"svc:NAME": ...}')
     fields = _only(_FILE, value, "the top level")
@@ -90,7 +90,7 @@ def _listeners(what: str, key: str, target: object) -> Iterator[tuple[str, int, 
 
 
 def _ports(text: str) -> range:
-    """Empty unless it is a port or a range of them."""
+    """Parse a port or a range of ports. Anything else gives an empty range."""
     found = re.fullmatch(_PORTS, text)
     first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
     return range(first, last + 1) if first >= 1 and last <= 65535 else range(0)

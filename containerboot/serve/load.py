@@ -11,7 +11,7 @@ SETTING = "TS_SERVE_CONFIG"
 
 
 def serve_file(settings: Settings) -> MountedFile[ServeConfig]:
-    """One that is emptied or removed leaves the last config in force. `{}` serves nothing."""
+    """Return the file of TS_SERVE_CONFIG. If it is emptied or removed the last config stays; `{}` serves nothing."""
     return MountedFile(SETTING, settings.serve_config, lambda raw, _: parse_serve(raw))
 
 

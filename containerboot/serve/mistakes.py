@@ -32,12 +32,12 @@ _SCHEMES = ("http", "https", "https+insecure", "unix")
 
 
 def likely_mistakes(config: ServeConfig) -> Iterator[str]:
-    """What can be known without a tailnet. `config` still has its placeholders."""
+    """Name the mistakes that show without a tailnet. `config` still has its placeholders."""
     return _first_few(mistake for name, scope in config.scopes() for mistake in _scope(name, scope))
 
 
 def foreign_hosts(config: ServeConfig, own_name: str) -> Iterator[str]:
-    """A message for each Web host that is not this node's. `config` has its placeholders filled in."""
+    """Name each Web host that is not this node's. `config` has its placeholders filled in."""
     funnel, suffix = config.document.get("AllowFunnel"), own_name.partition(".")[2]
 
     def is_foreign(host: str) -> bool:
@@ -120,7 +120,7 @@ def _unknown_field_fix(key: str, kind: _Kind) -> str:
 
 
 def _port_of(host: str) -> int:
-    """0 if it has none that tailscaled would look up."""
+    """Return a Web host's port, or 0 if it has none that tailscaled would look up."""
     _, colon, port = host.rpartition(":")
     return int(port) if colon and re.fullmatch(r"[1-9][0-9]{0,4}", port) and int(port) <= 65535 else 0
 
@@ -130,7 +130,7 @@ def _is_web(port: dict[str, Any]) -> bool:
 
 
 def _host_fault(host: str, service: str = "") -> str:
-    """What completes "... cannot match any request", if anything is wrong."""
+    """Return the words that complete "... cannot match any request", if the host has a fault."""
     if "://" in host:
         return ": it is a URL. Write the name and the port alone"
     if not _port_of(host):
@@ -140,7 +140,7 @@ def _host_fault(host: str, service: str = "") -> str:
 
 
 def _name_fault(name: str, service: str) -> str:
-    """tailscaled compares names exactly, with the full name of the node or of the Service."""
+    """Return why a name matches nothing. tailscaled compares it exactly with the node's or the Service's full name."""
     label = service.removeprefix("svc:")
     right = f"the Service's full name, such as {shown(label + '.example.ts.net')}" if service else PLACEHOLDER
     rest = name.replace(PLACEHOLDER, "a.b").replace(TAILNET, "a.b")

@@ -35,7 +35,7 @@ class ServeConfig(Struct, frozen=True):
         return as_object(self.document.get("Services"), "Services")
 
     def scopes(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The node's own part, named "", and each Service's."""
+        """Yield the node's own part of the config, named "", and then each Service's."""
         yield "", self.document
         yield from self.services.items()
 
@@ -61,7 +61,7 @@ class ServeConfig(Struct, frozen=True):
         return {host for host, is_on in allowed.items() if is_on} if isinstance(allowed, dict) else set()
 
     def public(self) -> list[str]:
-        """Each route that Funnel opens, and each such site that serves files or text and so has none."""
+        """List the routes that Funnel opens, and the open sites that have no route since they serve files or text."""
         sites = self.document.get("Web", {}).keys() & self.funnel
         routes = [route for route in self.routes() if route.public] if self.funnel else []
         return [route.served for route in routes] + sorted(sites - {route.service for route in routes})
@@ -79,7 +79,7 @@ class ServeConfig(Struct, frozen=True):
         return msgspec.json.encode(self.document)
 
     def for_domain(self, domain: str, fqdn: str = "") -> "ServeConfig":
-        """With its placeholders filled in. The tailnet's is taken from `fqdn`, or else from `domain`."""
+        """Return the config with its placeholders filled in. The tailnet's name comes from `fqdn`, or else `domain`."""
         encoded = self.encode()
         for placeholder, text in ((PLACEHOLDER, domain), (TAILNET, (fqdn or domain).rstrip(".").partition(".")[2])):
             encoded = encoded.replace(placeholder.encode(), msgspec.json.encode(text)[1:-1])
@@ -87,7 +87,7 @@ class ServeConfig(Struct, frozen=True):
 
 
 def _without_login(backend: str) -> str:
-    """A URL may hold a password, and routes are shown."""
+    """Return a backend's URL without its user and password, since routes are shown to people."""
     return re.sub(r"^([\w+]+://)[^/]*@", r"\1", backend) if "@" in backend else backend
 
 
@@ -129,7 +129,7 @@ def _site(value: Any, what: str) -> dict[str, Any]:
 def add_listener(
     document: dict[str, Any], service: str, kind: str, port: int, target: Any, *, path: str = "/", funnel: bool = False
 ) -> None:
-    """`kind` is https or http, with a handler as the target, or tcp or tls, with an address."""
+    """Add a listener to a config. `target` is a handler for https and http, and an address for tcp and tls."""
     scope = document.setdefault("Services", {}).setdefault(service, {}) if service else document
     name = f"{service.removeprefix('svc:')}.{TAILNET}" if service else PLACEHOLDER
     if kind in ("https", "http"):

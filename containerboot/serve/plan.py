@@ -27,7 +27,7 @@ class Served(Struct, frozen=True):
 
 
 def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: bool) -> ServePlan:
-    """With a blank file, what an earlier run stored must go. With a broken one, that is the last good config."""
+    """Plan from a serve file. A blank file removes what an earlier run stored, and a broken one keeps it."""
     domain = next(iter(dns.cert_domains or ()), NO_HTTPS)
     if given is None:
         return ServePlan(ServeConfig({}), None) if is_blank else ServePlan(None, domain)
@@ -43,9 +43,9 @@ def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: boo
 
 
 def without_changed_ports(stored: ServeConfig, wanted: ServeConfig) -> ServeConfig | None:
-    """`wanted` without the ports that change kind, which tailscaled refuses in one step. None if no port does.
+    """Return `wanted` without the ports that change kind, which tailscaled refuses in one step, or None if none do.
 
-    An empty config would serve too, but would drop every other site for a moment.
+    An empty config would do as a step between too, but would drop every other site for a moment.
     """
     before = dict(stored.scopes())
     scopes = {name: _without_clashes(before.get(name, {}), scope) for name, scope in wanted.scopes()}
@@ -70,7 +70,7 @@ def _kind(port: dict[str, Any]) -> tuple[bool, ...]:
 
 
 def certificate_domains(config: ServeConfig, among: Set[str] | None = None) -> dict[str, bool]:
-    """Each domain that a Service needs a certificate for, and whether that Service is of no use without it."""
+    """Return each domain that a Service needs a certificate for, and whether the Service is of no use without it."""
     domains: dict[str, bool] = {}
     for name, service in config.services.items():
         if among is None or name in among:

@@ -27,7 +27,7 @@ class Prober:
         self._fresh_until = 0.0
 
     async def ask(self) -> None:
-        """Cancelling this leaves the round running, for whoever asks next."""
+        """Probe all backends, unless that was just done. If this is cancelled, the round runs on for others."""
         backends = self._backends()
         if self._round is None and (time.monotonic() > self._fresh_until or backends - self._results.value.keys()):
             self._fresh_until = time.monotonic() + CACHE_SECONDS
@@ -36,7 +36,7 @@ class Prober:
             await asyncio.shield(self._round)
 
     async def look_at(self, backends: Collection[str]) -> None:
-        """Only these, and with nobody waiting for the result."""
+        """Probe only these backends, however recently they were probed."""
         self._round = self._round or asyncio.create_task(self._run(backends))
         await asyncio.shield(self._round)
 
@@ -79,7 +79,7 @@ async def probe(backends: Collection[str]) -> dict[str, str]:
 
 
 async def _connect(backend: str) -> None:
-    """tailscaled takes a port, a host and port, a URL, or a Unix socket."""
+    """Connect to a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
     if (path := backend.removeprefix("tcp://")).startswith("unix:"):
         return await _open(socket.AF_UNIX, path.removeprefix("unix:"))
     url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"

@@ -51,7 +51,7 @@ class Environment:
         ]
 
     def check_comments(self) -> None:
-        """`docker run --env-file` keeps a comment in the value, which silently moves a path off its volume."""
+        """Warn of a comment in a value. `docker run --env-file` keeps it, which can move a path off its volume."""
         self.warnings += [
             f"{name} ends in what looks like a comment, but counts as part of its value. Move it to a line of its own."
             for name in self._variables
@@ -63,7 +63,7 @@ class Environment:
         self.warnings.append(f"{name} {why}.")
 
     def is_set(self, name: str) -> bool:
-        """Whether the variable exists, even empty."""
+        """Return whether the variable exists, even empty."""
         return name in self._environ
 
     def text(self, name: str) -> str:
@@ -71,7 +71,7 @@ class Environment:
         return unquote(self._environ.get(name, ""))
 
     def parsed(self, name: str, parse: Callable[[str], T], *, otherwise: str = "") -> T | None:
-        """A bad value is a problem, unless `otherwise` says how we run without it."""
+        """Return the parsed value, or None. A bad value is a problem, unless `otherwise` says how we run without it."""
         text = self.text(name)
         try:
             return parse(text) if text else None
@@ -112,7 +112,7 @@ class Environment:
         return self.parsed(name, parse, otherwise="it has no effect") or ""
 
     def near_misses(self, suggest: Callable[[str], str | None]) -> Iterator[str]:
-        """Variables that look meant for us. Acting on them would make a swap of images change routing."""
+        """Warn of variables that look meant for us. Acting on them would make a swap of images change routing."""
         # The kubelet sets seven variables for each Service of the namespace, and the operator's are named ts-*.
         services = {name.removesuffix("_SERVICE_HOST") for name in self._environ if name.endswith("_SERVICE_HOST")}
         for name in sorted(self._environ.keys() - {*self._variables, *NOT_OURS}):

@@ -47,7 +47,7 @@ def parse_advertised(text: str) -> str:
 
 
 def _parse_tags(text: str) -> str:
-    """v1.94 demands the prefix that later versions add by themselves."""
+    """Give each tag the `tag:` prefix, which v1.94 demands and later versions add by themselves."""
     tags = [tag if ":" in tag else f"tag:{tag}" for tag in text.replace(",", " ").split()]
     for tag in tags:
         if not re.fullmatch(r"tag:[A-Za-z][A-Za-z0-9-]*", tag):
@@ -85,7 +85,7 @@ PARSERS: Mapping[str, Callable[[str], str]] = {
 
 
 def contradictions(given: Mapping[str, Given]) -> Iterator[str]:
-    """What tailscaled refuses, from `up` and `set` alike."""
+    """Name the combinations of flags that tailscaled refuses, from `up` and `set` alike."""
     exit_node, switch, routes = map(given.get, ("exit-node", "advertise-exit-node", "advertise-routes"))
     offer = switch if switch and switch.value == "true" else None
     offer = offer or (routes if routes and EXIT_ROUTES[1] in routes.value else None)
@@ -94,7 +94,7 @@ def contradictions(given: Mapping[str, Given]) -> Iterator[str]:
 
 
 def refused_by_up(given: Mapping[str, Given]) -> Iterator[str]:
-    """What stops a login, but not a start that has one saved."""
+    """Name the flags that stop a login, but not a start that has a saved one."""
     values = {flag: each.value for flag, each in given.items()}
     if (hostname := values.get("hostname")) and not _is_hostname(hostname):
         better = re.sub(r"[^a-z0-9]+", "-", hostname.lower())[:63].strip("-") or "my-app"

@@ -82,7 +82,7 @@ def flag_name(word: str) -> str:
 
 
 def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list[tuple[str, str]], list[str]]:
-    """The (name, value) pairs in order, and what is wrong with the rest. No message shows a word that may be a key."""
+    """Return the (name, value) pairs in order, and the mistakes. No message shows a word that may be a key."""
     pairs: list[tuple[str, str]] = []
     problems: list[str] = []
     rest = list(reversed(words))
@@ -122,7 +122,7 @@ def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list
 
 
 def parse_help(up_help: str, set_help: str) -> dict[str, Flag]:
-    """The flags that the CLI's own help lists. Switches read `--x, --x=false`."""
+    """Return the flags that the CLI's own help lists. It prints a switch as `--x, --x=false`."""
 
     def listed(text: str) -> dict[str, bool]:
         return {name: bool(comma) for name, comma in re.findall(r"^ +--([a-z0-9-]+)(,?)", text, re.MULTILINE)}
@@ -132,7 +132,7 @@ def parse_help(up_help: str, set_help: str) -> dict[str, Flag]:
 
 
 def daemon_flag(words: tuple[str, ...], name: str) -> str | None:
-    """The value that tailscaled will take for a text flag: the last one given."""
+    """Return the value that tailscaled will take for a text flag, which is the last one given."""
     value = None
     for word, following in zip(words, (*words[1:], ""), strict=False):
         if word.startswith("-") and flag_name(word) == name:
@@ -141,7 +141,7 @@ def daemon_flag(words: tuple[str, ...], name: str) -> str | None:
 
 
 def daemon_flag_mistakes(words: tuple[str, ...]) -> Iterator[str]:
-    """It stops at the first, as tailscaled does."""
+    """Name the first mistake in tailscaled's flags, which is where tailscaled itself would stop."""
     rest = iter(words)
     for word in rest:
         name, equals, value = word.lstrip("-").partition("=")

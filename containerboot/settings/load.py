@@ -15,7 +15,7 @@ USUAL_STATE_DIR = "/var/lib/tailscale"
 
 
 def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Settings:
-    """`for_login` refuses what only a saved login would get past."""
+    """Return this process's settings, or raise Fatal. `for_login` also refuses what only a saved login gets past."""
 
     def may_have_login(settings: Settings) -> bool:
         return not for_login and may_have_saved_login(_with_real_state(settings, environ))
@@ -38,7 +38,7 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
 
 
 def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
-    """A container with TS_USERSPACE=no has so far run in userspace, and may never have been given more."""
+    """Return what kernel mode lacks under TS_USERSPACE=no, which Tailscale's entrypoint takes for userspace."""
     if settings.userspace or settings.needs_firewall or environ["TS_USERSPACE"] in GO_BOOLEANS:
         return ""
     if not host.has_capability(host.NET_ADMIN):
@@ -61,7 +61,7 @@ def _with_real_state(settings: Settings, environ: Mapping[str, str]) -> Settings
 
 
 def may_have_saved_login(settings: Settings) -> bool:
-    """False only if there is surely none. A Secret is not read this early."""
+    """Return False only if there is surely no saved login. A Secret is not read this early."""
     if settings.state_is_in_memory:
         return False
     if settings.kube_secret or any(daemon_flag(settings.daemon_args, flag) for flag in ("state", "statedir")):
@@ -118,7 +118,7 @@ def credential_problems(settings: Settings) -> Iterator[str]:
 
 
 def _cli_flags() -> dict[str, Flag]:
-    """The flags that the installed CLI lists; none if it cannot be asked."""
+    """Return the flags that the installed CLI lists, or none if it cannot be asked."""
     try:
         return parse_help(
             *(programs.run(["tailscale", command, "--help"], with_stderr=True) for command in ("up", "set"))

@@ -80,7 +80,7 @@ def read_login(env: Environment, ask_cli: AskCli) -> Login:
 
 
 def config_file_login(env: Environment) -> Login:
-    """With a config file nothing runs `tailscale up`, so the settings for it have no effect."""
+    """Warn of the login settings that are set: with a config file, nothing runs `tailscale up`."""
     secrets = [name + suffix for names in CREDENTIAL_VARIABLES.values() for name in names for suffix in ("", "_FILE")]
     for name in (*secrets, *FLAG_VARIABLES.values(), "TS_ROUTES", "TS_ACCEPT_DNS", "TS_EXTRA_ARGS"):
         if env.text(name) not in ("", "--accept-dns=false"):
@@ -158,7 +158,7 @@ def _credentials(env: Environment, refusals: list[str]) -> dict[str, Credential]
 
 
 def _incomplete_credentials(credentials: Mapping[str, Credential], given: Mapping[str, Given]) -> Iterator[str]:
-    """The CLI takes a key first, then a client secret, then a federated identity. The last two mint a tagged key."""
+    """Name what the credential in use lacks. The CLI prefers a key, then a client secret, then an identity."""
     values = {flag: each.value for flag, each in given.items()}
     token = credentials["id-token"].source if "id-token" in credentials else ""
     token = token or (given["audience"].name if values.get("audience") else "")
@@ -179,7 +179,7 @@ def _incomplete_credentials(credentials: Mapping[str, Credential], given: Mappin
 
 
 def _bad_options(source: str, value: str, names: tuple[str, ...]) -> Iterator[str]:
-    """Nothing of `value` is shown."""
+    """Name the mistakes in the options that follow a secret's `?`, without showing any of the secret."""
     options = [option.partition("=") for option in value.partition("?")[2].split("&") if option]
     if any(name not in names or (name != "baseURL" and text not in ("", *GO_BOOLEANS)) for name, _, text in options):
         yield f"{source} has a wrong option after its '?'. Write it like ?ephemeral=false&preauthorized=true."

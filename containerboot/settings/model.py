@@ -78,7 +78,7 @@ class Settings(NamedTuple):
 
     @property
     def is_replica(self) -> bool:
-        """Of a ProxyGroup, whose Secrets are named as its Pods are."""
+        """Whether this Pod is a replica of a ProxyGroup, whose Secrets are named as its Pods are."""
         is_numbered = re.fullmatch(r".+-[0-9]{1,4}", self.state_secret)
         return self.operator_app.startswith("k8s-operator-proxygroup") and bool(is_numbered)
 
@@ -102,7 +102,7 @@ class Settings(NamedTuple):
 
     @property
     def serves(self) -> bool:
-        """Otherwise the stored serve config is a person's."""
+        """Whether a setting says what to serve. If none does, the stored serve config is a person's."""
         return bool(self.serve_config or self.serve_words)
 
     @property
@@ -114,14 +114,14 @@ class Settings(NamedTuple):
 
     @property
     def state_file(self) -> str:
-        """Empty if tailscaled keeps its state in memory, in a Secret or in another store."""
+        """The path of tailscaled's state, or nothing if that is in memory, in a Secret or in another store."""
         if state := daemon_flag(self.daemon_args, "state"):
             return "" if state.startswith(("mem:", "kube:", "arn:")) else state.removeprefix("tpmseal:")
         return "" if self.kube_secret or self.state_is_in_memory else f"{self.daemon_directory}/tailscaled.state"
 
     @property
     def daemon_log(self) -> str:
-        """For advice that sends people to it."""
+        """How to name tailscaled's log in advice that sends people to it."""
         return "tailscaled's log (set CONTAINERBOOT_DAEMON_LOG=all)" if self.quiet_daemon else "tailscaled's log"
 
     @property
@@ -163,7 +163,7 @@ def _roles(settings: Settings) -> Iterator[str]:
 
 
 def describe_extras(settings: Settings) -> dict[str, str]:
-    """Those that are on, by name."""
+    """Describe each of our own features that is on, by its name in `status --json`."""
     owner = " for {}:{}".format(*settings.cert_owner) if settings.cert_owner else ""
     extras = {
         "serve": " ".join(map(str, (*settings.serve_words, *settings.udp_words))),

@@ -36,7 +36,7 @@ VARIABLES = (
 def parse_settings(
     environ: Mapping[str, str], ask_cli: AskCli = dict, may_have_login: Callable[[Settings], bool] = lambda _: False
 ) -> Settings:
-    """What stops only `tailscale up` is a problem too, unless a saved login may make that needless."""
+    """Return the settings, or raise Fatal with every problem. A saved login excuses what stops only `tailscale up`."""
     env = Environment(environ, VARIABLES)
     settings = _read(env, ask_cli)
     if env.problems and env.loose_switches:
@@ -143,18 +143,18 @@ def read_log_options(env: Environment) -> tuple[str, str]:
 
 
 def socket_path(environ: Mapping[str, str]) -> str:
-    """Where tailscaled listens. `status` and `health` need this even if other settings are wrong."""
+    """Return where tailscaled listens. `status` and `health` need this even if other settings are wrong."""
     env = Environment(environ, VARIABLES)
     return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
 
 
 def report_socket(daemon_socket: str) -> str:
-    """Where the entrypoint answers its commands."""
+    """Return where the entrypoint answers its commands."""
     return f"{daemon_socket}.boot"
 
 
 def failure_note(daemon_socket: str) -> str:
-    """Where an entrypoint that has failed leaves the cause, for `health --wait`."""
+    """Return where an entrypoint that has failed leaves the cause, for `health --wait`."""
     return f"{daemon_socket}.failed"
 
 

@@ -38,11 +38,11 @@ class Word(NamedTuple):
 
     @property
     def target_name(self) -> str:
-        """The host, if it has to be looked up."""
+        """The target's host if that is a name to look up, and otherwise nothing."""
         return "" if self.host == "localhost" or maybe_address(self.host) else self.host
 
     def __str__(self) -> str:
-        """Its shortest spelling."""
+        """Return the word in its shortest spelling."""
         listener = "" if (self.kind, self.port) == ("https", 443) else f"{self.kind}:{self.port}"
         listen = ":".join(filter(None, ("funnel" if self.funnel else "", self.service, listener)))
         listen += self.path if self.kind in WEB and self.path != "/" else ""
@@ -78,7 +78,7 @@ def in_place_of(variable: str) -> str | None:
 
 
 def parse_serve_words(texts: Iterable[str]) -> tuple[tuple[Word, ...], list[str]]:
-    """The words that can be used, and what is wrong with the others."""
+    """Return the words that can be used, and what is wrong with the others."""
     words: dict[object, Word] = {}
     first_on_port: dict[object, Word] = {}
     problems = []
@@ -128,7 +128,7 @@ def _parse(text: str) -> Word:
 
 
 def _check_lone_target(text: str) -> None:
-    """These would pass for a host and its port."""
+    """Refuse the slips in a word without `=` that would otherwise pass for a host and its port."""
     if found := re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})(?:/(tcp|udp))?", text):
         outer, inner = _port(found[1] or found[2]), _port(found[2])
         if found[1] or found[3]:

@@ -42,7 +42,7 @@ def parse_boolean(text: str) -> bool:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in a Go duration such as `1m30s`."""
+    """Return the seconds in a Go duration such as `1m30s`."""
     if text == "0":
         return 0.0
     if text.isdigit():
@@ -55,7 +55,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """A duration in a setting of our own, where a bare number means seconds."""
+    """Parse a duration in a setting of our own, where a bare number means seconds."""
     return parse_duration(f"{text}s" if text[-1].isdigit() else text)
 
 

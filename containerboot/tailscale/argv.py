@@ -35,7 +35,7 @@ def daemon_argv(settings: Settings, config_path: str) -> list[str]:
 
 
 def _bracket_debug_address(settings: Settings) -> list[str]:
-    """On an IPv6 Pod the operator writes `--debug=$(POD_IP):9001`, which tailscaled cannot listen on."""
+    """Add the brackets to `--debug=$(POD_IP):9001`, which the operator writes without them on an IPv6 Pod."""
     if not settings.debug_listener:
         return list(settings.daemon_args)
     bare = f"--debug={settings.debug_listener.host}:{settings.debug_listener.port}"

@@ -1,4 +1,4 @@
-"""tailscaled's event bus into facts."""
+"""Following tailscaled's event bus, and keeping what it says as facts."""
 
 import asyncio
 from contextlib import aclosing
@@ -48,7 +48,7 @@ async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers:
 
 
 async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: asyncio.Event, keep_peers: bool) -> None:
-    """It awaits nothing but the bus: a reader that falls behind loses messages."""
+    """Watch the bus, and again whenever the watch ends. Nothing else is awaited: a slow reader loses messages."""
     backoff = Backoff(0.05, 2, PATIENCE_SECONDS)
     while True:
         is_first, reason = True, "it sent nothing"

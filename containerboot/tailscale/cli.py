@@ -53,7 +53,7 @@ class UnmentionedPrefs(Refused):
 
 
 async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callable[[str], None]) -> None:
-    """Run to the end, passing each line to `relay` as it comes: one of them may be the login URL."""
+    """Run the CLI to its end, and pass each line to `relay` as it comes: one of them may be the login URL."""
     with ExitStack() as stack:
         files = {
             flag: stack.enter_context(closing(MemoryFile(secret.value.encode()))) for flag, secret in secrets.items()
@@ -87,7 +87,7 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
 
 
 async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    """The stream's own `readline` raises on a line of over 64 KiB."""
+    """Yield a stream's lines. Its own `readline` would raise on a line of over 64 KiB."""
     line = b""
     while chunk := await stream.read(64 * limits.KIB):
         *ends, rest = chunk.split(b"\n")
@@ -99,7 +99,7 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
 
 
 def _cut_short(line: str) -> str:
-    """Secrets are hidden first, since half of one would not be recognised."""
+    """Shorten a line. Secrets are hidden first, since half of one would not be recognised."""
     return line if len(line) <= LONGEST_SHOWN else f"{log.clean(line)[:LONGEST_SHOWN]}..."
 
 

@@ -12,7 +12,7 @@ CONFIG_DIR = "TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR"
 
 
 def load_config_file(directory: str, generation: Generation) -> MountedFile[DaemonConfig]:
-    """The file for this tailscaled, with a good value. At a start there is no last good one, so a fault is fatal."""
+    """Load the config file that suits this tailscaled. At a start there is no last good one, so a fault is fatal."""
 
     def parse(raw: bytes, last: DaemonConfig | None) -> DaemonConfig:
         config = parse_daemon_config(raw, generation)

@@ -29,7 +29,7 @@ class DaemonConfig(Struct, frozen=True):
 
     @property
     def daemon_can_read(self) -> bool:
-        """tailscaled takes comments and trailing commas, but no byte order mark, UTF-16 or unended last comment."""
+        """Whether tailscaled can read the file itself. It takes no byte order mark, UTF-16 or unended last comment."""
         ends_well = self.raw.endswith(b"\n") or self.raw.rstrip().endswith(b"}")
         return self.raw.lstrip()[:1] in (b"{", b"/") and b"\0" not in self.raw and ends_well
 
@@ -61,5 +61,5 @@ def _routes(fields: dict[str, Any]) -> tuple[str, ...]:
 
 
 def config_files(names: Iterable[str]) -> dict[int, str]:
-    """Each `cap-N.hujson`, by N."""
+    """Return the names of the form `cap-N.hujson`, by N."""
     return {int(match[1]): name for name in names if (match := re.fullmatch(r"cap-([0-9]{1,9})\.hujson", name))}

@@ -80,7 +80,7 @@ class LocalApi:
         self._exit_node_address = ""
 
     async def generation(self) -> Generation:
-        """Asked of the daemon itself, since the CLI on PATH may be of another release."""
+        """Ask tailscaled which release it is. The CLI on PATH may be of another."""
         response = await self._fetch("GET", "status?peers=false")
         capability = response.header("tailscale-cap")
         if response.status >= 500 and not capability:
@@ -89,7 +89,7 @@ class LocalApi:
         return Generation(int(capability) if is_number else NEWEST, response.header("tailscale-version"))
 
     async def watch(self, generation: Generation, *, peers: bool) -> AsyncGenerator[News, None]:
-        """One watch. Its first message is the whole truth; when it ends, watch again."""
+        """Yield the messages of one watch of the bus. The first is the whole truth, and the others are changes."""
         request = Request("GET", f"/localapi/v0/watch-ipn-bus?mask={generation.watch_mask(peers=peers)}", _HOST)
         async with stream(self._socket, request) as (response, chunks):
             if response.status != 200:
@@ -114,7 +114,7 @@ class LocalApi:
         return _decode(await self._call("GET", "status?peers=false", timeout_seconds=timeout_seconds), Status)
 
     async def exit_node(self, stable_id: str) -> ExitNode | None:
-        """None unless that peer is in the map. The status's own field for it misses every change since a whole map."""
+        """Return that peer if it is in the map. The status's own field for it misses partial map updates."""
 
         async def at_known_address() -> ExitNode | None:
             with suppress(Refused):
@@ -130,7 +130,7 @@ class LocalApi:
         return await at_known_address() if self._exit_node_address else None
 
     async def is_responsive(self, timeout_seconds: float) -> bool:
-        """This path takes none of tailscaled's locks, so only a frozen process fails to answer it."""
+        """Return whether tailscaled answers a request that takes none of its locks. Only a frozen one does not."""
         try:
             await fetch(self._socket, Request("GET", "/server-status", _HOST), timeout_seconds)
         except Transient:
@@ -160,13 +160,13 @@ class LocalApi:
         raise (ConfigIsLocked if "locked" in reason else Refused)(reason)
 
     async def reload_config(self) -> bool:
-        """False if tailscaled refused the file, which it says with an empty 200."""
+        """Have tailscaled load its config file, and return False if it refused, which it says with an empty 200."""
         body = await self._call("POST", "reload-config")
         answer = _decode(body, dict[str, object]) if body.strip() else {}
         return bool(answer.get("Reloaded")) and not answer.get("Err")
 
     async def certificate(self, domain: str, min_validity_seconds: int, *, with_key: bool = False) -> bytes:
-        """The chain. The private key reaches us only `with_key`, and then comes first.
+        """Return a domain's chain of certificates, with the private key in front only if `with_key`.
 
         One that is missing, or lasts less than that long, is ordered first. With 0, one that is due is renewed in the
         background, where a failure goes unseen.
@@ -181,7 +181,7 @@ class LocalApi:
         raise (CertificateMissing if re.search(_NO_CERTIFICATE, reason) else Transient)(reason)
 
     async def certificate_is_missing(self, domain: str) -> bool:
-        """Only a newer tailscaled can be asked. It never orders one."""
+        """Return whether tailscaled lacks a certificate, without ordering it. Older releases cannot be asked."""
         response = await self._fetch("GET", f"cert-status/{_quoted(domain)}")
         return response.status == 200 and _decode(response.body, dict[str, object]).get("Missing") is True
 
@@ -199,7 +199,7 @@ class LocalApi:
         return await self._call("GET", "usermetrics", timeout_seconds=METRICS_SECONDS)
 
     async def bytes_carried(self) -> float:
-        """To and from all peers, so far."""
+        """Return the bytes that tailscaled has sent to and received from all peers."""
         pattern = rb"(?m)^tailscaled_(?:in|out)bound_bytes_total\S* ([0-9.e+]+)$"
         return sum(map(float, re.findall(pattern, await self.metrics())))
 

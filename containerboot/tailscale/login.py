@@ -26,13 +26,13 @@ _URL_POLL_SECONDS = 2
 
 
 def would_use_key_in(settings: Settings, stored: Mapping[str, bytes]) -> bool:
-    """Whether the login would take its auth key from the state Secret."""
+    """Return whether the login would take its auth key from the state Secret."""
     login = settings.login
     return bool(stored.get("authkey")) and not (settings.config_dir or login.credentials or "client-id" in login.flags)
 
 
 async def await_logout(api: LocalApi, bus: Bus) -> str:
-    """Why the node has lost its login. A person's `tailscale logout` is respected, and does not end this wait."""
+    """Wait until the node loses its login, and return why. A person's `tailscale logout` does not count."""
     while True:
         tailnet = await bus.tailnet.until(lambda now: now if now and now.is_logged_out else None)
         with suppress(Problem):
@@ -59,7 +59,7 @@ def _needs_up(tailnet: Tailnet) -> bool:
 
 
 class Authenticator:
-    """Uses a saved login where there is one: `up` refuses when a flag was dropped, and wipes advertised Services."""
+    """Logs in, with the saved login if there is one: `up` refuses a dropped flag, and wipes advertised Services."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Authenticator:
         return plan_prefs(login._replace(flags=flags), recorded)
 
     async def _reset_prefs(self, plan: PrefsPlan) -> bool:
-        """For --reset, which only `up` takes. Its failure must not stop a saved login that works."""
+        """Run `up` for --reset, and return whether it worked. A failure must not stop a saved login that works."""
         try:
             await self._up(plan, first=True, is_patient=False)
         except Problem as error:
@@ -128,7 +128,7 @@ class Authenticator:
         return True
 
     async def _resume(self, plan: PrefsPlan, tailnet: Tailnet, tasks: asyncio.TaskGroup) -> bool:
-        """Carry on with the saved login. False if it turns out not to work."""
+        """Carry on with the saved login, and return False if it turns out not to work."""
         log.info("Using the saved login")
         await self._set({name: value for name, value in plan.set.items() if not plan.is_for_exit_node(name)}, tasks)
         if plan.tags is not None and set(plan.tags) != set(tailnet.prefs.advertise_tags or ()):
@@ -150,7 +150,7 @@ class Authenticator:
             )
 
     async def _up(self, plan: PrefsPlan, *, first: bool, is_patient: bool = True) -> None:
-        """Without `is_patient`, a passing fault such as a token service that is away is raised, and not waited out."""
+        """Log in with `tailscale up`. Unless `is_patient`, a passing fault is raised and not waited out."""
         if self._settings.login.refusals:
             raise Fatal(*self._settings.login.refusals)
         flags = {name: value for name, value in plan.up.items() if first or name not in _ONE_TIME_FLAGS}
@@ -174,7 +174,7 @@ class Authenticator:
         await self._set(plan.after_up)
 
     async def _await_verdict(self) -> None:
-        """On a cached map, `up` succeeds before the control server has answered."""
+        """Wait for the control server's answer to the login. On a cached map, `up` succeeds before that."""
         before = (await self._bus.tailnet.known()).refusals
 
         def has_verdict(now: Tailnet | None) -> Tailnet | None:
@@ -202,7 +202,7 @@ class Authenticator:
                 return None
 
     async def _await_login_in_flight(self) -> bool:
-        """Another `up` would only add to the rate. False if one is needed after all, to show the login URL."""
+        """Wait while tailscaled retries the login itself. Return False if `up` must run again, for the login URL."""
         while True:
             changes, tailnet = Changes(self._bus.tailnet), self._bus.tailnet.value
             if tailnet and tailnet.login_is_refused:
@@ -215,7 +215,7 @@ class Authenticator:
             await changes.wait(_URL_POLL_SECONDS)
 
     async def _set(self, flags: Mapping[str, str], retries: asyncio.TaskGroup | None = None) -> None:
-        """A refusal is fatal, unless there is a place for retries."""
+        """Run `tailscale set`. A refusal is fatal, unless `retries` is there to run later attempts."""
         try:
             if flags.keys() - {"accept-risk"}:
                 await self._run("set", flags, {})

@@ -45,7 +45,7 @@ def unapproved_services(prefs: Prefs, grants: Grants) -> dict[str, str]:
 
 
 def other_name(prefs: Prefs, node: Node, machine_name: str) -> dict[str, str]:
-    """With no name in its prefs a node offers the machine's, which a person may well replace in the admin console."""
+    """Notice a name that is not the one asked for. Without TS_HOSTNAME, only a taken name counts, not a rename."""
     asked, label = _as_label(prefs.hostname or machine_name), node.fqdn.partition(".")[0]
     if label == asked or node.fqdn.lower().startswith(f"{prefs.hostname.lower()}."):
         return {}

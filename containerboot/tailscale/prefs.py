@@ -1,4 +1,4 @@
-"""A flag that `tailscale set` refuses costs a node with a saved login neither its start nor its other flags."""
+"""Prefs that `tailscale set` may refuse for a while. A refusal costs a node neither its start nor its other flags."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,7 +18,7 @@ LONGEST_RETRY_SECONDS = 20
 
 
 async def set_each(flags: Mapping[str, str], run_set: RunSet, troubles: Troubles) -> dict[str, str]:
-    """The flags that are still refused."""
+    """Set the flags one at a time, and return those that are still refused."""
     accepted_risk = {name: value for name, value in flags.items() if name == "accept-risk"}
     reasons = {}
     for name in sorted(flags.keys() - accepted_risk.keys()):
@@ -31,7 +31,7 @@ async def set_each(flags: Mapping[str, str], run_set: RunSet, troubles: Troubles
 
 
 async def keep_trying(flags: Mapping[str, str], run_set: RunSet, troubles: Troubles) -> None:
-    """The tailnet may yet allow them."""
+    """Set the refused flags again now and then, since the tailnet may come to allow them."""
     while flags:
         await asyncio.sleep(RETRY_SECONDS)
         flags = await set_each(flags, run_set, troubles)
@@ -46,7 +46,7 @@ async def set_exit_node(
     *,
     is_as_before: bool,
 ) -> None:
-    """Try until it works. `nothing_leaks` is set once the pref is there, since that drops traffic without the peer."""
+    """Set --exit-node until that works. `nothing_leaks` is set once the pref is there, even without the peer."""
     wanted = flags["exit-node"]
     backoff = Backoff(1, LONGEST_RETRY_SECONDS)
     while True:

@@ -21,7 +21,7 @@ _END_SECONDS = 0.2
 
 
 class DaemonEnded(Exception):
-    """This life of tailscaled is over, and another should follow. The text completes "tailscaled ..."."""
+    """This tailscaled is of no more use, and another should be started. The text completes "tailscaled ..."."""
 
     def __init__(self, how: str, *, is_repair: bool = False, was_killed: bool = False) -> None:
         """A repair is no fault of tailscaled's, so it does not count towards the limit on crashes."""
@@ -62,7 +62,7 @@ class Daemon:
                 os.close(output.pipe)
 
     def wait(self) -> int:
-        """Block until it ends. Negative for a signal."""
+        """Block until tailscaled ends, and return its status, which is negative for a signal."""
         self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self.status
 
@@ -141,7 +141,7 @@ class DaemonLog:
         self._lines.append(line)
 
     def show_last(self) -> None:
-        """This blocks a moment, for the last words of one that has just ended."""
+        """Log the lines that were kept. This blocks a moment, for the last words of one that has just ended."""
         self._thread.join(_END_SECONDS)
         for _ in range(len(self._lines)):
             _show(self._lines.popleft())

@@ -45,7 +45,7 @@ def _why_unusable(settings: Settings) -> dict[str, str]:
 
 
 def _restore(settings: Settings, *, is_accepted: bool) -> dict[str, str]:
-    """The resolver that such a file names is not there until we have logged in, which itself needs DNS."""
+    """Undo a killed tailscaled's resolv.conf: its resolver is not there until the login, which itself needs DNS."""
     current = _read(RESOLV_CONF)
     if _TAILSCALES not in current:
         if is_accepted and current and not settings.userspace:

@@ -1,4 +1,4 @@
-"""What tailscaled has stored. We read it, and never write it."""
+"""Reading the state that tailscaled has stored. Only a new auth key makes us change it: see kube/plan.py."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ def profile_key(stored: Mapping[str, bytes]) -> str:
 
 
 def stored_prefs(stored: Mapping[str, bytes]) -> _Profile | None:
-    """None if they are in a form that we do not know."""
+    """Return the current profile's prefs, or None if they are in a form that we do not know."""
     try:
         return msgspec.json.decode(stored.get(profile_key(stored), b"{}"), type=_Profile)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -32,7 +32,7 @@ def stored_prefs(stored: Mapping[str, bytes]) -> _Profile | None:
 
 
 def holds_login(stored: Mapping[str, bytes], node_id: str) -> bool:
-    """Whether a tailscaled that started on this state would be that node."""
+    """Return whether a tailscaled that started on this state would be that node."""
     if not (all(map(stored.get, LOGIN_KEYS)) and stored[CURRENT_PROFILE] in stored[PROFILES]):
         return False
     profile = stored_prefs(stored)
@@ -40,13 +40,13 @@ def holds_login(stored: Mapping[str, bytes], node_id: str) -> bool:
 
 
 def state_is_whole(stored: Mapping[str, bytes]) -> bool:
-    """Whether tailscaled has written all of a login or none of it. Stopping it in between loses a single-use key."""
+    """Return whether tailscaled has stored all of a login or none. A stop in between loses a single-use key."""
     has_profile = any(key.startswith("profile-") for key in stored)
     return len({has_profile, *(key in stored for key in LOGIN_KEYS)}) == 1
 
 
 def parse_state_file(raw: bytes) -> dict[str, bytes] | None:
-    """None if it is sealed, as with --encrypt-state, or in another form that we do not know."""
+    """Return a state file's keys, or None if it is sealed, as by --encrypt-state, or in an unknown form."""
     try:
         fields = msgspec.json.decode(raw or b"{}", type=dict[str, bytes | None])
     except (msgspec.DecodeError, ValueError):

@@ -57,7 +57,7 @@ class Prefs(Struct, frozen=True, rename="pascal"):
 
     @property
     def is_off_by_hand(self) -> bool:
-        """For a node that has run: someone used `tailscale logout` or `tailscale down`."""
+        """Whether someone has used `tailscale logout` or `tailscale down`. It means that only once the node has run."""
         return self.logged_out or not self.want_running
 
     @property
@@ -121,7 +121,7 @@ class Tailnet(Struct, frozen=True):
 
     @property
     def login_is_refused(self) -> bool:
-        """Also in Running, which a daemon reaches on a cached map before the control server has answered."""
+        """Whether the control server has refused the login. On a cached map, the state may still say Running."""
         return bool(self.refusal and self.health.login_failure)
 
     @property
@@ -130,7 +130,7 @@ class Tailnet(Struct, frozen=True):
 
     @property
     def running_node(self) -> Node | None:
-        """Identity is trusted only in Running: a daemon that lost its state store can show another."""
+        """The node, but only in Running: a tailscaled that has lost its state store can show another identity."""
         return self.node if self.state is State.Running and not self.login_is_refused else None
 
 
@@ -139,7 +139,7 @@ def addresses_of(peer: Peer) -> tuple[Address, ...]:
 
 
 def after_news(tailnet: Tailnet, news: News, *, keep_peers: bool) -> Tailnet:
-    """The tailnet after `news`."""
+    """Return the tailnet as it is after one message of the bus."""
     after = replace(
         tailnet,
         state=tailnet.state if news.state is None else news.state,

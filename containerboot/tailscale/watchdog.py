@@ -46,7 +46,7 @@ class StatusCall:
         return time.monotonic() - self._asked_at
 
     async def result(self, timeout_seconds: float) -> Status | str | None:
-        """The status, or why the request failed. None while there is no answer yet."""
+        """Return tailscaled's status, or why the request failed, or None while there is no answer yet."""
         if self._call is None or self._call.done():
             self._call, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
         call = self._call
@@ -54,7 +54,7 @@ class StatusCall:
         return call.result() if call.done() else None
 
     async def why_dead(self, *, has_secret: bool) -> str:
-        """For /livez, within the kubelet's 5 s. Empty while tailscaled answers, or only waits for the API server."""
+        """Return why /livez fails, within the kubelet's 5 s. A short wait for the API server is no failure."""
         status = await self.result(3)
         if status is not None:
             return status if isinstance(status, str) else ""
@@ -147,17 +147,17 @@ class SupervisedDaemon:
         return self.process.status is None
 
     async def exit(self, timeout_seconds: float | None = None) -> int | None:
-        """Its status, or None if it still runs after the timeout."""
+        """Wait for tailscaled to end, and return its status, or None if it still runs after the timeout."""
         await asyncio.wait([self._exit], timeout=timeout_seconds)
         return self.process.status
 
     async def show_last_lines(self) -> None:
-        """If they were hidden."""
+        """Log tailscaled's last lines, if CONTAINERBOOT_DAEMON_LOG=quiet hid them."""
         if self.process.output:
             await asyncio.to_thread(self.process.output.show_last)
 
     async def stop(self, patience_seconds: float) -> bool:
-        """False if it had to be killed."""
+        """Stop tailscaled, and return False if it had to be killed."""
         self.process.send(signal.SIGTERM)
         if await self.exit(patience_seconds) is not None:
             return True
@@ -170,5 +170,5 @@ class SupervisedDaemon:
 
 
 def tunnel_is_bare(settings: Settings, node: Node) -> bool:
-    """After a race at its start, v1.94 says Running, and never sets addresses, routes or rules."""
+    """Return whether the tunnel lacks its address. After a race at its start, v1.94 says Running and never sets it."""
     return not settings.userspace and bool(of_family(node.addresses, 4)) and sockets.lacks_ipv4(settings.tunnel)

@@ -27,7 +27,7 @@ _PR_SET_DUMPABLE = 4
 
 
 class KillSwitchWriter:
-    """Every call blocks."""
+    """Plans, writes and compares the kill switch's rules. Every call blocks."""
 
     def __init__(self, settings: Settings, backend_name: str) -> None:
         self._settings, self._has_group = settings, False
@@ -96,7 +96,7 @@ class KillSwitchWriter:
 
 
 def _join_group() -> bool:
-    """tailscaled marks most of its packets, but not its DNS queries, nor the CLI's requests for a key."""
+    """Move to the group that the rules let pass. tailscaled's mark is not on its DNS queries, nor on the CLI's."""
     import ctypes
 
     before = os.getegid()

@@ -57,7 +57,7 @@ class KillSwitchApplier(Applier[KillSwitchRules]):
         self._writer, self._rules_in_place, self._worker = writer, rules_in_place, Worker("kill switch")
 
     async def plan(self) -> KillSwitchRules:
-        """The container may join another network at any time."""
+        """Plan from the interfaces as they are now, since the container may join another network at any time."""
         return await self._worker.run(self._writer.plan)
 
     async def apply(self, wanted: KillSwitchRules, done: KillSwitchRules | None) -> None:

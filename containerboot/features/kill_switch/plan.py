@@ -53,7 +53,7 @@ def iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[st
 
 
 def nft_transaction(switch: KillSwitchRules) -> list[str]:
-    """One transaction."""
+    """Return the rules as one transaction of nftables."""
     tunnel, table = f'"{switch.tunnel}"', f"inet {switch.table}"
     passing = ['oifname "lo"', f"oifname {tunnel}", f"meta mark & {_OWN_MASK:#x} == {_OWN_MARK:#x}"]
     if switch.has_group:
@@ -79,7 +79,7 @@ def nft_transaction(switch: KillSwitchRules) -> list[str]:
 
 
 def rules_listing(switch: KillSwitchRules, backend: str) -> list[str]:
-    """For people."""
+    """Return the rules as `check` prints them."""
     if backend != IPTABLES:
         return nft_transaction(switch)
     return [
@@ -91,7 +91,7 @@ def rules_listing(switch: KillSwitchRules, backend: str) -> list[str]:
 
 
 def as_found(chains: Chains, switch: KillSwitchRules) -> dict[tuple[str, str], object]:
-    """What an audit compares: our chains, that each is jumped to, and that no other's rule comes before the guard."""
+    """Return what an audit compares: our chains, the jumps to them, and whether the first rule is still our jump."""
     found: dict[tuple[str, str], object] = {
         key: rules for key, rules in chains.items() if key[0] == f"inet {switch.table}"
     }

@@ -12,7 +12,7 @@ from containerboot.settings.serve_words import SETTING, Word
 
 
 class ServeWordsApplier(ServeApplier):
-    """With no words, it only takes away what the record lists."""
+    """Writes the words over what a person has stored. With no words, it only removes what the record lists."""
 
     setting = SETTING
 

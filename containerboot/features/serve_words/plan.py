@@ -49,7 +49,7 @@ def entries(config: ServeConfig) -> Iterator[Entry]:
 
 
 def lay_over(stored: ServeConfig, recorded: Sequence[Entry], ours: ServeConfig) -> tuple[ServeConfig, str]:
-    """`stored` without what we set before and with what we set now, and why a Funnel was held back if one was.
+    """Return `stored` without what we set before and with what we set now, and why any Funnel was held back.
 
     An entry that a person has changed since is theirs. Whether a port of ours is public is for us alone to say.
     """
@@ -91,7 +91,7 @@ def _put(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
 
 
 def _remove(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
-    """If it has that value. The objects that this leaves empty go too."""
+    """Remove the entry at `keys` if it has that value, and with it the objects that this leaves empty."""
     with suppress(KeyError, TypeError):
         while keys and _at(document, keys) == value:
             del _at(document, keys[:-1])[keys[-1]]

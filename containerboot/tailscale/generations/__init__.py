@@ -1,4 +1,4 @@
-"""All that differs between Tailscale's releases: here what each can do, and in `news` each form of its event bus.
+"""How Tailscale's releases differ: here what each can do, and in `news` each form of its event bus.
 
 A release is known by its capability version. One that is newer than any here is treated as the newest.
 """
@@ -44,7 +44,7 @@ class Generation(NamedTuple):
         return self.capability > NEWEST
 
     def watch_mask(self, *, peers: bool) -> int:
-        """v1.104 refuses the network map's bit, and a daemon ignores in silence a bit that it is too old for."""
+        """Return the mask for a watch. v1.104 refuses the network map's bit, and older ones ignore new bits."""
         first_map = _STATUS if self.capability >= 141 else _NETMAP
         return _STATE + _PREFS + _HEALTH + first_map + (_PEER_CHANGES if peers else 0)
 
@@ -63,7 +63,7 @@ class Generation(NamedTuple):
 
     @property
     def reports_deletion(self) -> bool:
-        """An older daemon stays in Running when its device is deleted, and says nothing for eight minutes."""
+        """Whether tailscaled tells when its device is deleted. An older one says nothing for eight minutes."""
         return self.capability >= 152
 
     @property
@@ -71,7 +71,7 @@ class Generation(NamedTuple):
         return {**_CONFIG_FIELDS, **(_CONFIG_FIELDS_AFTER_OLDEST if self.capability > OLDEST else {})}
 
     def choose_config(self, offered: Collection[int]) -> int | None:
-        """Which `cap-N.hujson` to use. A PeerRelay is offered only its operator's N, which may be above ours."""
+        """Choose the N of `cap-N.hujson`. A PeerRelay is offered only its operator's, which may be above ours."""
         if usable := [each for each in offered if each <= self.capability]:
             return max(usable)
         alike = _SAME_CONFIG_FORMAT if self.capability in _SAME_CONFIG_FORMAT else ()
@@ -82,5 +82,5 @@ class Generation(NamedTuple):
 
 
 def release_with(capability: int) -> str:
-    """The first release that has this capability, in words."""
+    """Name the first release that has this capability."""
     return next((name for known, name in RELEASES.items() if known >= capability), f"newer than {RELEASES[NEWEST]}")
