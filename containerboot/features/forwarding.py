@@ -2,39 +2,107 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from containerboot.base import log
+from containerboot.base.converge import Applier
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic
+from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun, Shared
-from containerboot.forward.apply import FirewallApplier
+from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
+from containerboot.forward.plan import FirewallInputs, FirewallPlan, NoPlan, plan_firewall
+from containerboot.forward.ruleset import Commit, Ruleset
+from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
     from containerboot.forward.tables import Tables
 
+NO_PLAN, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
+
 
 class Forwarding(Feature):
     def __init__(self, context: Context, shared: Shared, tables: Tables | None) -> None:
-        self._context, self._shared, self._tables = context, shared, tables
+        self._context, self._shared = context, shared
+        self._tables = tables if context.settings.has_rules else None
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        settings, shared = self._context.settings, self._shared
-        applier = FirewallApplier(
-            settings,
-            self._tables if settings.has_rules else None,
-            run.troubles,
-            tailnet=run.bus.tailnet,
-            ingress=shared.ingress,
-            egress=shared.egress,
-            backends=shared.backends,
-            targets=shared.targets,
-            commit=shared.commit,
-            receipt=run.firewall,
-        )
+        applier = FirewallApplier(self._context.settings, self._tables, self._shared, run)
         yield self._context.keep(applier, run.troubles)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if run.firewall.value is None:
             yield Lack(Topic.FIREWALL, "forwarding is not set up yet", is_unhealthy=True)
+
+
+class FirewallApplier(Applier[FirewallPlan]):
+    topic = Topic.FIREWALL
+    failure = "Firewall rules cannot be written (`containerbootctl doctor` shows what is missing)"
+    patience_seconds = 60  # A restart is what people notice.
+    longest_retry_seconds = 5
+    first_audit_seconds = 2  # It reads the rules back. Done at once, that would hold up the claim and the next write.
+
+    def __init__(self, settings: Settings, tables: Tables | None, shared: Shared, run: DaemonRun) -> None:
+        self.inputs = run.bus.tailnet, shared.ingress, shared.egress, shared.backends, shared.targets
+        self._tailnet, self._ingress, self._egress, self._backends, self._targets = self.inputs
+        self.audit_seconds = tables.audit_seconds if tables else None
+        self._settings, self._tables, self._troubles = settings, tables, run.troubles
+        self._commit, self._receipt = shared.commit, run.firewall
+        self._known: FirewallInputs | None = None
+        self._as_printed: Chains | None = None
+
+    async def plan(self) -> FirewallPlan | None:
+        tailnet = self._tailnet.value
+        if tailnet is None or (node := tailnet.running_node) is None:
+            return None
+        files = self._ingress.value.value, self._egress.value.value
+        known = FirewallInputs(node, tailnet.peers, tailnet.dns, *files, self._backends.value, self._targets.value)
+        if known == self._known:  # Thousands of services are not planned again for a health message.
+            return None
+        self._known = known
+        families = self._tables.nat_families if self._tables else frozenset()
+        arguments = self._settings, families, known, self._commit.value.rules if self._commit.value else None
+        # A file of services may be large.
+        planned = await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
+        self._troubles.set(NO_PLAN, planned.reason if isinstance(planned, NoPlan) else "")
+        return None if isinstance(planned, NoPlan) else planned
+
+    async def apply(self, wanted: FirewallPlan, done: FirewallPlan | None) -> None:
+        tables = self._tables if done is None or wanted.rules != done.rules else None
+        if tables:
+            await tables.replace(wanted.rules, afresh=done is None)
+            self._as_printed = None
+            _log_change(done.rules if done else None, wanted.rules)
+            number = self._commit.value.number + 1 if self._commit.value else 1
+            self._commit.set(Commit(number, wanted.rules, wanted.node.addresses))
+        self._troubles.report(SERVICES, wanted.problems)
+        self._receipt.set(wanted)  # The plan that went in: the config may have moved on meanwhile.
+
+    async def is_intact(self, done: FirewallPlan) -> bool:
+        assert self._tables
+        found = await self._read_back(self._tables, done.rules)
+        if self._as_printed is None:
+            self._as_printed = found
+        if found is None or found != self._as_printed:
+            log.warning("Something else changed our firewall rules. Putting them back.")
+            return False
+        return True
+
+    async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
+        """Return our chains as the kernel prints them, or None if they are plainly not these rules."""
+        chains, backend = await tables.read(), tables.backend_name
+        fix = "so that traffic never reaches its backend. Remove that rule."
+        ahead = {
+            table: f"The nftables table `{table}` has a DNAT rule for our traffic ahead of ours, {fix}"
+            for table in tables_ahead(chains, backend, rules)
+        }
+        self._troubles.report(AHEAD, ahead)
+        return our_chains(chains, backend, rules.tunnel) if is_in_place(chains, backend, rules) else None
+
+
+def _log_change(before: Ruleset | None, after: Ruleset) -> None:
+    old, new = set(before.forwards if before else ()), set(after.forwards)
+    gone, added = ({f"{rule.match} to {rule.backend}" for rule in rules} for rules in (old - new, new - old))
+    log.change("Forwarding", "No longer forwarding", gone, added)

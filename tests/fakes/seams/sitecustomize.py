@@ -21,7 +21,7 @@ TIMERS = {
     },
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
     "state audit": {"containerboot.features.state:AUDIT_SECONDS": 0.2},
-    "firewall patience": {"containerboot.forward.apply:FirewallApplier.patience_seconds": 0.3},
+    "firewall patience": {"containerboot.features.forwarding:FirewallApplier.patience_seconds": 0.3},
     "secret audit": {"containerboot.features.state_secret:AUDIT_SECONDS": 0.2},
     "events": {"containerboot.kube.publish:EVENT_AFTER_SECONDS": 0.1, "containerboot.kube.publish:PASS_SECONDS": 0.1},
     "notices": {
