@@ -1,8 +1,8 @@
 """What stays in force when a serve file is missing, refused, stalled or emptied."""
 
+from tests.features.test_serve_file import FIRST, HOST, PATH, SECOND, WIKI, await_config, serving
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import tcp_name
-from tests.serve.test_serve import FIRST, HOST, PATH, SECOND, WIKI, await_config, serving
 from tests.support.churn import Churn
 from tests.support.configs import ingress_entry, many_ingress, site
 from tests.support.waiting import eventually, throughout
