@@ -10,7 +10,7 @@ from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature, Lack
-from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.features.context import Context, DaemonRun
 from containerboot.serve.cert_expiry import validity
 from containerboot.serve.cert_schedule import POLL_SECONDS, Schedule
 from containerboot.serve.certificates import CertificateKeeper, shared_domains
@@ -24,9 +24,15 @@ PAUSE_SECONDS_A_DOMAIN = 0.002  # Each domain's schedule wakes us, and each pass
 
 
 class Certificates(Feature):
-    def __init__(self, context: Context, shared: Shared, labels: Set[str]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        schedules: Fact[dict[str, Schedule]],
+        expiries: Fact[Mapping[str, float]],
+        labels: Set[str],
+    ) -> None:
         """`labels` are the Services whose certificates a sidecar orders, with "" for the node's own name."""
-        self._context, self._schedules, self._expiries = context, shared.schedules, shared.expiries
+        self._context, self._schedules, self._expiries = context, schedules, expiries
         self._labels = labels
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:

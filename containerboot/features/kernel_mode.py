@@ -14,7 +14,7 @@ from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features import Feature
-from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.daemon_audit import audit_daemon
 from containerboot.forward.flows import FlowsApplier
 from containerboot.forward.ruleset import Commit
@@ -29,9 +29,15 @@ EXTERNAL_NAME = Source(Topic.DNS)
 
 
 class KernelMode(Feature):
-    def __init__(self, context: Context, shared: Shared, tables: Tables | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        commit: Fact[Commit | None],
+        backends: Fact[frozenset[Address] | None],
+        tables: Tables | None,
+    ) -> None:
         """A plain node may run with no working firewall, and so with no `tables`."""
-        self._context, self._commit, self._backends, self._tables = context, shared.commit, shared.backends, tables
+        self._context, self._commit, self._backends, self._tables = context, commit, backends, tables
         self._flows_moved_to: Fact[Commit | None] = Fact(None)
         self._restarted_for_missing_rules = Fact(False)
 

@@ -12,11 +12,12 @@ from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import text_response
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.base.watch import Watcher
 from containerboot.features import Feature
-from containerboot.features.context import Context, Shared
 from containerboot.forward.service_files import EGRESS_SETTING, egress_file, ingress_file, pings_file
+from containerboot.forward.services import EgressService, IngressService, Services
+from containerboot.settings.model import Settings
 
 READ_SECONDS = 2
 ROUND_SECONDS = 1
@@ -26,14 +27,19 @@ PINGS_AT_ONCE = 64
 
 
 class ProxyGroup(Feature):
-    def __init__(self, context: Context, shared: Shared) -> None:
-        settings, troubles = context.settings, context.troubles
+    def __init__(
+        self,
+        settings: Settings,
+        ingress: Fact[Loaded[Services[IngressService]]],
+        egress: Fact[Loaded[Services[EgressService]]],
+        troubles: Troubles,
+    ) -> None:
         self._pod_ips = settings.pod_ips
         self._ingress = self._egress = self._pings = None
         if settings.ingress_path:
-            self._ingress = Watcher(ingress_file(settings), shared.ingress, troubles, Source(Topic.INGRESS, "file"))
+            self._ingress = Watcher(ingress_file(settings), ingress, troubles, Source(Topic.INGRESS, "file"))
         if settings.egress_dir:
-            self._egress = Watcher(egress_file(settings), shared.egress, troubles, Source(Topic.EGRESS, "file"))
+            self._egress = Watcher(egress_file(settings), egress, troubles, Source(Topic.EGRESS, "file"))
             pings = Fact(Loaded[int]())
             self._pings = Watcher(pings_file(settings), pings, troubles, Source(Topic.EGRESS, "pings file"))
 

@@ -99,7 +99,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.forward.tables import Tables
 
         tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
-        features.append(KernelMode(context, shared, tables))
+        features.append(KernelMode(context, shared.commit, shared.backends, tables))
     features.append(Forwarding(context, shared, tables))
     if groundwork.kill_switch:
         from containerboot.features.kill_switch.feature import KillSwitch  # With psutil.
@@ -123,11 +123,11 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.serves or settings.cert_dir:
         from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
 
-        features.append(Certificates(context, shared, words.certificate_labels))
+        features.append(Certificates(context, shared.schedules, shared.expiries, words.certificate_labels))
     if settings.ingress_path or settings.egress_dir:
         from containerboot.features.proxy_group import ProxyGroup  # With asyncinotify.
 
-        features.append(group := ProxyGroup(context, shared))
+        features.append(group := ProxyGroup(settings, shared.ingress, shared.egress, context.troubles))
         egress_hook = group.preshutdown if settings.egress_dir else None
     if groundwork.config_file:
         from containerboot.features.config_file import ConfigFile  # With asyncinotify.

@@ -60,7 +60,7 @@ class Noticer(Feature):
             yield self._end_restored_notice()
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        yield self._keep_current(run)
+        yield self._keep_current()
         yield self._keep_looking()
         # A sidecar's log is all that most people read, so a dead backend must show there with nobody asking. The
         # operator's Pods have metrics and Events for that, and may serve thousands.
@@ -94,8 +94,9 @@ class Noticer(Feature):
         await asyncio.sleep(RESTORED_SECONDS)
         self._context.notices.report(Kind.DNS, {key: why for key, why in self._dns_notices.items() if key != RESTORED})
 
-    async def _keep_current(self, run: DaemonRun) -> NoReturn:
+    async def _keep_current(self) -> NoReturn:
         await asyncio.sleep(UNHURRIED_SECONDS)
+        run = self._current.value
         facts = run.bus.node, run.bus.prefs, run.bus.grants, run.served, self._served_by_hand
         while True:
             changes = Changes(*facts, self.probes, self._shared.expiries)
