@@ -1,10 +1,12 @@
-"""The last release, installed beside the checkout: either opens the other's state, and nothing of it has gone."""
+"""Each release, installed beside the checkout: either opens the other's state, and nothing of it has gone."""
 
 import json
 import re
 import subprocess
 import sys
 import sysconfig
+from functools import cache
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,10 +18,11 @@ from tests.lab.container import OURS
 from tests.lab.pod import ALL_VERBS
 from tests.lab.tailnet import DOMAIN
 from tests.support.configs import ingress_entry, site
+from tests.support.fleet import add_proxy, fleet, labelled
 from tests.support.waiting import eventually
 
-COMMIT = "3dcb76a"
-ROUTES = ("/healthz", "/readyz", "/metrics", "/debug/pprof/", "/internal-egress-services-preshutdown")
+RELEASES = ("3dcb76a", "512a886")
+ROUTES = ("/healthz", "/livez", "/readyz", "/metrics", "/debug/pprof/", "/internal-egress-services-preshutdown")
 REPORTS = (["check"], ["doctor"], ["health"], ["health", "--ready"], ["status"], ["status", "--all"])
 INGRESS, SERVICE, WIKI = "ingress-config.json", "100.100.9.9", f"wiki.{DOMAIN}"
 
@@ -31,15 +34,24 @@ def run(*argv):
 
 
 @pytest.fixture(scope="session")
-def last_release(world):
-    """Its `containerboot` program. It borrows our libraries, so nothing is downloaded."""
-    archive, venv = world.directory / "last-release.tar", world.directory / "last-release"
+def installed(world):
+    return cache(lambda commit: install(world, commit))
+
+
+@pytest.fixture(params=RELEASES)
+def last_release(request, installed):
+    return installed(request.param)
+
+
+def install(world, commit):
+    """Return that commit's `containerboot` program. It borrows our libraries, so nothing is downloaded."""
+    archive, venv = world.directory / f"release-{commit}.tar", world.directory / f"release-{commit}"
     # The lab runs as root, often in a clone that is someone else's.
     git = ["git", f"--git-dir={parts.CHECKOUT / '.git'}"]
-    found = subprocess.run([*git, "archive", "--prefix=source/", "-o", archive, COMMIT], capture_output=True, text=True)
+    found = subprocess.run([*git, "archive", "--prefix=source/", "-o", archive, commit], capture_output=True, text=True)
     if found.returncode:
         fix = "This test needs a clone with its history: run `git fetch --unshallow`."
-        pytest.fail(f"Commit {COMMIT} is not in {parts.CHECKOUT} ({found.stderr.strip()}). {fix}", pytrace=False)
+        pytest.fail(f"Commit {commit} is not in {parts.CHECKOUT} ({found.stderr.strip()}). {fix}", pytrace=False)
     python = venv / "bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     (packages,) = venv.glob("lib/*/site-packages")
@@ -103,6 +115,52 @@ def test_a_replicas_secret_and_rules_are_taken_over_by_the_other_release(lab, wr
     assert (pod.mentions("10.43.0.30"), pod.mentions("10.43.0.31")) == (False, True)
 
 
+@pytest.fixture(params=["upgrade", "rollback"])
+def since_512a886(request, installed):
+    """A writer and a reader, for the formats that came with that release."""
+    return (installed("512a886"), OURS) if request.param == "upgrade" else (OURS, installed("512a886"))
+
+
+@pytest.mark.parametrize("store", ["directory", "Secret"])
+def test_the_record_of_the_serve_words_is_undone_by_the_other_release(lab, since_512a886, store):
+    writer, reader = since_512a886
+    pod = lab.sidecar(version=parts.NEW)
+    if store == "Secret":
+        pod.join_cluster()
+    first = pod.start(writer, env={"CONTAINERBOOT_SERVE": "tcp:5432=5432"}).await_ready()
+    first.tailscale("serve", "--bg", "--tcp=2222", "22")
+    assert first.serve_config["TCP"].keys() == {"2222", "5432"}
+    assert first.stop() == 0
+
+    second = pod.start(reader).await_ready()
+    eventually(lambda: second.serve_config["TCP"].keys() == {"2222"})
+
+
+def test_the_summary_and_the_print_of_fleet_are_read_by_the_other_release(lab, since_512a886):
+    writer, reader = since_512a886
+    uid = add_proxy(lab.namespace, "ingress")
+    lab.namespace.cluster.call("DELETE", f"{lab.namespace.path}/secrets/ingress-0")
+    pod = lab.ingress_replica(version=parts.NEW, POD_UID=uid)
+    lab.namespace.cluster.call("PATCH", f"{lab.namespace.path}/secrets/ingress-0", {"metadata": labelled("ingress")})
+    pod.proxies.put(INGRESS, {})
+    pod.start(writer).await_ready()
+    summary = eventually(lambda: pod.secret.json("containerboot_status"))
+
+    def listed(program, *argv):
+        done = fleet(lab.namespace, "--json", *argv, program=Path(program).with_name("containerbootctl"))
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    before = lab.directory / "before.json"
+    before.write_text(listed(writer))
+    (written,), (read,) = (
+        json.loads(text)["proxies"] for text in (before.read_text(), listed(reader, "--since", before))
+    )
+    older, ours = (read, written) if writer == OURS else (written, read)
+    assert older.items() <= ours.items()
+    assert (read["version"], read["device_id"]) == (summary["version"], pod.device.id)
+
+
 def fields(path, value):
     """Each field of a JSON value, and its type where it has one."""
     yield path
@@ -159,6 +217,8 @@ def test_every_command_option_and_exit_code_without_a_daemon_is_still_there(lab,
             yield f"{' '.join(arguments)} exits {idle.exec(program, *arguments).returncode}"
         yield f"a bad setting exits {idle.exec(program, env=wrong).returncode}"
         yield from reports(idle, program, "stopped")
+        if (control := Path(program).with_name("containerbootctl")).exists():
+            yield from reports(idle, control, "containerbootctl")
         yield from reports(idle, program, "a bad setting", [["check"], ["doctor"]], wrong)
 
     assert_nothing_is_lost(

@@ -7,21 +7,24 @@ import subprocess
 from tests.lab.container import CONTROL
 
 
-def fleet(namespace, *argv, token=None, env=None, on=None):
+def fleet(namespace, *argv, token=None, env=None, on=None, program=CONTROL):
     """`on` is the host to run it on, in place of the bridge."""
     path = namespace.kubeconfig(*filter(None, [token]))
-    command = [*(on or namespace.cluster.world).enter(), CONTROL, "fleet", *map(str, argv)]
+    command = [*(on or namespace.cluster.world).enter(), program, "fleet", *map(str, argv)]
     env = {"KUBECONFIG": str(path), "PATH": namespace.cluster.world.path, **{k: str(v) for k, v in (env or {}).items()}}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
 
 
-def add_proxy(namespace, name):
-    """A running Pod and its state Secret, with the operator's labels and about the size that they have."""
+def labelled(name):
     labels = {"tailscale.com/managed": "true", "tailscale.com/parent-resource-type": "ingress"}
-    labels |= {"tailscale.com/parent-resource": name, "tailscale.com/parent-resource-ns": "apps"}
+    return {"labels": labels | {"tailscale.com/parent-resource": name, "tailscale.com/parent-resource-ns": "apps"}}
+
+
+def add_proxy(namespace, name):
+    """Make a running Pod and its state Secret, of about the size that the operator's have. Return the Pod's UID."""
     env = [{"name": variable, "value": name} for variable in ("TS_KUBE_SECRET", *(f"OTHER_{n}" for n in range(12)))]
     metadata, spec = (
-        {"name": f"{name}-0", "labels": labels},
+        {"name": f"{name}-0", **labelled(name)},
         {"containers": [{"name": "ts", "image": "ours", "env": env}]},
     )
     call = namespace.cluster.call
@@ -47,3 +50,4 @@ def add_proxy(namespace, name):
     stored |= {"containerboot_status": json.dumps({"version": "0.1.0", "pod_uid": uid}), "tls.key": "PRIVATE" * 1000}
     data = {key: base64.b64encode(value.encode()).decode() for key, value in stored.items()}
     call("POST", f"{namespace.path}/secrets", {"metadata": metadata, "data": data})
+    return uid
