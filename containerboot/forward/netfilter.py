@@ -11,7 +11,7 @@ from containerboot.base import host, programs
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
-from containerboot.forward.nft_query import nft_generation
+from containerboot.forward.nft_query import has_no_table, nft_generation
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import (
     HOOKS,
@@ -161,7 +161,7 @@ class Nftables:
         self._last: tuple[bytes, Chains] | None = None
 
     def probe(self) -> bool:
-        return any(not rule.startswith("type ") for rules in self.read().values() for rule in rules)
+        return any(not rule.startswith("type ") for rules in self._list().values() for rule in rules)
 
     def has_ipv6_nat(self) -> bool:
         return True
@@ -173,9 +173,11 @@ class Nftables:
     def read(self) -> Chains:
         generation = nft_generation()
         if not (generation and self._last and self._last[0] == generation):
-            listed = programs.run(["nft", "--stateless", "--terse", "--numeric-priority", "list", "ruleset"])
-            self._last = generation, parse_nft(listed)
+            self._last = generation, {} if has_no_table() else self._list()
         return self._last[1]
+
+    def _list(self) -> Chains:
+        return parse_nft(programs.run(["nft", "--stateless", "--terse", "--numeric-priority", "list", "ruleset"]))
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         try:
@@ -246,7 +248,7 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
                 " NET_RAW and load nf_tables or iptable_nat on the host, or set TS_USERSPACE=true."
             ) from None
         return nft, legacy, f"the legacy tables do not work here ({legacy_error})"
-    if mode == "auto" and not legacy_in_use and _probe(nft):
+    if mode == "auto" and not legacy_in_use and not has_no_table() and _probe(nft):
         return nft, legacy, "only nftables already holds rules"
     return legacy, nft, "the kernel has the legacy tables"
 

@@ -1,4 +1,4 @@
-"""Two questions to nftables over netlink, which spare most starts and audits a run of `nft`.
+"""Questions to nftables over netlink, which spare most starts and audits a run of `nft`.
 
 They are written by hand, since even one part of pyroute2 adds 2 MiB.
 """
@@ -9,12 +9,18 @@ import struct
 from contextlib import suppress
 
 _NETLINK_NETFILTER, _INET, _TABLE_NAME = 12, 1, 1
+_REQUEST, _DUMP, _DONE = 1, 0x301, 3
 _GET_TABLE, _TABLE, _GET_GENERATION, _GENERATION = 0xA01, 0xA00, 0xA10, 0xA0F
 
 
 def nft_generation() -> bytes:
     """Return a number that rises with every change to any table, or nothing if nftables does not answer."""
-    return _ask(_GET_GENERATION, 0, b"", _GENERATION)[4:8]
+    return _ask(_GET_GENERATION, 0, b"", _GENERATION)[8:12]
+
+
+def has_no_table() -> bool:
+    """Return whether nftables is known to hold no table. Running `nft` to see that would load 2 MiB of libraries."""
+    return bool(_ask(_GET_TABLE, 0, b"", _DONE, _DUMP))
 
 
 def has_inet_table(name: str) -> bool:
@@ -23,11 +29,11 @@ def has_inet_table(name: str) -> bool:
     return bool(_ask(_GET_TABLE, _INET, attribute, _TABLE))
 
 
-def _ask(question: int, family: int, attributes: bytes, expected: int) -> bytes:
+def _ask(question: int, family: int, attributes: bytes, expected: int, flags: int = _REQUEST) -> bytes:
     """Return the body of nftables' answer, or nothing for an error."""
     with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
         netlink.settimeout(1)
-        netlink.send(struct.pack("IHHIIB3x", 20 + len(attributes), question, 1, 0, 0, family) + attributes)
+        netlink.send(struct.pack("IHHIIB3x", 20 + len(attributes), question, flags, 0, 0, family) + attributes)
         answer = netlink.recv(1024)
-        return answer[20:] if struct.unpack_from("4xH", answer) == (expected,) else b""
+        return answer[16:] if struct.unpack_from("4xH", answer) == (expected,) else b""
     return b""
