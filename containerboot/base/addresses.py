@@ -8,6 +8,7 @@ from typing import NamedTuple, NewType
 Address = NewType("Address", str)
 
 FAMILIES = (4, 6)
+TAILNET_RANGES = ("100.64.0.0/10", "fd7a:115c:a1e0::/48")
 EXIT_ROUTES = ("0.0.0.0/0", "::/0")
 
 

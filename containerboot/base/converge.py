@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from msgspec import Struct
 
 from containerboot.base import log
-from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.errors import Fatal, Refused, Shortage, Transient, naming_shortages
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 
@@ -26,6 +26,18 @@ def until_tick(period_seconds: float) -> float:
     return period_seconds - (time.monotonic() - _STARTED) % period_seconds
 
 
+class Stopwatch:
+    """Counts the time in which we ran. A longer gap between readings than expected means that we were paused."""
+
+    def __init__(self, longest_gap_seconds: float) -> None:
+        self._longest_gap, self._read_at, self._seconds = longest_gap_seconds, time.monotonic(), 0.0
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._read_at, self._seconds = now, self._seconds + min(now - self._read_at, self._longest_gap)
+        return self._seconds
+
+
 class Backoff:
     """Delays that double, with jitter so that replicas do not retry in step."""
 
@@ -35,18 +47,20 @@ class Backoff:
 
     def reset(self) -> None:
         self._next = self._first
-        self._failing_since: float | None = None
+        self.be_patient()
+
+    def be_patient(self) -> None:
+        """Start the time towards giving up again, since the last failure was no evidence of a lasting fault."""
+        self._failing: Stopwatch | None = None
 
     def delay(self, reason: str) -> float:
         """Return the wait after one more failure. Raises Fatal once patience has run out."""
-        now = time.monotonic()
-        if self._failing_since is None:
-            self._failing_since = now
+        self._failing = self._failing or Stopwatch(self._longest + TICK_SECONDS)
         delay = self._next * (1 - os.urandom(1)[0] / 1024)
         self._next = min(self._next * 2, self._longest)
         if self._patience is None:
             return delay
-        left = self._failing_since + self._patience - now
+        left = self._patience - self._failing.read()
         if left <= 0:
             raise Fatal(f"Giving up after {self._patience:g} s: {reason}")
         return min(delay, left)
@@ -63,7 +77,8 @@ async def retry(
     backoff = Backoff(longest_seconds=longest_seconds)
     while True:
         try:
-            result = await attempt()
+            with naming_shortages():
+                result = await attempt()
         except Transient as error:
             troubles.set(source, f"Cannot {what} yet: {str(error).rstrip('.')}.", gist=what)
             await asyncio.sleep(backoff.delay(str(error)))
@@ -85,6 +100,7 @@ class Applier(Generic[P]):
     topic: Topic  # Also its label in metrics.
     failure: str  # Begins the message for a Transient error.
     inputs: Sequence[Fact[Any]]  # What `plan` reads.
+    voided_by: Sequence[Fact[Any]] = ()  # A change of one means that the resource has forgotten our write.
     refusal_inputs: Sequence[Fact[Any]] = ()  # What a refusal could depend on, besides the plan.
     refusal_retry_seconds: float = 120
     patience_seconds: float | None = None
@@ -108,18 +124,20 @@ class Applier(Generic[P]):
 
 async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoReturn:
     """Keep one outside resource equal to the newest plan."""
-    source = Source(applier.topic)
+    source, planning = Source(applier.topic), Source(applier.topic, "planning")
     backoff = Backoff(longest_seconds=applier.longest_retry_seconds, patience_seconds=applier.patience_seconds)
     wanted: P | None = None
     done: P | None = None
     tried: P | None = None
     due: float | None = None  # When to retry `tried`, or to audit `done`.
     since_refusal: Changes | None = None
-    since_audit = Changes(*applier.audit_inputs)
+    since_audit, since_write = Changes(*applier.audit_inputs), Changes(*applier.voided_by)
     while True:
-        changes = Changes(*applier.inputs, *applier.refusal_inputs, *applier.audit_inputs)
-        if (planned := await applier.plan()) is not None:
+        changes = Changes(*applier.inputs, *applier.voided_by, *applier.refusal_inputs, *applier.audit_inputs)
+        if (planned := await retry(troubles, f"plan the {applier.topic}", applier.plan, 2, planning)) is not None:
             wanted = planned
+        if since_write:
+            done, tried, since_write = None, None, Changes(*applier.voided_by)
         is_asked_for = since_refusal or (since_audit and done is not None)
         is_due = bool(is_asked_for) or (due is not None and time.monotonic() >= due)
         if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
@@ -129,16 +147,19 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
         if is_due or done is None:
             since_audit = Changes(*applier.audit_inputs)
         try:
-            if is_due and done is not None and not await applier.is_intact(done):
-                tally.repairs += 1
-                done = None
-            if wanted != done:
-                await _timed(applier, wanted, done, tally)
+            with naming_shortages():
+                if is_due and done is not None and not await applier.is_intact(done):
+                    tally.repairs += 1
+                    done = None
+                if wanted != done:
+                    await _timed(applier, wanted, done, tally)
         except Transient as error:
-            reason = f"{applier.failure}: {str(error).rstrip('.')}."
+            reason, has_written = f"{applier.failure}: {str(error).rstrip('.')}.", tally.runs != runs
             troubles.set(source, reason, gist=applier.failure)
-            # Part of it may have landed, so even the old plan would need writing again.
-            done, due = None, time.monotonic() + backoff.delay(reason)
+            if isinstance(error, Shortage) or not has_written:  # An audit that fails has found nothing wrong.
+                backoff.be_patient()
+            # Part of a write may have landed, so even the old plan would need writing again.
+            done, due = None if has_written else done, time.monotonic() + backoff.delay(reason)
         except Refused as error:
             troubles.set(source, str(error))
             done, due, since_refusal = None, time.monotonic() + applier.refusal_retry_seconds, since_attempt

@@ -1,6 +1,8 @@
 """The kinds of failure, by what to do about them. Each message gives the cause and, if there is one, the fix."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Problem(Exception):
@@ -9,6 +11,10 @@ class Problem(Exception):
 
 class Transient(Problem):
     """The same request may work later."""
+
+
+class Shortage(Transient):
+    """Processes, descriptors or memory have run out. That says nothing of what was tried, and is no reason to exit."""
 
 
 class Refused(Problem):
@@ -38,3 +44,18 @@ def shortage(error: BaseException) -> str:
     if number == errno.EAGAIN or (isinstance(error, RuntimeError) and "new thread" in str(error)):
         return "no process or thread can be started. Raise the container's limit on processes (pids)"
     return ""
+
+
+def raise_if_shortage(error: BaseException) -> None:
+    if lack := shortage(error):
+        raise Shortage(lack) from None
+
+
+@contextmanager
+def naming_shortages() -> Iterator[None]:
+    """Turn any error that comes from a shortage into a Shortage."""
+    try:
+        yield
+    except (OSError, RuntimeError, MemoryError) as error:
+        raise_if_shortage(error)
+        raise

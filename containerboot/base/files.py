@@ -1,5 +1,6 @@
 """Files that settings name, read within limits."""
 
+import errno
 import os
 import stat
 from contextlib import suppress
@@ -120,3 +121,19 @@ class MemoryFile:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+def is_full(directory: str, needed_bytes: int) -> bool:
+    """Return whether a directory's volume has no room for that much. Only a write tells, since quotas may apply."""
+    path = os.path.join(directory, "containerboot-room")
+    try:
+        with open(path, "wb") as file:
+            file.write(os.urandom(needed_bytes))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    finally:
+        with suppress(OSError):
+            os.unlink(path)
+    return False

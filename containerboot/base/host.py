@@ -2,7 +2,9 @@
 
 import errno
 import os
+import re
 import stat
+from contextlib import suppress
 
 from containerboot.base.errors import Refused
 
@@ -14,6 +16,8 @@ TERMINATION_LOG = "/dev/termination-log"
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 CHOWN, NET_ADMIN, NET_RAW, MKNOD = 0, 12, 13, 27
 _RTF_REJECT, _RTF_ADDRCONF = 0x200, 0x40000
+_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"zsh")
+_CONTAINER_LINKS = r"(docker|podman|cni)[0-9]+|br-[0-9a-f]{12}|cilium_host|cali[0-9a-f]{11}"
 
 
 def _in_pod() -> bool:
@@ -176,3 +180,27 @@ def write_termination_message(text: str) -> None:
             file.write(text.encode(errors="replace")[:4096])
     except OSError:
         return
+
+
+def has_wrapper() -> bool:
+    """Return whether a script runs beside us: a shell is our parent, or left a child behind when it became us."""
+
+    def read(pid: int, name: str) -> bytes:
+        with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+        return b""
+
+    own, parent = os.getpid(), os.getppid()
+    if os.path.basename(read(parent, "cmdline").partition(b"\0")[0]) in _SHELLS:
+        return True
+    started_as = 1 if parent == 1 and b"containerboot" in read(1, "cmdline") else own  # PID 1 forks at its start.
+    return bool(set(map(int, read(started_as, f"task/{started_as}/children").split())) - {own})
+
+
+def is_hosts_network() -> bool:
+    """Return whether this network is plainly a host's own: the machine's first, or one with containers' bridges."""
+    if sysctl("net.core.netdev_max_backlog") is not None:  # Linux shows this only in the first.
+        return True
+    with suppress(OSError):
+        return any(re.fullmatch(_CONTAINER_LINKS, link) for link in os.listdir("/proc/sys/net/ipv4/conf"))
+    return False

@@ -10,7 +10,7 @@ import h11
 
 from containerboot.base import limits
 from containerboot.base.addresses import Endpoint
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Transient, raise_if_shortage
 
 Headers = Sequence[tuple[bytes, bytes]]
 _CHUNK_BYTES = 64 * limits.KIB
@@ -75,6 +75,7 @@ async def stream(server: str | Endpoint, request: Request) -> AsyncIterator[tupl
         finally:
             writer.transport.abort()
     except OSError as error:
+        raise_if_shortage(error)
         raise Transient(os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)) from None
     except h11.RemoteProtocolError:
         raise Transient("the answer broke off or was not HTTP") from None

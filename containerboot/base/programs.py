@@ -1,6 +1,6 @@
 """Short-lived helper programs, run to their end."""
 
-from containerboot.base.errors import Transient, shortage
+from containerboot.base.errors import Shortage, Transient, shortage
 
 TIMEOUT_SECONDS = 30
 
@@ -22,7 +22,8 @@ def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:
     except subprocess.TimeoutExpired:
         raise Transient(f"{argv[0]} did not finish in {TIMEOUT_SECONDS} s") from None
     except OSError as error:
-        raise Transient(f"{argv[0]} cannot be run: {shortage(error) or error.strerror}") from None
+        kind = Shortage if shortage(error) else Transient
+        raise kind(f"{argv[0]} cannot be run: {shortage(error) or error.strerror}") from None
     if done.returncode:
         said = " ".join(done.stderr.decode(errors="replace").split())[:300]
         raise Failed(argv[0], done.returncode, said)

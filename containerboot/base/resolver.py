@@ -2,14 +2,14 @@
 
 import asyncio
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from containerboot.base.addresses import Address, maybe_address
 from containerboot.base.errors import Transient
+from containerboot.base.tasks import Threads
 
 # Not the loop's own threads, which a silent DNS server would take from the planners.
-_threads = ThreadPoolExecutor(max_workers=8, thread_name_prefix="DNS")
+_threads = Threads(max_workers=8, thread_name_prefix="DNS")
 
 
 async def resolve(name: str, timeout_seconds: float) -> frozenset[Address]:

@@ -1,15 +1,19 @@
-"""Listening sockets. They are bound before anything starts, so that a port in use changes nothing."""
+"""Listening sockets, and the questions about addresses, links and routes that a socket can put to the kernel."""
 
 import errno
 import fcntl
 import os
 import socket
+import struct
+from contextlib import suppress
 
 from containerboot.base.addresses import Address, Endpoint, family
-from containerboot.base.errors import Refused
+from containerboot.base.errors import Refused, raise_if_shortage
 
 BACKLOG = 1024
-_SIOCGIFADDR, _IFREQ_BYTES = 0x8915, 40
+DAEMON_MARK, DAEMON_MARK_MASK = 0x80000, 0xFF0000
+_SIOCGIFFLAGS, _SIOCGIFADDR, _IFREQ_BYTES = 0x8913, 0x8915, 40
+_UP_AND_POINT_TO_POINT = 0x11
 
 
 def socket_family(host: str) -> socket.AddressFamily:
@@ -74,7 +78,8 @@ def is_local(address: Address) -> bool:
     try:
         with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
             probe.bind((address, 0))
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return False
     return True
 
@@ -82,20 +87,45 @@ def is_local(address: Address) -> bool:
 def lacks_ipv4(link: str) -> bool:
     """Return whether the link is known to exist and to have no IPv4 address."""
     try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(link)[:_IFREQ_BYTES].ljust(_IFREQ_BYTES, b"\0"))
+        _ask_link(link, _SIOCGIFADDR)
     except OSError as error:
         return error.errno == errno.EADDRNOTAVAIL
     return False
 
 
-def source_towards(address: Address) -> str:
+def other_tunnels(own: str) -> list[str]:
+    """Name the links that look like another tailscaled's: point-to-point, with a tailnet address or none yet."""
+    found = []
+    with suppress(OSError):
+        for _, link in socket.if_nameindex():
+            (flags,) = struct.unpack_from("H", _ask_link(link, _SIOCGIFFLAGS))
+            if link != own and not link.startswith("cb-") and flags & _UP_AND_POINT_TO_POINT == _UP_AND_POINT_TO_POINT:
+                is_tailnets = lacks_ipv4(link) or int.from_bytes(_ask_link(link, _SIOCGIFADDR)[4:6]) >> 6 == 0x6440 >> 6
+                found += [link] if is_tailnets else []
+    return found
+
+
+def _ask_link(link: str, question: int) -> bytes:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        return fcntl.ioctl(probe, question, os.fsencode(link)[:_IFREQ_BYTES].ljust(_IFREQ_BYTES, b"\0"))[16:]
+
+
+def mark_as_daemons(connection: socket.socket) -> None:
+    """Give a socket the mark of tailscaled's own, which routes it around the tunnel. That takes NET_ADMIN."""
+    with suppress(PermissionError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, DAEMON_MARK)
+
+
+def source_towards(address: Address, *, as_daemon: bool = False) -> str:
     """Return the address that the kernel would send from, or nothing if it has no route. No packet is sent."""
     try:
         with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
+            if as_daemon:
+                mark_as_daemons(probe)
             probe.connect((address, 9))
             return str(probe.getsockname()[0])
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return ""
 
 

@@ -34,9 +34,19 @@ async def forever() -> NoReturn:
         await asyncio.Event().wait()
 
 
+class Threads(ThreadPoolExecutor):
+    """A pool whose calls wait while the container has no pid left for a thread, where the usual one would raise."""
+
+    def _adjust_thread_count(self) -> None:
+        try:
+            super()._adjust_thread_count()
+        except RuntimeError:  # The call is queued already, so a thread that exists may yet take it.
+            asyncio.get_running_loop().call_later(1, self._adjust_thread_count)
+
+
 class Worker:
     def __init__(self, name: str) -> None:
-        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+        self._thread = Threads(max_workers=1, thread_name_prefix=name)
 
     def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
         """Queue a call for the thread. Cancelling drops a call that has not begun, but one that has begun runs on."""

@@ -112,6 +112,7 @@ class Kind(StrEnum):
     """What a notice is about. Each is a metric's label and an Event's reason, so none may be renamed."""
 
     BACKEND = auto()
+    CERTIFICATE = auto()
     CERTIFICATE_EXPIRY = auto()
     DAEMON_HEALTH = auto()
     DNS = auto()

@@ -12,7 +12,7 @@ from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
 from containerboot.commands.doctor_network import default_link, examine_backends
-from containerboot.commands.inputs import Inputs
+from containerboot.commands.inputs import Inputs, network_problems
 from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import ask, fetch_report
 from containerboot.forward.listing import is_in_place
@@ -53,6 +53,7 @@ def _examine() -> Iterator[Finding]:
         report = None
     mounted = Inputs(settings)
     problems = [*mounted.problems, *preflight.missing_programs(), *preflight.cert_dir_problems(settings)]
+    problems += network_problems(settings)
     warnings = [
         each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning(settings)
     ]

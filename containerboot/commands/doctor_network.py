@@ -96,7 +96,7 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
 
 
 def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
-    probes = asyncio.run(probe({route.backend for route in config.routes()}))
+    probes = asyncio.run(probe({route.backend for route in config.routes()}, as_daemon=not settings.userspace))
     yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes, settings).values())
     if probes and not any(probes.values()):
         yield Finding("backends", OK, f"{len(probes)} serve backends take connections")

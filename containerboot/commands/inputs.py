@@ -1,9 +1,9 @@
 """What `check` and `doctor` judge: the files that the settings name, and stand-ins for what only a tailnet can give."""
 
+from containerboot.base import host
 from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
-from containerboot.features.kill_switch import kill_switch_table
 from containerboot.features.kill_switch.plan import KillSwitchRules, rules_listing
 from containerboot.features.serve_words.plan import as_config
 from containerboot.forward.plan import FirewallInputs
@@ -14,6 +14,7 @@ from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig
 from containerboot.settings import load as inputs
+from containerboot.settings.kill_switch import ON_THE_HOST
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_file import load_config_file
 from containerboot.tailscale.generations import NEWEST, Generation
@@ -96,6 +97,10 @@ def rules_of_features(settings: Settings) -> list[str]:
     """List the firewall rules that are no part of forwarding, which are the kill switch's."""
     if not settings.kill_switch:
         return []
-    ranges = (*OWN_SUBNETS, *settings.kill_switch.bypass)
-    rules = KillSwitchRules(settings.tunnel, kill_switch_table(settings.tunnel), ranges, has_group=True)
+    rules = KillSwitchRules(settings.tunnel, OWN_SUBNETS, settings.kill_switch.ranges, has_group=True)
     return rules_listing(rules, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
+
+
+def network_problems(settings: Settings) -> list[str]:
+    """Name the settings that do harm in the network that this command runs in."""
+    return [ON_THE_HOST] if settings.kill_switch and host.is_hosts_network() else []

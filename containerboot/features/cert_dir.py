@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from containerboot.base import log
@@ -17,6 +17,7 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Topic
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
+from containerboot.serve.cert_expiry import expiry_of
 from containerboot.serve.cert_schedule import Schedule
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
@@ -27,17 +28,18 @@ AUDIT_SECONDS = 60
 
 
 class CertDir(Feature):
-    def __init__(self, context: Context, schedules: Fact[dict[str, Schedule]]) -> None:
-        self._context, self._schedules = context, schedules
-        self._has_files = Fact(False)
+    def __init__(
+        self, context: Context, schedules: Fact[dict[str, Schedule]], exported: Fact[Mapping[str, float]]
+    ) -> None:
+        self._context, self._schedules, self._exported = context, schedules, exported
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context = self._context
-        facts = run.bus.node, self._schedules, context.readiness_asked_at, self._has_files
+        facts = run.bus.node, self._schedules, context.readiness_asked_at, self._exported
         yield context.keep(CertDirApplier(context.settings, context.api, *facts), run.troubles)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
-        if not self._has_files.value:
+        if max(self._exported.value.values(), default=0) < time.time():
             directory = self._context.settings.cert_dir
             yield Lack(Topic.CERT_DIR, f"{CHAIN} and {KEY} are not in {directory} yet", is_unhealthy=True)
 
@@ -57,17 +59,21 @@ class CertDirApplier(Applier[tuple[str, float]]):
         node: Fact[Node | None],
         schedules: Fact[dict[str, Schedule]],
         readiness_asked_at: Fact[float],
-        has_files: Fact[bool],
+        exported: Fact[Mapping[str, float]],
     ) -> None:
         self.inputs, self.audit_inputs = (node, schedules), (readiness_asked_at,)
         self._directory, self._owner = settings.cert_dir, settings.cert_owner
-        self._api, self._node, self._schedules, self._has_files = api, node, schedules, has_files
+        self._api, self._node, self._schedules, self._exported = api, node, schedules, exported
         self._chain = b""
 
     async def plan(self) -> tuple[str, float] | None:
-        schedule = self._schedules.value.get(self._node.value.fqdn.rstrip(".")) if self._node.value else None
-        expires = schedule.certificate.expires if schedule else None
-        return (schedule.certificate.domain, expires) if schedule and expires else None
+        if not self._node.value:
+            return None
+        domain = self._node.value.fqdn.rstrip(".")
+        if (schedule := self._schedules.value.get(domain)) and schedule.certificate.expires:
+            return domain, schedule.certificate.expires
+        self._exported.set({domain: await asyncio.to_thread(self._expiry_of_old_pair, domain)})
+        return None
 
     async def apply(self, wanted: tuple[str, float], done: tuple[str, float] | None) -> None:
         key, start, rest = (await self._api.certificate(wanted[0], 1, with_key=True)).partition(b"-----BEGIN CERT")
@@ -82,11 +88,17 @@ class CertDirApplier(Applier[tuple[str, float]]):
                 f"CONTAINERBOOT_CERT_DIR={self._directory} cannot be written: {error.strerror}. Mount a volume there"
                 " that this container may write to; for CONTAINERBOOT_CERT_OWNER it needs CHOWN."
             ) from None
-        self._has_files.set(True)
+        self._exported.set(dict([wanted]))
 
     async def is_intact(self, done: tuple[str, float]) -> bool:
-        self._has_files.set(await asyncio.to_thread(self._holds_pair))
-        return self._has_files.value
+        if not (is_intact := await asyncio.to_thread(self._holds_pair)):
+            self._exported.set({done[0]: 0})
+        return is_intact
+
+    def _expiry_of_old_pair(self, domain: str) -> float:
+        """Return until when the app can use the files that an earlier start wrote, or 0."""
+        has_key = os.path.isfile(os.path.join(self._directory, KEY))
+        return expiry_of(os.path.join(self._directory, CHAIN), domain) if has_key else 0
 
     def _holds_pair(self) -> bool:
         """Return whether the directory has the current files. The key is not read, since it may be another user's."""

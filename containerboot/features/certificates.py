@@ -8,9 +8,9 @@ from typing import NamedTuple, NoReturn
 from containerboot.base.errors import Problem, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic
+from containerboot.base.troubles import Kind, Source, Topic
 from containerboot.features import Feature, Lack
-from containerboot.features.context import Context, DaemonRun
+from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.serve.cert_expiry import validity
 from containerboot.serve.cert_schedule import POLL_SECONDS, Schedule
 from containerboot.serve.certificates import CertificateKeeper, shared_domains
@@ -24,24 +24,30 @@ PAUSE_SECONDS_A_DOMAIN = 0.002  # Each domain's schedule wakes us, and each pass
 
 
 class Certificates(Feature):
-    def __init__(
-        self,
-        context: Context,
-        schedules: Fact[dict[str, Schedule]],
-        expiries: Fact[Mapping[str, float]],
-        labels: Set[str],
-    ) -> None:
+    def __init__(self, context: Context, shared: Shared, labels: Set[str]) -> None:
         """`labels` are the Services whose certificates a sidecar orders, with "" for the node's own name."""
-        self._context, self._schedules, self._expiries = context, schedules, expiries
-        self._labels = labels
+        self._context, self._labels = context, labels
+        self._schedules, self._expiries, self._exported = shared.schedules, shared.expiries, shared.exported
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context, settings = self._context, self._context.settings
         is_for_group = settings.cert_share == "rw" and settings.serve_config
         if is_for_group or settings.cert_dir or self._labels:
-            keeper = CertificateKeeper(context.api, self._schedules, context.troubles, context.tallies["certificates"])
+            directory, tally = (
+                "" if settings.kube_secret else settings.daemon_directory,
+                context.tallies["certificates"],
+            )
+            keeper = CertificateKeeper(
+                context.api, self._schedules, context.troubles, tally, directory=directory, report=self._report
+            )
             domains_of = shared_domains if is_for_group else self._own_domains
-            yield keeper.keep_all(domains_of, run.served, run.bus.tailnet, context.readiness_asked_at)
+
+            async def keep_all() -> None:
+                if settings.cert_dir:
+                    await self._exported.until(bool)  # So that a failure is judged with the files in mind.
+                await keeper.keep_all(domains_of, run.served, run.bus.tailnet, context.readiness_asked_at)
+
+            yield keep_all()
         if settings.serves:
             yield _check_certificates(context.api, run, settings.cert_share, self._schedules, self._expiries)
 
@@ -51,6 +57,14 @@ class Certificates(Feature):
             yield Lack(Topic.CERTIFICATES, "certificates are not checked yet")
         if not all(schedule.certificate.next_attempt for schedule in self._schedules.value.values()):
             yield Lack(Topic.CERTIFICATE, "a certificate is not obtained yet", since=self._schedules.changed_at)
+
+    def _report(self, domain: str, reason: str, gist: str) -> None:
+        """Report a failed order. That is only a notice if the app has a valid pair, and nothing served needs one."""
+        is_covered = "" not in self._labels and self._exported.value.get(domain, 0) > time.time()
+        self._context.troubles.set(Source(Topic.CERTIFICATE, domain), "" if is_covered else reason, gist=gist)
+        if domain in self._exported.value:
+            stays = f"{reason} The pair in {self._context.settings.cert_dir} is still valid."
+            self._context.notices.report(Kind.CERTIFICATE, {domain: stays} if reason and is_covered else {})
 
     def _own_domains(self, served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
         settings, name = self._context.settings, node.fqdn.rstrip(".")

@@ -22,7 +22,7 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.features.state import ReadState, StateStore
 from containerboot.settings.flags import daemon_flag
 from containerboot.tailscale.config_model import DaemonConfig
-from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.localapi import CANNOT_STORE, LocalApi
 from containerboot.tailscale.login import await_logout
 from containerboot.tailscale.state import stored_prefs
 from containerboot.tailscale.tailnet import Node
@@ -103,18 +103,21 @@ class ConfigApplier(Applier[DaemonConfig]):
 
     async def apply(self, wanted: DaemonConfig, done: DaemonConfig | None) -> None:
         """Reload until the prefs are stored: tailscaled reports success even if it has dropped them."""
-        if wanted != self._loaded.value:
-            await self._reload(wanted)
-            log.info("Config file reloaded")
-            self._is_in_doubt = True  # It stays so if the check fails.
-            self._is_in_doubt = not await self._is_stored(wanted)
-        if self._is_in_doubt and self._read_secret:
-            await self._read_secret()  # While the API server hangs, a reload would only block tailscaled.
-            await self._reload(wanted)
-            if not await self._is_stored(wanted):
-                await self._check_unchanged(wanted)
-                raise Transient("tailscaled could not store its prefs in the state Secret")
-            self._is_in_doubt = False
+        async with self._api.services_lock:
+            if wanted != self._loaded.value:
+                await self._reload(wanted)
+                log.info("Config file reloaded")
+                self._is_in_doubt = True  # It stays so if the check fails.
+                self._is_in_doubt = not await self._is_stored(wanted)
+            if self._is_in_doubt:
+                # While the API server hangs, a reload only blocks tailscaled. On a full disk, a repeat takes effect.
+                await (self._read_secret() if self._read_secret else self._reload(wanted))
+                await self._reload(wanted)
+                if not await self._is_stored(wanted):
+                    await self._check_unchanged(wanted)
+                    in_secret = "tailscaled could not store its prefs in the state Secret"
+                    raise Transient(in_secret if self._read_secret else CANNOT_STORE)
+                self._is_in_doubt = False
 
     async def _reload(self, config: DaemonConfig) -> None:
         if self._copy:
@@ -138,8 +141,12 @@ class ConfigApplier(Applier[DaemonConfig]):
             raise Transient("the file changed again before tailscaled read it")
 
     async def _is_stored(self, config: DaemonConfig) -> bool:
-        """Return whether the Secret, which the operator reads, has the Services that tailscaled advertises."""
+        """Return whether the prefs are stored. In a Secret, the operator reads the advertised Services from them."""
         if self._read_secret is None:
+            try:
+                await self._api.check_prefs_are_stored()
+            except (Transient, Refused) as error:
+                return isinstance(error, Refused)  # A locked config cannot be checked.
             return True
         if (await self._api.prefs()).advertised != config.services:
             return False

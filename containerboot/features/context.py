@@ -32,8 +32,9 @@ if TYPE_CHECKING:  # Most sidecars never load these.
 class Context:
     """What every feature may use, for as long as the container runs."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, has_wrapper: bool) -> None:
         self.settings, self.api = settings, LocalApi(settings.socket)
+        self.has_wrapper = has_wrapper  # A script has started us, and may have gone on to change routes or rules.
         self.started = time.time()
         self.troubles = Troubles()  # Those that a restart of tailscaled does not end.
         self.notices = Notices()
@@ -69,6 +70,7 @@ class Shared:
         self.commit: Fact[Commit | None] = Fact(None)  # The rules that the kernel holds.
         self.schedules: Fact[dict[str, Schedule]] = Fact({})  # Of the certificates that we obtain.
         self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the other certificates.
+        self.exported: Fact[Mapping[str, float]] = Fact({})  # When the pair in CONTAINERBOOT_CERT_DIR expires, or 0.
 
     def certificates(self) -> list[Certificate]:
         known = {domain: Certificate(domain, expires=at) for domain, at in self.expiries.value.items()}
@@ -85,8 +87,11 @@ class DaemonRun:
         self.version: str = before.version if before else ""
         self.has_booted: bool = bool(before and before.has_booted)  # This run or an earlier one has logged in.
         self.starts_off_by_hand: bool = bool(before and before.is_off_by_hand)
+        # Once the settings' flags are in force, a restart of tailscaled leaves the prefs as a person may have set them.
+        self.flags_are_in_force: bool = bool(before and before.flags_are_in_force)
         self.is_logged_in = False  # It stays true after a logout.
         self.login_is_put_off = Fact(False)
+        self.socket_is_overdue = Fact(False)
         self.has_withdrawn = Fact(False)  # A replica that is stopping has handed its Services over.
         self.troubles = Troubles()
         self.bus = Bus()

@@ -15,7 +15,7 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
-from containerboot.forward.daemon_audit import audit_daemon
+from containerboot.forward.daemon_audit import DaemonAudit
 from containerboot.forward.flows import FlowsApplier
 from containerboot.forward.ruleset import Commit
 from containerboot.forward.sysctls import needs_in_force
@@ -39,7 +39,7 @@ class KernelMode(Feature):
         """A plain node may run with no working firewall, and so with no `tables`."""
         self._context, self._commit, self._backends, self._tables = context, commit, backends, tables
         self._flows_moved_to: Fact[Commit | None] = Fact(None)
-        self._restarted_for_missing_rules = Fact(False)
+        self._audit = DaemonAudit(context.settings, tables, has_wrapper=context.has_wrapper) if tables else None
 
     def container_loops(self) -> Iterator[Job]:
         if name := self._context.settings.dest_dns_name:
@@ -52,18 +52,17 @@ class KernelMode(Feature):
             await run.firewall.known()  # Traffic may need an earlier run's rules until ours are in.
             await tables.remove_leftovers(settings.tunnel, run.troubles, has_rules=settings.has_rules)
 
-        async def audit(tables: Tables) -> None:
+        async def audit(daemon_audit: DaemonAudit) -> None:
             await run.firewall.known()
-            has_restarted = self._restarted_for_missing_rules
-            await audit_daemon(settings, tables, run.bus.tailnet, run.stored_id, has_restarted, run.troubles)
+            await daemon_audit.run(run.bus.tailnet, run.stored_id, run.troubles)
 
         yield context.keep(SysctlApplier(settings, run.bus.prefs, self._commit), run.troubles)
         if settings.has_rules:
             # These troubles are only logged: new flows work, so old ones are no reason to be unready.
             yield context.keep(FlowsApplier(self._commit, self._flows_moved_to), Troubles())
-        if self._tables:
+        if self._tables and self._audit:
             yield context.until_stopping(partial(remove_leftovers, self._tables))
-            yield context.until_stopping(partial(audit, self._tables))
+            yield context.until_stopping(partial(audit, self._audit))
 
 
 class SysctlApplier(Applier[dict[int, str]]):

@@ -22,10 +22,10 @@ class Serving(Feature):
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context = self._context
         receipts = self._accepted, run.served, run.serve_bytes, run.loaded_config
-        yield self._write_in_turn(ServeTarget(context.api, run.bus, run.troubles, *receipts))
+        target = ServeTarget(context.api, run.bus, run.troubles, *receipts)
+        yield self._write_in_turn(target)
         if context.settings.auto_advertise:
-            applier = AdvertiseApplier(context.api, run.served, run.loaded_config)
-            yield context.keep(applier, run.troubles, ends_at_stop=True)
+            yield context.keep(AdvertiseApplier(target), run.troubles, ends_at_stop=True)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if self._context.settings.serves and not (run.served.value and run.served.value.was_applied):

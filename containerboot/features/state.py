@@ -202,5 +202,5 @@ class StoredLoginApplier(Applier[str]):
         if self._settings.config_dir:
             await self._api.reload_config()
             return
-        for value in (True, False):
-            await self._api.set_prefs(NotepadURLs=value)  # This one does nothing on Linux.
+        with suppress(Transient):  # The caller reads the store.
+            await self._api.check_prefs_are_stored()

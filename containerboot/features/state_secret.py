@@ -35,6 +35,7 @@ from containerboot.settings.model import Settings
 from containerboot.tailscale.config_model import DaemonConfig
 from containerboot.tailscale.login import would_use_key_in
 from containerboot.tailscale.process import CleanExit
+from containerboot.tailscale.state import FLAGS_RECORD
 from containerboot.tailscale.tailnet import Node
 
 AUDIT_SECONDS = 600  # Each audit reads the whole Secret, and a cluster may have hundreds of proxies.
@@ -55,11 +56,12 @@ class SecretStore(StateStore):
         self.secret = StateSecret(ApiServer(context.settings), context.settings.state_secret)
         self._settings, self._config, self._capability = context.settings, config, capability
         self._was_reset = Fact(False)
-        self._flags_record: bytes | None = None
+        self._flags_record: Fact[bytes | None] = Fact(None)
         self._claimed: Fact[Claims | None] = Fact(None)
 
     def start_reset(self, run: DaemonRun, tasks: asyncio.TaskGroup) -> None:
-        if run.live_daemon:  # It was launched early, with the API server's address.
+        # A tailscaled that was launched early has the address already. Behind an exit node, the cluster's DNS is away.
+        if run.live_daemon or self._settings.needs_exit_node:
             self.secret.server.prefer_address()
         self._claimed.set(None)
         attempt = partial(self._try_reset, has_booted=run.has_booted)
@@ -82,6 +84,7 @@ class SecretStore(StateStore):
             auth_key = config.value.value.auth_key if config.value.value else ""
             await secret.patch(plan_reset(self._settings, self._capability, stored, auth_key))
         log.debug("State Secret prepared")
+        self._flags_record.set((stored or {}).get(FLAGS_RECORD))
         self._was_reset.set(True)
         return stored or {}
 
@@ -159,7 +162,7 @@ class SecretStore(StateStore):
         await self.secret.patch({record.secret_key: content})
 
     async def write_flags(self, flags: Mapping[str, str], recorded: Mapping[str, str]) -> None:
-        self._flags_record = msgspec.json.encode(flags) if flags else None  # It is written with the claims.
+        self._flags_record.set(msgspec.json.encode(flags) if flags else None)  # It is written with the claims.
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield from super().daemon_loops(run)
@@ -179,7 +182,15 @@ class SecretStore(StateStore):
             run.troubles,
             stored=await self.await_reset(),
             claims=partial(self._claims, run),
-            claims_read=[run.bus.node, run.stored_id, run.firewall, run.served, run.serve_bytes, run.has_withdrawn],
+            claims_read=[
+                run.bus.node,
+                run.stored_id,
+                run.firewall,
+                run.served,
+                run.serve_bytes,
+                run.has_withdrawn,
+                self._flags_record,
+            ],
             receipt=self._claimed,
             readiness_asked_at=self._context.readiness_asked_at,
         )
@@ -197,7 +208,7 @@ class SecretStore(StateStore):
             ingress=firewall.ingress if firewall else None,
             egress=firewall.egress if firewall else None,
             https_endpoint=served.https_endpoint if served and self._settings.serves else None,
-            flags_record=self._flags_record,
+            flags_record=self._flags_record.value,
             serve_bytes=run.serve_bytes.value,
         )
 

@@ -1,4 +1,7 @@
-"""tailscaled's own part of the kernel: its rules, its tunnel's address and its routes. Only a start puts them back."""
+"""tailscaled's own part of the kernel: its rules, its tunnel's address and its routes. Only a start puts them back.
+
+A restart cuts every connection, so it takes evidence that traffic is broken, and that a restart would mend that.
+"""
 
 import asyncio
 from typing import NoReturn
@@ -9,72 +12,93 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.listing import daemon_rule_marks, marks_for_forwarding
+from containerboot.forward.listing import daemon_rule_marks, marks_for_forwarding, marks_for_input
+from containerboot.forward.routing_rules import has_tailscale_routes
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
-from containerboot.tailscale.tailnet import Node, Tailnet
+from containerboot.tailscale.tailnet import Node, Prefs, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
 
 SOURCE = Source(Topic.DAEMON, "rules")
 SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.
 PATIENT_LOOKS = 4  # For a tunnel that is bare again after a restart: on a slow machine it may only be late.
-_BARE = "tunnel address"
+MOST_BARE_RESTARTS = 3  # A bare tunnel comes from a race, so a restart may help though the last one did not.
+_BARE, _ROUTES = "tunnel address", "routes"
 _ALWAYS_ROUTED = Address("100.100.100.100")
 
 
-async def audit_daemon(
-    settings: Settings,
-    tables: Tables,
-    tailnet: Fact[Tailnet | None],
-    stored_id: Fact[str | None],
-    restarted_for_missing_rules: Fact[bool],
-    troubles: Troubles,
-) -> NoReturn:
-    """Ask for a restart of tailscaled if its rules, address or routes have gone, or needed ones never came.
+class DaemonAudit:
+    def __init__(self, settings: Settings, tables: Tables, *, has_wrapper: bool) -> None:
+        self._settings, self._tables, self._has_wrapper = settings, tables, has_wrapper
+        self._fruitless_restarts = 0  # Since the last time that nothing was missing.
+        self._seen: set[str] = set()
+        self._seen_under: object = None
 
-    `restarted_for_missing_rules` outlives tailscaled, so rules that never came cost one restart at most.
-    """
-    seen: set[str] = set()
-    seen_under: object = None
-    looks = 0
-    while True:
-        missing: set[str] = set()
-        if (now := tailnet.value) and (node := now.running_node):
-            if seen_under != (under := (node.addresses, now.prefs.netfilter_mode, now.prefs.no_snat)):
-                seen, seen_under = set(), under
+    async def run(self, tailnet: Fact[Tailnet | None], stored_id: Fact[str | None], troubles: Troubles) -> NoReturn:
+        """Audit one tailscaled, until DaemonEnded asks for another."""
+        self._seen_under, looks = None, 0
+        while True:
             try:
-                present = daemon_rule_marks(await tables.read()) | _tunnel_marks(node)
+                node = tailnet.value.running_node if tailnet.value else None
+                missing = await self._missing(node, tailnet.value.prefs) if node and tailnet.value else set()
+                looks = looks + 1 if missing else 0
+                if not missing:
+                    troubles.set(SOURCE, "")
+                    self._fruitless_restarts = 0 if node else self._fruitless_restarts
+                elif looks > 1:
+                    lost = ", ".join(sorted(missing))
+                    if not (why_not := await self._why_no_restart(missing, looks, is_stored=bool(stored_id.value))):
+                        self._fruitless_restarts += 1
+                        how = f"has lost part of what it put in the kernel ({lost})"
+                        raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
+                    troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {why_not}")
             except Transient as error:
                 log.debug(f"tailscaled's rules cannot be read: {error}")
-                present = seen
-            seen |= present
-            forwards = settings.has_rules or now.prefs.advertise_routes
-            missing = seen.union(marks_for_forwarding(now.prefs) if forwards else ()) - present
-            if seen.isdisjoint(map(_address_mark, node.addresses)) and tunnel_is_bare(settings, node):
-                missing.add(_BARE)
-        looks = looks + 1 if missing else 0
-        if not missing:
-            troubles.set(SOURCE, "")
-            restarted_for_missing_rules.set(False)
-        elif looks > 1:
-            lost, is_guess = ", ".join(sorted(missing)), seen.isdisjoint(missing)
-            if is_guess and restarted_for_missing_rules.value and not (_BARE in missing and looks >= PATIENT_LOOKS):
-                fix = f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
-            elif stored_id.value is None:
-                fix = "Starting it again would make a new device, since its login is not stored. Restart when you can."
-            else:
-                restarted_for_missing_rules.set(is_guess)
-                how = f"has lost part of what it put in the kernel ({lost})"
-                raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
-            troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {fix}")
-        await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
+            await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
+
+    async def _missing(self, node: Node, prefs: Prefs) -> set[str]:
+        """Name what this node's traffic needs of tailscaled's, and the kernel lacks."""
+        settings = self._settings
+        if self._seen_under != (under := (node.addresses, prefs.netfilter_mode, prefs.no_snat)):
+            self._seen, self._seen_under = set(), under
+        chains, has_neighbour = await self._tables.read(), bool(sockets.other_tunnels(settings.tunnel))
+        addresses = {_address_mark(address) for address in node.addresses}
+        present = daemon_rule_marks(chains, settings.tunnel) | _tunnel_marks(node)
+        self._seen |= present
+        forwards = settings.has_rules or prefs.advertise_routes
+        needed = self._seen & (addresses | marks_for_input(chains))
+        if forwards:
+            needed |= {mark for mark in self._seen if "ts-input" not in mark} | set(marks_for_forwarding(prefs))
+        # Nodes on one network share a routing table. A node that only serves gets its traffic without that.
+        if forwards or prefs.has_exit_node or not has_neighbour:
+            needed |= {_ROUTES} if has_neighbour else self._seen & {_ROUTES}
+        is_bare = self._seen.isdisjoint(addresses) and tunnel_is_bare(settings, node)
+        return needed - present | ({_BARE} if is_bare else set())
+
+    async def _why_no_restart(self, missing: set[str], looks: int, *, is_stored: bool) -> str:
+        settings, is_bare = self._settings, _BARE in missing
+        if others := sockets.other_tunnels(settings.tunnel):
+            return (
+                f"Another tailscaled shares this network, with the tunnel {others[0]}, and each takes these from the"
+                " other. Give one of them a network of its own, or TS_USERSPACE=true."
+            )
+        if missing == {_ROUTES} and await asyncio.to_thread(has_tailscale_routes, settings.tunnel):
+            return "They are there, but another program's routing rule comes first. Look at `ip rule`."
+        if self._has_wrapper and not is_bare:
+            return "The script that started containerboot may have removed them. If it has not, restart the container."
+        may_try_again = is_bare and looks >= PATIENT_LOOKS and self._fruitless_restarts < MOST_BARE_RESTARTS
+        if self._fruitless_restarts and not may_try_again:
+            return f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
+        if not is_stored:
+            return "Starting it again would make a new device, since its login is not stored. Restart when you can."
+        return ""
 
 
 def _tunnel_marks(node: Node) -> set[str]:
     marks = {_address_mark(address) for address in node.addresses if sockets.is_local(address)}
     if sockets.source_towards(_ALWAYS_ROUTED) == of_family(node.addresses, 4):
-        marks.add("routes")
+        marks.add(_ROUTES)
     return marks
 
 

@@ -1,5 +1,6 @@
 """Moving running UDP flows to the current rules. Conntrack would keep them on their old backend for ever."""
 
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 
@@ -36,11 +37,20 @@ class FlowsApplier(Applier[Commit]):
 
 def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
     """Delete the stale flows, and return their number. Most proxies never have one, and so never load pyroute2."""
-    if (flows := _read_procfs()) is None:
-        flows = _conntrack().udp_flows()
-    if stale := list(stale_flows(flows, before, now.rules, now.own, cache(sockets.is_local))):
+    if stale := list(stale_flows(_udp_flows(), before, now.rules, now.own, cache(sockets.is_local))):
         _conntrack().forget_flows(stale)
     return len(stale)
+
+
+def forget_flows_if(is_stale: Callable[[Flow], bool]) -> None:
+    """Delete these UDP flows. This blocks."""
+    if stale := list(filter(is_stale, _udp_flows())):
+        _conntrack().forget_flows(stale)
+
+
+def _udp_flows() -> list[Flow]:
+    flows = _read_procfs()
+    return _conntrack().udp_flows() if flows is None else flows
 
 
 def _conntrack() -> ModuleType:

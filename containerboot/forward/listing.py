@@ -32,7 +32,7 @@ def parse_save(each: int, saved: str) -> Chains:
             chain, _, rule = line[3:].partition(" ")
             chains.setdefault((table, chain), []).append(rule)
         elif line.startswith(":"):
-            chains[table, line[1:].partition(" ")[0]] = []
+            chains[table, line[1:].partition(" ")[0]] = ["policy drop"] if line.startswith(":INPUT DROP") else []
         elif line.startswith("*"):
             table = f"{each} {line[1:]}"
     return chains
@@ -124,17 +124,30 @@ def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
     }
 
 
-def daemon_rule_marks(chains: Chains) -> set[str]:
+def daemon_rule_marks(chains: Chains, tunnel: str) -> set[str]:
     """Name the parts of tailscaled's rules that are there. Their content follows its prefs, and is not judged."""
     marks = set()
     for (table, chain), rules in chains.items():
         if (each := _FAMILIES.get(table.partition(" ")[0])) is None:
             continue
-        if chain in _DAEMON_CHAINS and rules:
+        # Another tailscaled on this network fills the same chains with rules for its own tunnel.
+        is_ours = chain == "ts-postrouting" or any(tunnel in re.split(r'[ "*]', rule) for rule in rules)
+        if chain in _DAEMON_CHAINS and rules and is_ours:
             marks.add(f"IPv{each} rules in {chain}")
         elif chain in ("INPUT", "FORWARD", "POSTROUTING"):
             marks |= {f"IPv{each} jump to {to}" for to in _DAEMON_CHAINS if any(rule.endswith(to) for rule in rules)}
     return marks
+
+
+def marks_for_input(chains: Chains) -> set[str]:
+    """Name the parts of tailscaled's rules that let its packets in, in each family whose INPUT chain drops any."""
+    guarded = {
+        each
+        for (table, chain), rules in chains.items()
+        if chain == "INPUT" and (each := _FAMILIES.get(table.partition(" ")[0]))
+        if any(re.search(r"\b(drop|reject)\b", rule, re.IGNORECASE) for rule in rules)
+    }
+    return {f"IPv{each} {part} ts-input" for each in guarded for part in ("jump to", "rules in")}
 
 
 def marks_for_forwarding(prefs: Prefs) -> Iterator[str]:

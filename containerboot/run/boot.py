@@ -2,13 +2,12 @@
 
 import asyncio
 import signal
-import time
 from functools import partial
 from typing import NoReturn
 
 from containerboot import __version__
 from containerboot.base import host, log, sockets
-from containerboot.base.converge import retry
+from containerboot.base.converge import Stopwatch, retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.tasks import forever, task_group
 from containerboot.features.context import Context, DaemonRun
@@ -24,9 +23,10 @@ from containerboot.tailscale.localapi import Status
 from containerboot.tailscale.login import Authenticator, await_config_login
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
 from containerboot.tailscale.tailnet import State
-from containerboot.tailscale.watchdog import SupervisedDaemon, watch_daemon, watch_exit_node
+from containerboot.tailscale.watchdog import SupervisedDaemon, await_socket, watch_daemon, watch_exit_node
 
 EXIT_GRACE_SECONDS = 0.2
+RECORD_SECONDS = 1  # If changed flags take longer to store, boot goes on, and the node is not ready meanwhile.
 POLL_SECONDS = 1  # How often the deadline asks whether the login waits for a person.
 
 
@@ -65,7 +65,7 @@ class Boot:
         assert run.daemon
         tasks.create_task(self._await_exit(run.daemon))
 
-        await _await_socket(self._settings.socket)
+        await await_socket(self._settings.socket, run.socket_is_overdue, has_deadline=not run.has_booted)
         self._watch(run.daemon, tasks)
         await self._await_first_message()
 
@@ -100,7 +100,9 @@ class Boot:
             ) from None
         if status:
             raise DaemonEnded(describe_exit(status), was_killed=status == -signal.SIGKILL) from None
-        if not (self._context.stopping.value or self._settings.userspace) and await _left_routing_rules():
+        if not (self._context.stopping.value or self._settings.userspace) and await _left_routing_rules(
+            self._settings.tunnel
+        ):
             raise DaemonEnded("exited without being asked to, as it does when its tunnel is deleted", is_repair=True)
         log.info("tailscaled exited with status 0, so this container does too")
         raise CleanExit
@@ -152,8 +154,22 @@ class Boot:
             return
         stored, recorded = await state.await_reset(), await state.read_flags()
         authenticator = Authenticator(self._settings, self._api, self._bus, run.troubles, run.login_is_put_off, stored)
-        plan = await authenticator.log_in(recorded, tasks, is_first=not run.has_booted)
-        await state.write_flags(plan.record, recorded)
+        plan = await authenticator.log_in(
+            recorded, tasks, is_first=not run.has_booted, keeps_prefs=run.flags_are_in_force
+        )
+
+        async def record_flags() -> None:
+            if plan.record != recorded and not run.flags_are_in_force:
+                await authenticator.await_flags_stored(plan)  # Until then the old record says what must be undone.
+            await state.write_flags(plan.record, recorded)
+
+        async def await_all_flags() -> None:
+            await asyncio.wait([recording, *authenticator.unfinished])
+            run.flags_are_in_force = True
+
+        recording = tasks.create_task(record_flags())
+        await asyncio.wait([recording], timeout=RECORD_SECONDS)
+        tasks.create_task(await_all_flags())
         tasks.create_task(self._context.until_stopping(authenticator.stay_logged_in))
 
     async def _announce(self) -> None:
@@ -172,8 +188,8 @@ class Boot:
         """Raise Fatal at TS_BOOT_TIMEOUT. The default's time does not run while a person or a rate limit is awaited."""
         settings, run = self._settings, self._run
         seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
-        deadline, has_said = time.monotonic() + seconds, False
-        while (left := deadline - time.monotonic()) > 0:
+        waited, has_said = Stopwatch(5 * POLL_SECONDS), False
+        while (left := seconds - waited.read()) > 0:
             await asyncio.sleep(min(left, POLL_SECONDS))
             needs_person, tailnet = await self._needs_person(), self._bus.tailnet.value
             if needs_person and not has_said:
@@ -181,7 +197,7 @@ class Boot:
                 has_said = True
             is_put_off = run.login_is_put_off.value or (tailnet and tailnet.rate_limit)
             if settings.boot_seconds is None and (needs_person or is_put_off):
-                deadline = time.monotonic() + seconds
+                waited = Stopwatch(5 * POLL_SECONDS)
         raise Fatal(
             f"Start-up did not finish within TS_BOOT_TIMEOUT ({seconds:g} s): {self._why_stuck()}."
             " Correct that, or raise TS_BOOT_TIMEOUT."
@@ -209,20 +225,13 @@ class Boot:
         return "; ".join(filter(None, known)) or "a step has not answered"
 
 
-async def _left_routing_rules() -> bool:
+async def _left_routing_rules(tunnel: str) -> bool:
     """Return whether tailscaled's routing rules are still in the kernel.
 
-    tailscaled removes them when it is asked to stop. Rules that remain mean that it exited by itself.
+    tailscaled removes them when it is asked to stop. Rules that remain mean that it exited by itself, unless they
+    may be those of another tailscaled on this network.
     """
     try:
-        return await asyncio.to_thread(has_tailscale_rules)
+        return not sockets.other_tunnels(tunnel) and await asyncio.to_thread(has_tailscale_rules)
     except Problem:
         return True
-
-
-async def _await_socket(path: str) -> None:
-    """Wait until tailscaled accepts connections. The socket's file proves nothing: an earlier run may have left it."""
-    delay_seconds = 0.002
-    while not sockets.accepts_connections(path):
-        await asyncio.sleep(delay_seconds)
-        delay_seconds = min(delay_seconds * 1.2, 0.1)

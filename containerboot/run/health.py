@@ -53,7 +53,7 @@ class Health:
         """Return why /livez fails, or nothing. It passes while a restart of the container would not help."""
         run = self._current.value
         if run.bus.tailnet.value is None:
-            return ""
+            return "it has not opened its socket" if run.has_booted and run.socket_is_overdue.value else ""
         reason = await run.status_call.why_dead(has_secret=bool(self._settings.state_secret))
         if reason and run.daemon:
             await run.daemon.exit(EXIT_GRACE_SECONDS)  # A crash drops the request before the exit is seen.

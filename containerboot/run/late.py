@@ -108,7 +108,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.cert_dir:
         from containerboot.features.cert_dir import CertDir  # With shutil.
 
-        features.append(CertDir(context, shared.schedules))
+        features.append(CertDir(context, shared.schedules, shared.exported))
 
     words = ServeWords(context, shared.targets, state)
     # The record of the words would be in the Secret, and the operator's sites must not wait for that to be read.
@@ -123,7 +123,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.serves or settings.cert_dir:
         from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
 
-        features.append(Certificates(context, shared.schedules, shared.expiries, words.certificate_labels))
+        features.append(Certificates(context, shared, words.certificate_labels))
     if settings.ingress_path or settings.egress_dir:
         from containerboot.features.proxy_group import ProxyGroup  # With asyncinotify.
 
@@ -146,10 +146,10 @@ async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
         await remove_kill_switch(settings.tunnel, troubles)
 
 
-def make_prober(backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]]) -> Prober:
+def make_prober(backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]], *, as_daemon: bool) -> Prober:
     from containerboot.serve.probe import Prober  # With urllib.parse. Only a node that serves something needs it.
 
-    return Prober(backends, results)
+    return Prober(backends, results, as_daemon=as_daemon)
 
 
 def own_metrics(report: Report, figures: Figures) -> bytes:

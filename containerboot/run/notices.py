@@ -58,6 +58,8 @@ class Noticer(Feature):
         self._context.notices.report(Kind.DNS, self._dns_notices)
         if RESTORED in self._dns_notices:
             yield self._end_restored_notice()
+        if self._settings.serve_config:
+            yield self._forget_old_sites()
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_current()
@@ -93,6 +95,14 @@ class Noticer(Feature):
     async def _end_restored_notice(self) -> None:
         await asyncio.sleep(RESTORED_SECONDS)
         self._context.notices.report(Kind.DNS, {key: why for key, why in self._dns_notices.items() if key != RESTORED})
+
+    async def _forget_old_sites(self) -> NoReturn:
+        """End the notices on what was served, if the serve file changes while the node is down."""
+        while True:
+            await Changes(self._shared.serve).wait()
+            if not self._current.value.bus.node.value:
+                for kind in (Kind.BACKEND, Kind.FUNNEL):
+                    self._context.notices.report(kind, {})
 
     async def _keep_current(self) -> NoReturn:
         await asyncio.sleep(UNHURRIED_SECONDS)
@@ -148,7 +158,7 @@ class Noticer(Feature):
 
     @cached_property
     def _prober(self) -> Prober:
-        return late.make_prober(self._backends, self.probes)
+        return late.make_prober(self._backends, self.probes, as_daemon=not self._settings.userspace)
 
     async def _read_served_by_hand(self) -> None:
         if not self._settings.serves:

@@ -35,6 +35,7 @@ class Prepared(NamedTuple):
     local_listener: socket.socket | None
     health_listener: socket.socket | None
     dns_notices: Mapping[str, str]
+    has_wrapper: bool
 
     def launch_early(self) -> Daemon | None:
         """Start tailscaled now, unless the state Secret must be seen to work first.
@@ -85,6 +86,7 @@ def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
 def prepare(settings: Settings) -> Prepared:
     if missing := list(missing_programs()):
         raise Fatal(*missing)
+    has_wrapper = host.has_wrapper()  # Before we have children of our own.
     problems = [*socket_problems(settings), *state_owner_problems(settings)]
     for problem in (*state_problems(settings), *inputs.credential_problems(settings)):
         # A saved login needs neither. People delete the key's file after the first one.
@@ -131,7 +133,7 @@ def prepare(settings: Settings) -> Prepared:
         raise Fatal(*problems)
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
     dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, config))
-    return Prepared(settings, groundwork, config, local, health, dns_notices)
+    return Prepared(settings, groundwork, config, local, health, dns_notices, has_wrapper)
 
 
 def cert_dir_problems(settings: Settings) -> Iterator[str]:

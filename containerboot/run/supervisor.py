@@ -10,7 +10,7 @@ from containerboot import init
 from containerboot.base import log
 from containerboot.base.errors import Fatal
 from containerboot.base.facts import Fact
-from containerboot.base.tasks import task_group
+from containerboot.base.tasks import Threads, task_group
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.run import late
 from containerboot.run.boot import Boot
@@ -30,7 +30,7 @@ SHORTEST_REPAIR_SECONDS = 2
 class Supervisor:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
-        self._context = context = Context(prepared.settings)
+        self._context = context = Context(prepared.settings, has_wrapper=prepared.has_wrapper)
         self._current = Fact(DaemonRun(context.api, None))
         shared = Shared(prepared.config)
         features = late.make_features(context, shared, prepared.groundwork)
@@ -50,6 +50,7 @@ class Supervisor:
         for number in init.STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stopping.set, True)
         init.unblock_signals()
+        asyncio.get_running_loop().set_default_executor(Threads())
         log.debug("Supervisor loaded")
         gc.freeze()
         gc.enable()
@@ -120,6 +121,11 @@ class Supervisor:
                     fix = "Raise the container's memory limit"
                 raise Fatal(
                     f"tailscaled {ended}, its {CRASH_LIMIT}th failure in {CRASH_WINDOW_SECONDS // 60} minutes. {fix}."
+                )
+            if self._context.has_wrapper and run.has_booted:
+                raise Fatal(
+                    f"tailscaled {ended}. A script started containerboot, and what it did after that may be lost, so"
+                    " the container ends for it to run again. Give the container a restart policy."
                 )
             log.warning(f"tailscaled {ended}. Starting it again.")
             self._current.set(DaemonRun(self._context.api, run.daemon, before=run))

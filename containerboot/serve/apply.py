@@ -15,6 +15,7 @@ from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import ConfigIsLocked, LocalApi
 
 HTTPS = Source(Topic.HTTPS)
+_NO_SITE = "containerboot.invalid:1"
 AdvertisePlan = tuple[frozenset[str], frozenset[str]]  # Those that are served, and those that no longer are.
 
 
@@ -41,6 +42,8 @@ class ServeApplier(Applier[ServePlan]):
     def __init__(self, target: ServeTarget) -> None:
         self._api, self._bus, self._troubles, self._accepted, self._receipt, self._stored_bytes, _ = target
         self.inputs, self.refusal_inputs = (), (target.bus.node, target.loaded_config)
+        self.voided_by = (target.bus.profiles,)
+        self._has_failed_write = False
 
     async def plan(self) -> ServePlan | None:
         return ServePlan(None, None)
@@ -88,13 +91,13 @@ class ServeApplier(Applier[ServePlan]):
         with suppress(Refused):
             raw = await self._api.serve_config()
             if len(raw) > len("null\n"):
-                return await asyncio.to_thread(parse_stored, raw)
+                return (await asyncio.to_thread(parse_stored, raw)).with_site(_NO_SITE, None)
         return ServeConfig({})
 
     async def _replace(self, config: ServeConfig, encoded: bytes) -> None:
         """Replace the stored config, in one step if tailscaled allows it, so that no Service meets an empty config."""
         try:
-            await self._api.set_serve_config(encoded)
+            await self._write(config, encoded)
         except Refused:
             stored = await self._stored()
             halfway = without_changed_ports(stored, config)
@@ -107,14 +110,36 @@ class ServeApplier(Applier[ServePlan]):
                 await self._api.set_serve_config(stored.encode())
                 raise
 
+    async def _write(self, config: ServeConfig, encoded: bytes) -> None:
+        """Write a config so that success means that it is stored.
+
+        After a write has failed, tailscaled's file store takes the same bytes for stored, and writes nothing. So a
+        retry goes by way of another config that means the same.
+        """
+        try:
+            await self._api.set_serve_config(encoded)
+            if self._has_failed_write:
+                with suppress(Transient):
+                    await self._api.set_serve_config(config.with_site(_NO_SITE, {}).encode())
+                await self._api.set_serve_config(encoded)
+        except Transient:
+            self._has_failed_write = True
+            with suppress(Transient, Refused):
+                await self._api.set_serve_config(encoded)  # On a full disk this closes access until a restart.
+            raise
+        self._has_failed_write = False
+
 
 class AdvertiseApplier(Applier[AdvertisePlan]):
     topic = Topic.ADVERTISE
-    failure = "Services are not advertised yet"
+    failure = "Services are not advertised as the serve config says yet"
+    longest_retry_seconds = 10
 
-    def __init__(self, api: LocalApi, served: Fact[Served | None], loaded_config: Fact[Any]) -> None:
-        self.inputs, self.refusal_inputs = (served,), (loaded_config,)
-        self._api, self._served = api, served
+    def __init__(self, target: ServeTarget) -> None:
+        self.inputs, self.refusal_inputs = (target.receipt,), (target.loaded_config,)
+        self.voided_by = target.bus.profiles, target.bus.logins_by_hand, target.api.reloads
+        self._api, self._served = target.api, target.receipt
+        self._has_failed_write = False
 
     async def plan(self) -> AdvertisePlan | None:
         served = self._served.value
@@ -127,14 +152,16 @@ class AdvertiseApplier(Applier[AdvertisePlan]):
         services, dropped = wanted
         if not (services or dropped):  # Then the pref is not ours to touch.
             return
-        advertised = (await self._api.prefs()).advertised
-        if advertised != (after := services or advertised - dropped):
+        async with self._api.services_lock:
+            advertised = (await self._api.prefs()).advertised
+            if advertised == (after := services or advertised - dropped) and not self._has_failed_write:
+                return
+            self._has_failed_write = True
             try:
-                await self._api.set_prefs(AdvertiseServices=sorted(after))
+                await self._api.advertise(after)
             except Refused as error:
                 raise Refused(
                     f"Services cannot be advertised: {error}. Correct their names, or set"
                     " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
                 ) from None
-            if (await self._api.prefs()).advertised == advertised:
-                raise Transient("tailscaled dropped the change, as it does when it cannot store its state")
+            self._has_failed_write = False

@@ -5,6 +5,7 @@ import binascii
 import os
 import re
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from containerboot.base.errors import Refused
@@ -28,13 +29,25 @@ async def expiries_under(state_dir: str, domains: Set[str]) -> dict[str, float]:
     return expiries_in(await asyncio.to_thread(read), domains)
 
 
+def expiry_of(path: str, domain: str) -> float:
+    """Return when the certificate in a file expires, or 0 if there is none for this domain. This blocks."""
+    with suppress(Refused, ValueError):
+        pem = read_file(path) or b""
+        # A name stands in a certificate as its length and its bytes, after the tag of a dNSName.
+        if (valid := validity(pem)) and bytes([0x82, len(domain)]) + domain.encode() in _first_der(pem):
+            return valid[1]
+    return 0
+
+
+def _first_der(pem: bytes) -> bytes:
+    block = re.search(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END", pem)
+    return binascii.a2b_base64(block[1]) if block else b""
+
+
 def validity(pem: bytes) -> tuple[float, float] | None:
     """Return when the first certificate begins and ends, in Unix time. `cryptography` would add 13 MiB for this."""
-    block = re.search(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END", pem)
-    if not block:
-        return None
     try:
-        certificate = _elements(binascii.a2b_base64(block[1]))[0][1]
+        certificate = _elements(_first_der(pem))[0][1]
         signed = _elements(_elements(certificate)[0][1])
         # RFC 5280: an optional version (tag A0), then serial, signature algorithm, issuer and validity.
         (_, start), (_, end) = _elements([content for tag, content in signed if tag != 0xA0][3])

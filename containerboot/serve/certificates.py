@@ -1,18 +1,19 @@
 """Obtaining and renewing certificates before a visitor needs them, each domain on its own schedule."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Set
 from contextlib import ExitStack
 from typing import NoReturn
 
-from containerboot.base import log
+from containerboot.base import files, log
 from containerboot.base.converge import Tally
-from containerboot.base.errors import Problem, shown
+from containerboot.base.errors import Problem, Transient, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import task_group
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.serve.cert_expiry import validity
+from containerboot.serve.cert_expiry import expiry_of, validity
 from containerboot.serve.cert_schedule import Certificate, Schedule
 from containerboot.serve.plan import Served, certificate_domains
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
@@ -22,9 +23,11 @@ from containerboot.tailscale.tailnet import Dns, Node, Tailnet
 UNLISTED = Source(Topic.CERTIFICATES)
 MOST_LOOKS_A_SECOND = 5  # Each is a request of tailscaled's to the API server.
 MOST_LOOKS_AT_ONCE = 4  # The API server turns a crowd away, and a look that waits would pass for an order.
+ROOM_BYTES = 32 * 1024  # For a key, a chain and the account, each in blocks of its own.
 LOOKUP_SECONDS = 2  # An answer that takes longer means that tailscaled is ordering one.
 
 
+Report = Callable[[str, str, str], None]  # It gets a domain, why it has no new certificate, and the gist of that.
 DomainsOf = Callable[[Served | None, Node, Dns], Set[str] | None]  # None while they are unknown.
 
 
@@ -34,9 +37,22 @@ def shared_domains(served: Served | None, node: Node, dns: Dns) -> Set[str] | No
 
 
 class CertificateKeeper:
-    def __init__(self, api: LocalApi, schedules: Fact[dict[str, Schedule]], troubles: Troubles, tally: Tally):
-        """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled."""
+    def __init__(
+        self,
+        api: LocalApi,
+        schedules: Fact[dict[str, Schedule]],
+        troubles: Troubles,
+        tally: Tally,
+        *,
+        directory: str,
+        report: Report,
+    ) -> None:
+        """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled.
+
+        tailscaled stores certificates under `directory`, or in a Secret if that is empty.
+        """
         self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
+        self._directory, self._report = directory, report
         self._places = asyncio.Semaphore(MOST_LOOKS_AT_ONCE)
 
     async def keep_all(
@@ -59,7 +75,7 @@ class CertificateKeeper:
                         running.pop(domain).cancel()
                     known = self._schedules.value
                     for domain in known.keys() - listed:
-                        self._troubles.set(Source(Topic.CERTIFICATE, domain), "")
+                        self._report(domain, "", "")
                     kept = listed | (known.keys() & domains)
                     self._schedules.set({each: known.get(each) or Schedule(Certificate(each)) for each in kept})
                     running |= {
@@ -71,7 +87,6 @@ class CertificateKeeper:
         raise AssertionError
 
     async def _keep(self, domain: str, readiness_asked_at: Fact[float]) -> None:
-        source = Source(Topic.CERTIFICATE, domain)
         while True:
             before = self._schedules.value[domain]
             await self._await_turn(before, readiness_asked_at)
@@ -92,7 +107,7 @@ class CertificateKeeper:
             self._tally.seconds += time.monotonic() - started
             self._schedules.put(domain, after)
             reason = failure and _why_failed(after.certificate, failure, is_renewal=demanded > 1)
-            self._troubles.set(source, reason, gist="outage" if after.outages > before.outages else "refusal")
+            self._report(domain, reason, "outage" if after.outages > before.outages else "refusal")
 
     async def _await_turn(self, schedule: Schedule, readiness_asked_at: Fact[float]) -> None:
         """Wait until the next attempt. A question about readiness brings a look forward, but no retry or renewal."""
@@ -106,17 +121,24 @@ class CertificateKeeper:
     async def _obtain(self, schedule: Schedule, demanded: int) -> bytes:
         domain = schedule.certificate.domain
         reason = f"The certificate for {domain} is not there yet: tailscaled is ordering it."
+        if bool(self._directory) and await asyncio.to_thread(self._would_lose_order, domain, demanded):
+            raise Transient(f"{self._directory} is full, so none is ordered. Make room there")
         with ExitStack() as place:
 
             def note_order() -> None:
                 place.close()  # An order takes minutes, and must hold up no other domain.
                 if demanded <= 1 and not schedule.has_failed:
-                    self._troubles.set(Source(Topic.CERTIFICATE, domain), reason)
+                    self._report(domain, reason, "")
 
             await self._places.acquire()
             place.callback(self._places.release)
             place.callback(asyncio.get_running_loop().call_later(LOOKUP_SECONDS, note_order).cancel)
             return await self._api.certificate(domain, demanded)
+
+    def _would_lose_order(self, domain: str, demanded: int) -> bool:
+        """Return whether tailscaled might order a certificate that it has no room for. A CA allows five a week."""
+        has_one = expiry_of(os.path.join(self._directory, "certs", f"{domain}.crt"), domain) > time.time()
+        return (demanded != 1 or not has_one) and files.is_full(self._directory, ROOM_BYTES)
 
 
 def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> str:

@@ -23,8 +23,6 @@ def from_get_config(value: Any) -> tuple[dict[str, Any], frozenset[str]]:
     if "endpoints" in map(str.lower, value):
         raise Refused('it has endpoints but names no Service. Put them under "services": {"svc:NAME": ...}')
     fields = _only(_FILE, value, "the top level")
-    if "Services" not in value:
-        raise Refused("it has a version but no services, so it would serve nothing")
     if fields.get("version", VERSION) != VERSION:
         raise Refused(f'its version is {shown(fields["version"])}, and only "{VERSION}" is known')
     document: dict[str, Any] = {}

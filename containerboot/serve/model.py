@@ -75,6 +75,12 @@ class ServeConfig(Struct, frozen=True):
             domains |= {name for name, _, port in hosts if ports.get(port, {}).get("HTTPS")}
         return domains
 
+    def with_site(self, host: str, site: dict[str, Any] | None) -> "ServeConfig":
+        """Return the config with this site of the node's own, or without it if `site` is None."""
+        sites = {name: each for name, each in (self.document.get("Web", {}) | {host: site}).items() if each is not None}
+        others = {name: part for name, part in self.document.items() if name != "Web"}
+        return ServeConfig(others | ({"Web": sites} if sites else {}), self.unadvertised)
+
     def encode(self) -> bytes:
         return msgspec.json.encode(self.document)
 

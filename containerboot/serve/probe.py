@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.resolver import resolve
-from containerboot.base.sockets import socket_family
+from containerboot.base.sockets import mark_as_daemons, socket_family
 
 AT_ONCE = 32
 CONNECT_SECONDS = 1.5
@@ -19,9 +19,9 @@ RECHECK_SECONDS = 60  # For those that are down, so that their notices end.
 
 
 class Prober:
-    def __init__(self, backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]]) -> None:
+    def __init__(self, backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]], *, as_daemon: bool) -> None:
         """`results` gets why each backend is down, or nothing for one that is up."""
-        self._backends, self._results = backends, results
+        self._backends, self._results, self._as_daemon = backends, results, as_daemon
         self._round: asyncio.Task[None] | None = None
         self._recheck: asyncio.TimerHandle | None = None
         self._fresh_until = 0.0
@@ -48,7 +48,7 @@ class Prober:
         if self._recheck:
             self._recheck.cancel()
         try:
-            found = await probe(backends)
+            found = await probe(backends, as_daemon=self._as_daemon)
         finally:
             self._round = None
         known = {**self._results.value, **found}
@@ -57,14 +57,18 @@ class Prober:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._look_at_the_dead)
 
 
-async def probe(backends: Collection[str]) -> dict[str, str]:
+async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[str, str]:
+    """Return why each backend is down, or nothing for one that is up.
+
+    In kernel mode tailscaled reaches backends around its tunnel, and with `as_daemon` so does the probe.
+    """
     found, waiting = {}, iter(backends)
 
     async def take_turns() -> None:
         for backend in waiting:
             try:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await _connect(backend)
+                    await _connect(backend, as_daemon)
                 found[backend] = ""
             except TimeoutError:
                 found[backend] = f"no answer in {CONNECT_SECONDS:g} s"
@@ -78,23 +82,27 @@ async def probe(backends: Collection[str]) -> dict[str, str]:
     return found
 
 
-async def _connect(backend: str) -> None:
+async def _connect(backend: str, as_daemon: bool) -> None:
     """Connect to a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
     if (path := backend.removeprefix("tcp://")).startswith("unix:"):
-        return await _open(socket.AF_UNIX, path.removeprefix("unix:"))
+        return await _open(socket.AF_UNIX, path.removeprefix("unix:"), as_daemon=False)
     url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme.startswith("https") else 80)
     *others, last = sorted(await resolve(parts.hostname or "127.0.0.1", CONNECT_SECONDS))
     for address in others:
         try:
-            return await asyncio.wait_for(_open(socket_family(address), (address, port)), CONNECT_SECONDS / 2)
+            return await asyncio.wait_for(
+                _open(socket_family(address), (address, port), as_daemon), CONNECT_SECONDS / 2
+            )
         except OSError:  # Many servers listen in only one of a name's families.
             continue
-    return await _open(socket_family(last), (last, port))
+    return await _open(socket_family(last), (last, port), as_daemon)
 
 
-async def _open(family: socket.AddressFamily, address: str | tuple[str, int]) -> None:
+async def _open(family: socket.AddressFamily, address: str | tuple[str, int], as_daemon: bool) -> None:
     with socket.socket(family) as connection:
         connection.setblocking(False)
+        if as_daemon:
+            mark_as_daemons(connection)
         await asyncio.get_running_loop().sock_connect(connection, address)

@@ -1,16 +1,22 @@
 """CONTAINERBOOT_KILL_SWITCH and CONTAINERBOOT_BYPASS. The feature is in features/kill_switch/."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from containerboot.base.addresses import host_prefix, maybe_address, parse_routes
+from containerboot.base.addresses import TAILNET_RANGES, host_prefix, maybe_address, parse_routes
 from containerboot.settings.environment import KERNEL_MODE_FIX, Environment
 from containerboot.settings.values import parse_boolean
 
 SETTING = "CONTAINERBOOT_KILL_SWITCH"
+ON_THE_HOST = (
+    f"{SETTING} is on in what looks like the host's own network. It cuts off every program on the host, even after this"
+    " container has gone. Give the container a network of its own. To open the host's again, start it once without"
+    f" {SETTING}, and still with NET_ADMIN."
+)
 
 
 class KillSwitchSettings(NamedTuple):
-    bypass: tuple[str, ...]  # The ranges that the app may reach outside the tunnel, besides its own subnets.
+    bypass: tuple[str, ...]  # As it was given.
+    ranges: tuple[str, ...]  # The same without the tailnet's addresses, which never go outside the tunnel.
 
     def __str__(self) -> str:
         return f"on, bypassed for {', '.join(self.bypass)}" if self.bypass else "on"
@@ -41,7 +47,23 @@ def read_kill_switch(
             f"{SETTING} does not cover tailscaled's SOCKS5 and HTTP proxies, whose traffic is its own. Have the app"
             " connect directly."
         )
-    return KillSwitchSettings(bypass)
+    ranges = tuple(part for each in bypass for part in _outside_tailnet(each))
+    if ranges != bypass:
+        env.warnings.append(
+            f"CONTAINERBOOT_BYPASS overlaps the tailnet's addresses ({', '.join(TAILNET_RANGES)}). Those stay in the"
+            " tunnel. List only the ranges that the app needs."
+        )
+    return KillSwitchSettings(bypass, ranges)
+
+
+def _outside_tailnet(prefix: str) -> list[str]:
+    import ipaddress
+
+    given: Any = ipaddress.ip_network(prefix)
+    tailnet = ipaddress.ip_network(TAILNET_RANGES[given.version == 6])
+    if not given.overlaps(tailnet):
+        return [prefix]
+    return [] if given.subnet_of(tailnet) else [*map(str, sorted(given.address_exclude(tailnet)))]
 
 
 def _parse_bypass(text: str) -> tuple[str, ...]:

@@ -61,8 +61,10 @@ class PrefsPlan(NamedTuple):
     record: Mapping[str, str]  # What the environment sets, for the next start to compare with.
     changes: tuple[str, ...]
 
-    def is_for_exit_node(self, flag: str) -> bool:
-        return bool(self.exit_node) and flag in _EXIT_NODE_FLAGS
+    @property
+    def before_exit_node(self) -> dict[str, str]:
+        """The part of `set` that need not wait until the node runs."""
+        return {name: value for name, value in self.set.items() if not (self.exit_node and name in _EXIT_NODE_FLAGS)}
 
 
 def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:

@@ -8,20 +8,20 @@ from msgspec.structs import replace
 from containerboot import __version__
 from containerboot.base import log
 from containerboot.base.converge import Backoff
-from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.errors import Fatal, Refused, Shortage, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.tailscale.generations import KNOWN_RELEASES, Generation
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.tailnet import Grants, Node, Prefs, Tailnet, after_news
+from containerboot.tailscale.tailnet import Grants, Node, Prefs, State, Tailnet, after_news
 
 PATIENCE_SECONDS = 60
 EVENTS = Source(Topic.EVENTS)
 
 
 class Bus:
-    """What one tailscaled has said. The last three are parts of `tailnet`, for loops that peers must not wake."""
+    """What one tailscaled has said. Some facts repeat a part of `tailnet`, for loops that peers must not wake."""
 
     def __init__(self) -> None:
         self.generation: Fact[Generation | None] = Fact(None)
@@ -29,6 +29,12 @@ class Bus:
         self.node: Fact[Node | None] = Fact(None)  # Only while it runs.
         self.prefs: Fact[Prefs | None] = Fact(None)
         self.grants: Fact[Grants] = Fact(Grants())
+        # Each rises when the node runs again after a login that made tailscaled forget some of what was set.
+        self.profiles = Fact(0)  # After `tailscale logout`, or as another node: the serve config is gone too.
+        self.logins_by_hand = Fact(0)  # After a person's `tailscale up` with a key, which wipes advertised Services.
+        self.login_is_ours = False  # Then whoever logs in puts the Services back.
+        self._ran_as = ""
+        self._has_logged_out = self._has_begun_login = False
 
     def publish(self, tailnet: Tailnet) -> None:
         before = self.tailnet.value or Tailnet()
@@ -40,6 +46,17 @@ class Bus:
         self.node.set(tailnet.running_node)
         self.prefs.set(tailnet.prefs)
         self.grants.set(tailnet.grants)
+        self._count_logins(tailnet)
+
+    def _count_logins(self, tailnet: Tailnet) -> None:
+        self._has_logged_out |= tailnet.prefs.logged_out
+        self._has_begun_login |= tailnet.state in (State.NoState, State.NeedsLogin)
+        if node := tailnet.running_node:
+            if self._ran_as and (self._has_logged_out or node.id != self._ran_as):
+                self.profiles.set(self.profiles.value + 1)
+            elif self._ran_as and self._has_begun_login and not self.login_is_ours:
+                self.logins_by_hand.set(self.logins_by_hand.value + 1)
+            self._ran_as, self._has_logged_out, self._has_begun_login = node.id, False, False
 
 
 async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers: bool) -> None:
@@ -68,6 +85,8 @@ async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: a
                     del news  # It may hold ten thousand peers, and the next may be hours away.
         except Transient as error:
             reason = str(error)
+            if isinstance(error, Shortage):
+                backoff.be_patient()
         except Refused as error:
             raise Fatal(
                 f"{bus.generation.value} refuses to send its events to containerboot {__version__}: {error}."

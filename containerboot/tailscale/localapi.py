@@ -2,14 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Set
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct, field
 
-from containerboot.base.errors import Refused, Transient
+from containerboot.base.errors import Refused, Shortage, Transient
+from containerboot.base.facts import Fact
 from containerboot.base.http_client import Request, Response, fetch, stream
 from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.generations.news import parse_news
@@ -21,9 +22,11 @@ T = TypeVar("T")
 CALL_SECONDS = 35
 CERTIFICATE_SECONDS = 30 * 60
 METRICS_SECONDS = 2.5  # Well within a scrape's timeout, so that our own series still arrive.
+CANNOT_STORE = "tailscaled cannot store its state. Look for a full disk, or at the API server"
 _HOST = [(b"Host", b"local-tailscaled.sock")]
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
 _NO_CERTIFICATE = r"no state with given ID|read-only mode.*<nil>"  # The second is v1.94's, also for an expired one.
+_ORDER_IS_LOST = r"error writing TLS cert|no space left on device|disk quota exceeded"
 _CA_SAID_NO = r"\b4\d\d urn:ietf:params:acme|status: invalid|authorization error"
 
 
@@ -36,7 +39,7 @@ class CertificateMissing(Refused):
 
 
 class CertificateRefused(Refused):
-    """The CA has said no, which counts against its limits."""
+    """The CA has said no, or its certificate could not be stored. Either counts against the CA's limits."""
 
     def __init__(self, reason: str, retry_after_seconds: float | None) -> None:
         super().__init__(reason)
@@ -78,6 +81,8 @@ class LocalApi:
     def __init__(self, socket_path: str) -> None:
         self._socket = socket_path
         self._exit_node_address = ""
+        self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
+        self.services_lock = asyncio.Lock()  # Held from a write of those until it has been checked.
 
     async def generation(self) -> Generation:
         """Ask tailscaled which release it is. The CLI on PATH may be of another."""
@@ -133,8 +138,8 @@ class LocalApi:
         """Return whether tailscaled answers a request that takes none of its locks. Only a frozen one does not."""
         try:
             await fetch(self._socket, Request("GET", "/server-status", _HOST), timeout_seconds)
-        except Transient:
-            return False
+        except Transient as error:
+            return isinstance(error, Shortage)  # Then it was never asked.
         return True
 
     async def prefs(self) -> Prefs:
@@ -145,6 +150,28 @@ class LocalApi:
 
     async def set_prefs(self, **prefs: object) -> None:
         await self._call("PATCH", "prefs", msgspec.json.encode(prefs | {f"{name}Set": True for name in prefs}))
+
+    async def check_prefs_are_stored(self) -> None:
+        """Make tailscaled store its prefs, and raise Transient unless that surely worked.
+
+        It drops a change that it cannot store, and answers 200. Asked again, its file store takes the same change for
+        stored. So only a change back, which is a new write, shows that writes work.
+        """
+        for value, times in ((True, 2), (False, 1)):
+            for _ in range(times):
+                await self.set_prefs(NotepadURLs=value)
+            if (await self.prefs()).notepad_urls != value:
+                raise Transient(CANNOT_STORE)
+
+    async def advertise(self, services: Set[str]) -> None:
+        """Advertise these Services and no others, and raise Transient unless that is known to be stored."""
+        for is_repeat in (False, True):  # On a full disk the repeat takes effect, though only until a restart.
+            await self.set_prefs(AdvertiseServices=sorted(services))
+            if (await self.prefs()).advertised == services and not is_repeat:
+                break
+        await self.check_prefs_are_stored()
+        if (await self.prefs()).advertised != services:
+            raise Transient(CANNOT_STORE)
 
     async def serve_config(self) -> bytes:
         return await self._call("GET", "serve-config")
@@ -161,7 +188,10 @@ class LocalApi:
 
     async def reload_config(self) -> bool:
         """Have tailscaled load its config file, and return False if it refused, which it says with an empty 200."""
-        body = await self._call("POST", "reload-config")
+        try:
+            body = await self._call("POST", "reload-config")
+        finally:
+            self.reloads.set(self.reloads.value + 1)
         answer = _decode(body, dict[str, object]) if body.strip() else {}
         return bool(answer.get("Reloaded")) and not answer.get("Err")
 
@@ -176,7 +206,7 @@ class LocalApi:
         if response.status == 200:
             return response.body
         reason, retry_after = _reason(response), response.header("retry-after")
-        if response.status == 429 or re.search(_CA_SAID_NO, reason):
+        if response.status == 429 or re.search(f"{_CA_SAID_NO}|{_ORDER_IS_LOST}", reason):
             raise CertificateRefused(reason, float(retry_after) if re.fullmatch(r"[0-9]{1,9}", retry_after) else None)
         raise (CertificateMissing if re.search(_NO_CERTIFICATE, reason) else Transient)(reason)
 
@@ -209,7 +239,7 @@ class LocalApi:
         try:
             return await fetch(self._socket, Request(method, f"/localapi/v0/{path}", _HOST, body), timeout_seconds)
         except Transient as error:
-            raise Transient(f"tailscaled did not answer: {error}") from None
+            raise type(error)(f"tailscaled did not answer: {error}") from None
 
     async def _call(self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS) -> bytes:
         response = await self._fetch(method, path, body, timeout_seconds)

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
-from containerboot.base import log
+from containerboot.base import host, log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.troubles import Troubles
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.settings.load import read_credential
 from containerboot.settings.login import as_credential
 from containerboot.settings.model import Settings
@@ -23,6 +24,7 @@ from containerboot.tailscale.tailnet import State, Tailnet
 
 _ONE_TIME_FLAGS = ("reset", "force-reauth")
 _URL_POLL_SECONDS = 2
+_PATH_FILTERS = ("net.ipv4.conf.all.rp_filter", "net.ipv4.conf.default.rp_filter")
 
 
 def would_use_key_in(settings: Settings, stored: Mapping[str, bytes]) -> bool:
@@ -72,7 +74,8 @@ class Authenticator:
     ) -> None:
         """`is_put_off` is true while the service that turns a secret into a key asks us to wait."""
         self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
-        self._is_put_off = is_put_off
+        self._is_put_off, self._has_resumed = is_put_off, False
+        self.unfinished: list[asyncio.Task[None]] = []  # Each ends when its flags are set.
         self._credentials = dict(settings.login.credentials)
         if would_use_key_in(settings, stored):
             credential = as_credential(
@@ -81,8 +84,13 @@ class Authenticator:
             log.hide(credential.given.value if credential.given else "")
             self._credentials["auth-key"] = credential
 
-    async def log_in(self, recorded: Mapping[str, str], tasks: asyncio.TaskGroup, *, is_first: bool) -> PrefsPlan:
-        """Return once the node runs with its prefs. An exit node that is away is pursued further in `tasks`."""
+    async def log_in(
+        self, recorded: Mapping[str, str], tasks: asyncio.TaskGroup, *, is_first: bool, keeps_prefs: bool
+    ) -> PrefsPlan:
+        """Return once the node runs with its prefs. Flags that cannot be set yet are pursued further in `tasks`.
+
+        With `keeps_prefs`, a saved login's prefs are left as they are.
+        """
         login = self._settings.login
         tailnet = await self._bus.tailnet.known()
         plan = self._plan(recorded)
@@ -92,23 +100,47 @@ class Authenticator:
             log.info(f"Since the last start, {change}")
         if not status.have_node_key or _needs_up(tailnet) or (insists and login.flags.get("force-reauth") == "true"):
             await self._up(plan, first=is_first)
-        elif not ((insists and await self._reset_prefs(plan)) or await self._resume(plan, tailnet, tasks)):
+        elif not ((insists and await self._reset_prefs(plan)) or await self._resume(plan, tailnet, tasks, keeps_prefs)):
             await self._up(plan, first=False)
         await self._bus.node.known()
-        if plan.exit_node:
+        if plan.exit_node and not (keeps_prefs and self._has_resumed):
             nothing_leaks, is_as_before = asyncio.Event(), recorded.get("exit-node") == plan.exit_node["exit-node"]
-            tasks.create_task(
-                set_exit_node(
-                    plan.exit_node, self._try_set, self._api, self._troubles, nothing_leaks, is_as_before=is_as_before
-                )
+            setting = set_exit_node(
+                plan.exit_node, self._try_set, self._api, self._troubles, nothing_leaks, is_as_before=is_as_before
             )
+            self.unfinished.append(tasks.create_task(setting))
             await nothing_leaks.wait()
         return plan
 
     async def stay_logged_in(self) -> NoReturn:
         while True:
             log.warning(f"{await await_logout(self._api, self._bus)}. Logging in again.")
+            services, self._bus.login_is_ours = (await self._bus.prefs.known()).advertised, True
             await self._up(self._plan({}), first=False)
+            self._bus.login_is_ours = False
+            if services:  # `up` has wiped them.
+                with suppress(Refused):
+                    await retry(
+                        self._troubles, "advertise the Services again", partial(self._api.advertise, services), 10
+                    )
+
+    async def await_flags_stored(self, plan: PrefsPlan) -> None:
+        """Return once a saved login's changed flags are stored. `set` succeeds even if tailscaled drops them."""
+        is_retry = False
+
+        async def attempt() -> None:
+            nonlocal is_retry
+            for flags in (plan.before_exit_node, plan.exit_node) if is_retry else ():
+                for _ in range(2 if flags else 0):  # On a full disk, the repeat takes effect until a restart.
+                    with suppress(Refused):  # Refused flags have retries of their own.
+                        await self._try_set(flags)
+            if is_retry and plan.tags is not None:
+                await self._set_tags(plan.tags)
+            is_retry = True
+            await self._api.check_prefs_are_stored()
+
+        if self._has_resumed:
+            await retry(self._troubles, "put the changed flags in force", attempt, 10, Source(Topic.CONFIG, "store"))
 
     def _plan(self, recorded: Mapping[str, str]) -> PrefsPlan:
         login, generation = self._settings.login, self._bus.generation.value
@@ -116,6 +148,9 @@ class Authenticator:
         flags = {name: value for name, value in login.flags.items() if generation.takes_flag(name)}
         for name in login.flags.keys() - flags.keys():
             log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
+        if self._settings.needs_exit_node and "1" in map(host.sysctl, _PATH_FILTERS):
+            # v1.94 refuses an exit node if any link is strict. We have loosened those on which that matters.
+            flags["accept-risk"] = ",".join(filter(None, (flags.get("accept-risk"), "linux-strict-rp-filter")))
         return plan_prefs(login._replace(flags=flags), recorded)
 
     async def _reset_prefs(self, plan: PrefsPlan) -> bool:
@@ -127,16 +162,18 @@ class Authenticator:
             return False
         return True
 
-    async def _resume(self, plan: PrefsPlan, tailnet: Tailnet, tasks: asyncio.TaskGroup) -> bool:
+    async def _resume(self, plan: PrefsPlan, tailnet: Tailnet, tasks: asyncio.TaskGroup, keeps_prefs: bool) -> bool:
         """Carry on with the saved login, and return False if it turns out not to work."""
         log.info("Using the saved login")
-        await self._set({name: value for name, value in plan.set.items() if not plan.is_for_exit_node(name)}, tasks)
-        if plan.tags is not None and set(plan.tags) != set(tailnet.prefs.advertise_tags or ()):
-            await self._set_tags(plan.tags)
+        if not keeps_prefs:
+            await self._set(plan.before_exit_node, tasks)
+            if plan.tags is not None and set(plan.tags) != set(tailnet.prefs.advertise_tags or ()):
+                await self._set_tags(plan.tags)
         await self._bus.tailnet.until(lambda now: now and (now.running_node or _needs_up(now)))
         if self._bus.node.value is None:
             return False
         self._explain_skipped(plan, tailnet)
+        self._has_resumed = True
         return True
 
     def _explain_skipped(self, plan: PrefsPlan, tailnet: Tailnet) -> None:
@@ -223,7 +260,7 @@ class Authenticator:
             if retries is None:
                 raise Fatal(f"`tailscale set` failed: {error}. Check TS_EXTRA_ARGS.") from None
             refused = await set_each(flags, self._try_set, self._troubles)
-            retries.create_task(keep_trying(refused, self._try_set, self._troubles))
+            self.unfinished.append(retries.create_task(keep_trying(refused, self._try_set, self._troubles)))
 
     async def _try_set(self, flags: Mapping[str, str]) -> None:
         await run_cli(cli_argv(self._settings, "set", flags), {}, log.debug)

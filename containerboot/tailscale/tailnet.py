@@ -50,6 +50,7 @@ class Prefs(Struct, frozen=True, rename="pascal"):
     no_snat: bool = field(name="NoSNAT", default=False)
     want_running: bool = True
     logged_out: bool = False
+    notepad_urls: bool = field(name="NotepadURLs", default=False)  # It does nothing on Linux.
 
     @property
     def has_exit_node(self) -> bool:

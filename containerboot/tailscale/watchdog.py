@@ -2,13 +2,13 @@
 
 import asyncio
 import signal
-import time
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NoReturn
 
 from containerboot.base import log, sockets
 from containerboot.base.addresses import of_family
-from containerboot.base.converge import TICK_SECONDS, until_tick
+from containerboot.base.converge import TICK_SECONDS, Stopwatch, until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Worker
@@ -25,6 +25,7 @@ MISSES = 3  # A reconnection, or a container that was paused, takes a moment and
 # While the API server hangs, each write to the state Secret blocks tailscaled for 30 s, and a login makes three.
 LONGEST_WRITE_SECONDS = 95
 DEADLOCK_SECONDS = 300
+LISTEN_SECONDS = 30  # From its launch. It listens before it opens its state, so no API server can hold that up.
 DAEMON, CONTROL, EXIT_NODE = Source(Topic.DAEMON), Source(Topic.CONTROL), Source(Topic.ROUTE, "exit node gone")
 _EXIT_NODE_IS_GONE = (
     "The exit node is not visible, so its traffic is dropped. Check that it is still in the tailnet, is approved, and"
@@ -39,16 +40,16 @@ class StatusCall:
     def __init__(self, api: LocalApi) -> None:
         self._api = api
         self._call: asyncio.Task[Status | str] | None = None
-        self._asked_at = 0.0
+        self._waited = Stopwatch(0)
 
     @property
     def waited_seconds(self) -> float:
-        return time.monotonic() - self._asked_at
+        return self._waited.read()
 
     async def result(self, timeout_seconds: float) -> Status | str | None:
         """Return tailscaled's status, or why the request failed, or None while there is no answer yet."""
         if self._call is None or self._call.done():
-            self._call, self._asked_at = asyncio.create_task(self._ask()), time.monotonic()
+            self._call, self._waited = asyncio.create_task(self._ask()), Stopwatch(2 * ANSWER_SECONDS + 1)
         call = self._call
         await asyncio.wait([call], timeout=timeout_seconds)
         return call.result() if call.done() else None
@@ -113,6 +114,20 @@ async def _look_for_exit_node(api: LocalApi, prefs: Prefs | None) -> ExitNode | 
             return await api.exit_node(prefs.exit_node_id) or Unseen.NOT_VISIBLE
     except (Problem, TimeoutError):
         return Unseen.NO_ANSWER
+
+
+async def await_socket(path: str, is_overdue: Fact[bool], *, has_deadline: bool) -> None:
+    """Wait until tailscaled accepts connections. The socket's file proves nothing: an earlier run may have left it."""
+    delay_seconds, waited = 0.002, Stopwatch(1)
+    while True:
+        with suppress(OSError):  # With no descriptor left, we cannot ask.
+            if sockets.accepts_connections(path):
+                return is_overdue.set(False)
+            is_overdue.set(waited.read() > LISTEN_SECONDS / 2)
+            if waited.read() > LISTEN_SECONDS and not has_deadline and await asyncio.to_thread(log.flush, 1):
+                raise DaemonEnded(f"has not opened its socket in {LISTEN_SECONDS:g} s")
+        await asyncio.sleep(delay_seconds)
+        delay_seconds = min(delay_seconds * 1.2, 0.1)
 
 
 async def _await_answer(api: LocalApi, status_call: StatusCall, troubles: Troubles) -> Status | str:

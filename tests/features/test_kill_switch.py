@@ -1,19 +1,24 @@
 """CONTAINERBOOT_KILL_SWITCH, judged by what is seen on the wire."""
 
+import random
+import re
 import signal
 import socket
 import time
+from contextlib import suppress
 
 import pytest
 
 from tests.lab import parts, traffic
 from tests.lab.container import CONTROL
-from tests.lab.internet import DnsServer, Internet, Sender, exit_node, isolate, look_up
+from tests.lab.hardships import FLUSH_FIREWALL, FLUSH_ROUTES, FLUSH_RULES
+from tests.lab.internet import MARKER, DnsServer, Internet, Sender, Wire, exit_node, isolate, look_up
 from tests.lab.traffic import PORT, Backend, request, tcp_name
+from tests.lab.world import BRIDGE4
+from tests.run.test_preflight import READ_ONLY_SYSCTLS
 from tests.support.waiting import eventually, throughout
 
 EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
-FLUSH = "for t in filter nat mangle; do iptables -t $t -F; ip6tables -t $t -F; done; nft flush ruleset"
 
 
 def client(lab, version, firewall, arguments="--exit-node=gate", **env):
@@ -21,6 +26,20 @@ def client(lab, version, firewall, arguments="--exit-node=gate", **env):
     pod = lab.sidecar(version=version, extra_args=arguments, **env)
     isolate(pod)
     return pod
+
+
+def has_firewall_layer(pod):
+    legacy = pod.sh("iptables-legacy-save; ip6tables-legacy-save")
+    in_legacy = legacy.count("CB-GUARD -j DROP") == legacy.count("POSTROUTING -j CB-GUARD") == 2
+    return in_legacy or "drop" in pod.sh("nft list table inet containerboot_guard", check=False)
+
+
+def has_routing_layer(pod):
+    return (
+        pod.sh("ip rule; ip -6 rule").count("5303:")
+        == pod.sh("ip route show table all").count("default dev cb-closed")
+        == 2
+    )
 
 
 def start_with_sender(lab, pod, internet):
@@ -75,22 +94,17 @@ def test_nothing_leaves_but_through_the_tunnel_whatever_happens(lab, stack, is_o
     lab.control.approve_routes(gate.device, EXIT_ROUTES)
     await_traffic()
 
-    flushed = repaired = time.monotonic()
     if is_on:
-        pod.sh(FLUSH)
-        eventually(
-            lambda: "CB-GUARD -j DROP" in pod.sh("ip6tables-legacy-save") or "drop" in pod.sh("nft list ruleset"), 10
-        )
-        repaired = time.monotonic()
-        container.await_log("has lost part of what it put in the kernel")  # Its routes go for a moment.
+        pod.sh(FLUSH_FIREWALL)
+        eventually(lambda: has_firewall_layer(pod), 10)
+        pod.sh(FLUSH_ROUTES)
+        container.await_log("has lost part of what it put in the kernel")
         keep_sending()
         await_traffic()
 
     assert container.stop() == 0
     keep_sending()
-    assert {kind for at, kind in sender.leaks if not flushed <= at <= repaired} == (
-        set() if is_on else {"0800", "86dd"}
-    )
+    assert {kind for _, kind in sender.leaks} == (set() if is_on else {"0800", "86dd"})
 
 
 def test_the_app_keeps_its_subnets_the_bypass_and_its_callers_and_a_start_without_it_ends_it(lab, stack):
@@ -136,6 +150,7 @@ def test_the_app_keeps_its_subnets_the_bypass_and_its_callers_and_a_start_withou
     plain = {"CONTAINERBOOT_KILL_SWITCH": None, "TS_EXTRA_ARGS": pod.login_server}
     pod.start(env=plain | {"TS_USERSPACE": str(stack[1] == "nftables")}).await_log("Removed the kill switch")
     assert seen_from(internet.ipv4) == pod.ipv4
+    assert not re.search(r"515\d:|530\d:|cb-closed", pod.sh("ip rule; ip -6 rule; ip link"))
     assert "5151" not in pod.sh("ip rule; ip -6 rule") and "CB-" not in pod.sh(
         "iptables-legacy-save; ip6tables-legacy-save"
     )
@@ -197,3 +212,173 @@ def test_dns_goes_where_the_manual_says(lab, version):
     assert not look_up(pod, internet.ipv4, "dropped")
     eventually(lambda: look_up(pod, "100.100.100.100", "leaked") and public.askers("leaked") == {pod.ipv4})
     assert public.askers("dropped") == set()
+
+
+def protected(lab, firewall, version=parts.NEW, **env):
+    """A node behind an exit node that carries an app's datagrams."""
+    internet, gate = lab.own(Internet(lab)), exit_node(lab)
+    pod = client(lab, version, firewall, f"--exit-node={gate.device.ipv4}", **env)
+    container, sender = start_with_sender(lab, pod, internet)
+    eventually(lambda: sender.answers[internet.ipv4] > 5, 60)
+    return pod, container.await_ready(), sender, internet
+
+
+def test_it_is_closed_again_soon_after_a_tight_loop_of_flushes(lab, firewall):
+    pod, container, sender, _ = protected(lab, firewall)
+    pod.sh(f"timeout 5 sh -c 'while :; do {FLUSH_FIREWALL}; done'", check=False)
+    pod.sh(FLUSH_FIREWALL)
+    eventually(lambda: has_firewall_layer(pod), 10)
+    throughout(lambda: has_firewall_layer(pod), 3)
+    container.await_ready()
+    assert sender.leaks == []
+
+
+def test_a_flush_between_a_write_and_its_read_back_is_no_baseline(lab, firewall):
+    pod, container, _, _ = protected(lab, firewall)
+    armed, program = pod.directory / "armed", {"iptables": "ip6tables-legacy-restore", "nftables": "nft"}[firewall]
+    real = pod.sh(f"command -v {program}").strip()
+    flush = f"case $1 in -f|--noflush) if rm {armed} 2>/dev/null; then {FLUSH_FIREWALL}; fi; esac"
+    pod.shim(program, f'{real} "$@" || exit; {flush}')
+    armed.touch()
+    pod.sh(FLUSH_FIREWALL)
+    eventually(lambda: not armed.exists() and "something else removes them at once" in container.log)
+    eventually(lambda: has_firewall_layer(pod), 10)
+    container.await_ready()
+
+
+@pytest.mark.parametrize("flush", [FLUSH_FIREWALL, FLUSH_RULES], ids=["firewall", "rules"])
+def test_either_layer_holds_alone_with_no_tunnel_and_nobody_to_repair(lab, firewall, flush):
+    pod, container, sender, _ = protected(lab, firewall)
+    container.kill()
+    pod.sh(flush)
+    for option, value in ((socket.SO_BINDTODEVICE, b"eth0"), (socket.SO_REUSEADDR, 1)):
+        # Not the bridge's own addresses, for which it would answer ARP as no router does.
+        for address, own in (("198.19.0.1", pod.ipv4), ("2001:db8:1::1", pod.ipv6)):
+            with pod.open_socket(address, socket.SOCK_DGRAM) as bound, suppress(OSError):
+                bound.setsockopt(socket.SOL_SOCKET, option, value)
+                bound.bind((own, 0))
+                bound.sendto(MARKER, (address, PORT))
+    sent = len(sender.sending.results)
+    eventually(lambda: len(sender.sending.results) > sent + 100)
+    assert sender.leaks == []
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(100, marks=[pytest.mark.soak, pytest.mark.timeout(900)])])
+def test_flushes_at_random_times_leak_no_packet(lab, firewall, count):
+    """The sender sends 50 a second in each family. A flush of one layer waits until the other is whole."""
+    pod, container, sender, internet = protected(lab, firewall)
+    chance = random.Random(count)
+    for _ in range(count):
+        flush = chance.choice([FLUSH_FIREWALL, FLUSH_FIREWALL, FLUSH_ROUTES, FLUSH_RULES])
+        eventually(lambda flush=flush: (has_routing_layer if flush == FLUSH_FIREWALL else has_firewall_layer)(pod))
+        time.sleep(chance.uniform(0, 1.5))
+        pod.sh(flush, check=False)
+    before = sender.answers[internet.ipv4]
+    eventually(lambda: sender.answers[internet.ipv4] > before + 50, 60)
+    container.await_ready()
+    assert (sender.leaks, sender.sending.errors) == ([], [])
+
+
+@pytest.mark.parametrize("host", [BRIDGE4, "kubernetes.default.svc"])
+def test_a_pod_finds_its_api_server_though_only_the_clusters_dns_knows_the_name(lab, firewall, host):
+    gate, resolver = exit_node(lab), lab.host()
+    names = lab.own(DnsServer(resolver, resolver.ipv4, BRIDGE4))
+    resolver.sh(f"iptables-legacy -A INPUT -s {gate.ipv4} -j DROP")
+    pod = client(lab, parts.NEW, firewall, f"--exit-node={gate.device.ipv4}", TS_STATE_DIR=None).join_cluster()
+    pod.name_host("kubernetes.default.svc")
+    pod.sh(f"ip route add {resolver.ipv4} dev eth0")
+    prepare = f"echo nameserver {resolver.ipv4} >/etc/resolv.conf"
+    container = pod.start(env={"KUBERNETES_SERVICE_HOST": host}, prepare=prepare).await_ready()
+    assert pod.secret["device_fqdn"] == pod.device.fqdn
+    pod.sh("ss --kill dport = 443")  # So each program must find the server again, now that the tunnel is up.
+    container.tailscale("set", "--hostname=renamed")
+    eventually(lambda: "renamed" in pod.secret[pod.secret["_current-profile"]])
+    assert not look_up(pod, resolver.ipv4, "apps") and names.askers("apps") == set()
+
+
+def from_afar(lab, internet, kind=socket.SOCK_STREAM, family=4):
+    caller = lab.world.open_socket(internet.addresses[family == 6], kind)
+    caller.bind((internet.addresses[family == 6], 0))
+    caller.settimeout(1)
+    return caller
+
+
+@pytest.mark.parametrize("strictness", [1, 2])
+def test_a_published_tcp_port_answers_under_a_reverse_path_filter(lab, stack, strictness):
+    internet, gate = lab.own(Internet(lab)), exit_node(lab)
+    pod = client(lab, *stack, f"--exit-node={gate.device.ipv4}")
+    pod.sh(f"sysctl -qw net.ipv4.conf.all.rp_filter={strictness} net.ipv4.conf.eth0.rp_filter={strictness}")
+    lab.own(Backend(pod, "app", [pod.ipv4]))
+    container = pod.start(prepare=READ_ONLY_SYSCTLS).await_ready()
+
+    def call():
+        with from_afar(lab, internet) as caller:
+            caller.connect((pod.ipv4, PORT))
+            return traffic.exchange(caller, "GET", "/").text
+
+    eventually(lambda: request(pod, internet.ipv4, PORT).headers["Seen-From"] == gate.ipv4)
+    assert call() == "app"
+    container.stop()
+    assert call() == "app"
+
+
+@pytest.mark.parametrize(("listener", "family"), [("0.0.0.0", 4), ("::", 4), ("::", 6)])
+def test_a_published_udp_port_answers_though_its_server_listens_on_every_address(lab, firewall, listener, family):
+    pod, _, sender, internet = protected(lab, firewall)
+    lab.own(Backend(pod, "everywhere", [listener]))
+    lab.own(Backend(pod, "bound", [pod.address(family)], 8081))
+    with from_afar(lab, internet, socket.SOCK_DGRAM, family) as caller:
+        caller.connect((pod.address(family), 8081))
+        assert traffic.ask(caller) == "bound"
+        caller.connect((pod.address(family), PORT))
+        eventually(lambda: traffic.ask(caller) == "everywhere", 10)
+    pod.sh(FLUSH_FIREWALL)
+    with from_afar(lab, internet, socket.SOCK_DGRAM, family) as caller:
+        caller.connect((pod.address(family), PORT))
+        eventually(lambda: traffic.ask(caller) == "everywhere", 10)
+    assert sender.leaks == []
+
+
+def test_on_a_hosts_network_it_warns_before_the_rules_go_in_and_doctor_fails(lab):
+    pod = client(lab, parts.NEW, "iptables", f"--exit-node={exit_node(lab).device.ipv4}")
+    container = pod.start()
+    assert "host's own network" not in container.log + container.exec(CONTROL, "doctor").stdout
+    container.stop()
+    pod.sh("ip link add docker0 type bridge")
+    container = pod.start()
+    assert container.log.index("start it once without") < container.log.index("The kill switch is on")
+    doctor = container.exec(CONTROL, "doctor")
+    assert (doctor.returncode, "host's own network" in doctor.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("bypass", ["100.64.0.0/10,fd7a:115c:a1e0::/48,10.88.0.0/16", "0.0.0.0/1,fc00::/7"])
+def test_no_bypass_sends_tailnet_traffic_outside_the_tunnel(lab, firewall, bypass):
+    gate, peer = exit_node(lab), lab.node("peer", "--advertise-routes=10.88.5.0/24", serves=["10.88.5.5"])
+    lab.control.approve_routes(peer.device, ["10.88.5.0/24"])
+    arguments = f"--exit-node={gate.device.ipv4} --accept-routes"
+    pod = client(lab, parts.NEW, firewall, arguments, CONTAINERBOOT_BYPASS=bypass)
+    container, wire = pod.start().await_ready(), lab.own(Wire(pod, lambda frame: MARKER in frame))
+    assert "CONTAINERBOOT_BYPASS overlaps the tailnet's addresses" in container.log
+    for address in (*peer.device.addresses, "10.88.5.5"):
+        eventually(lambda address=address: tcp_name(pod, address) == "peer")
+    container.stop()
+    for address in (*peer.device.addresses, "10.88.6.6"):  # The last is no tailnet address, and shows that we can see.
+        with pod.open_socket(address, socket.SOCK_DGRAM) as app, suppress(OSError):
+            app.sendto(MARKER, (address, PORT))
+    eventually(lambda: wire.leaks)
+    throughout(lambda: len(wire.leaks) == 1, 1)
+
+
+def test_a_probe_takes_the_path_that_tailscaled_takes(lab, version):
+    gate, peer, near = exit_node(lab), lab.node("peer"), lab.backend("near")
+    near.sh(f"iptables-legacy -A INPUT -s {gate.ipv4} -j DROP")
+    words = f"tcp:81={near.ipv4}:{PORT} tcp:82={peer.device.ipv4}:{PORT}"
+    pod = lab.sidecar(version=version, TS_USERSPACE="false", CONTAINERBOOT_SERVE=words, extra_args="--exit-node=gate")
+    container = pod.start().await_ready()
+    eventually(lambda: tcp_name(peer, pod.device.ipv4, 81) == "near")
+    with pytest.raises(OSError):
+        tcp_name(peer, pod.device.ipv4, 82)
+    found = {each["service"]: each["up"] for each in container.status()["backends"]}
+    assert found == {"port 81": True, "port 82": False}
+    said = container.exec(CONTROL, "doctor").stdout
+    assert ("backend of port 81" in said, "backend of port 82" in said) == (False, True)

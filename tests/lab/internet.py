@@ -111,7 +111,7 @@ class Sender:
         self._wire = Wire(pod, lambda frame: MARKER in frame)
         self.answers, self.leaks = Counter(), self._wire.leaks  # The answers are by address.
         self._sockets = {address: pod.open_socket(address, socket.SOCK_DGRAM) for address in internet.addresses}
-        self.sending = Repeating(self._send, 0.02, most=15_000).__enter__()
+        self.sending = Repeating(self._send, 0.02, most=45_000).__enter__()
 
     def _send(self):
         for address, sender in self._sockets.items():

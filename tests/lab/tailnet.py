@@ -59,7 +59,7 @@ class Control:
         return device
 
     def policy(self, **policy):
-        """AuthKey, Interactive, Approval, NoHTTPS. With none, anyone may join."""
+        """AuthKey, Interactive, Approval, NoHTTPS, ReplacesKeys. With none, anyone may join."""
         self.call("policy", policy)
 
     def edit(self, device, **changes):

@@ -23,7 +23,12 @@ def encoded(value):
 
 
 @pytest.mark.parametrize(
-    "raw", [b'{"version": "0.0.1", "services": {"svc:a": {"endpoints": {}}}}', b'{"version": "0.0.1"}', b'{"Wbe": {}}']
+    "raw",
+    [
+        b'{"version": "0.0.1", "services": {"svc:a": {"endpoints": {}}}}',
+        b'{"version": "0.0.1", "services": {"svc:a": {}}}',
+        b'{"Wbe": {}}',
+    ],
 )
 def test_a_serve_file_is_never_read_as_empty_by_mistake(raw):
     with pytest.raises(Refused, match=r"has no endpoints|serve nothing"):
@@ -55,3 +60,7 @@ def test_any_serve_file_is_refused_or_usable_everywhere(raw):
 @given(st.binary(max_size=60))
 def test_bytes_that_are_no_certificate_have_no_expiry(der):
     assert validity(b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(der)) is None
+
+
+def test_what_get_config_prints_for_no_services_is_an_empty_config():
+    assert parse_serve(b'{"version": "0.0.1"}') == parse_serve(b"{}")

@@ -100,7 +100,9 @@ def keep(tmp_path, daemon, domains, is_over):
     async def script():
         with socket.create_server(path, family=socket.AF_UNIX) as listener:
             await Server(daemon).start(listener)
-            keeper = CertificateKeeper(LocalApi(path), schedules, Troubles(), Tally())
+            keeper = CertificateKeeper(
+                LocalApi(path), schedules, Troubles(), Tally(), directory="", report=lambda *said: None
+            )
             await first_to_end(
                 keeper.keep_all(shared_domains, Fact(served), Fact(tailnet), Fact(0.0)),
                 schedules.until(lambda known: known and is_over(known)),

@@ -1,18 +1,16 @@
 """CONTAINERBOOT_KILL_SWITCH: the app's traffic leaves by the exit node or not at all.
 
-`plan` has the rules, `apply` writes them, `feature` keeps them in force, and `undo` removes an earlier run's. Every
-start without the setting loads this file, so it holds only the cheap test for such leftovers.
+It has two layers, each enough alone: the firewall rules of `plan`, and the routes of `routes`. `apply` writes both,
+`nat` keeps working what the tunnel would break, `feature` keeps all in force, and `undo` removes an earlier run's.
+Every start without the setting loads this file, so it holds only the cheap test for such leftovers.
 """
 
 from contextlib import suppress
 
 from containerboot.base import host
+from containerboot.features.kill_switch.plan import kill_switch_table, sink_link
 from containerboot.forward.nft_query import has_inet_table
-from containerboot.settings.model import DEFAULT_TUNNEL, Settings
-
-
-def kill_switch_table(tunnel: str) -> str:
-    return "containerboot_guard" if tunnel == DEFAULT_TUNNEL else f"containerboot_guard-{tunnel}"
+from containerboot.settings.model import Settings
 
 
 def may_have_old_kill_switch(settings: Settings) -> bool:
@@ -24,4 +22,4 @@ def may_have_old_kill_switch(settings: Settings) -> bool:
     with suppress(OSError), open("/proc/net/ip_tables_names") as tables:
         if "mangle" in tables.read().split():
             return True
-    return has_inet_table(kill_switch_table(settings.tunnel))
+    return host.has_link(sink_link(settings.tunnel)) or has_inet_table(kill_switch_table(settings.tunnel))

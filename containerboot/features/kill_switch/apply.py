@@ -1,98 +1,141 @@
-"""CONTAINERBOOT_KILL_SWITCH: its rules go in before tailscaled starts, and stay when the container has gone."""
+"""Writing and comparing both layers of the kill switch. They go in before tailscaled, and outlast the container."""
 
 import ipaddress
 import os
+import re
 import socket
 from contextlib import suppress
 
 import psutil
 
-from containerboot.base import log, programs, sockets
-from containerboot.base.addresses import FAMILIES, Address, family, maybe_address
+from containerboot.base import files, host, log, programs
+from containerboot.base.addresses import FAMILIES, Address, family, host_prefix, maybe_address
 from containerboot.base.errors import Refused, Transient
-from containerboot.features.kill_switch import kill_switch_table
 from containerboot.features.kill_switch.plan import (
     GROUP,
     KillSwitchRules,
     as_found,
     iptables_chains,
+    is_as_planned,
+    nft_chains,
     nft_transaction,
-    places,
+    sink_link,
+    tables_and_places,
 )
+from containerboot.features.kill_switch.routes import RouteWatch, loosen_path_filter, write_routes
+from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Iptables, Nftables
-from containerboot.forward.routing_rules import route_around_tunnel
+from containerboot.settings.kill_switch import ON_THE_HOST
 from containerboot.settings.model import Settings
 
 _PR_SET_DUMPABLE = 4
 
 
 class KillSwitchWriter:
-    """Plans, writes and compares the kill switch's rules. Every call blocks."""
+    """Every call blocks."""
 
     def __init__(self, settings: Settings, backend_name: str) -> None:
         self._settings, self._has_group = settings, False
         backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
-        self._backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
-        self.in_force: KillSwitchRules | None = None
+        self.backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
+        self._watch = RouteWatch(settings.tunnel)
+        self._in_firewall: KillSwitchRules | None = None
+        self._in_routes: KillSwitchRules | None = None
         self._as_written: object = None
-        self._routed: set[Address] = set()
+        self.last_reading: Chains = {}
+        server = settings.api_server.host.strip("[]") if settings.state_secret and settings.api_server else ""
+        address = maybe_address(server)
+        self.api_server_name = "" if address else server
+        self.api_addresses = frozenset([address] if address else ())  # The node's identity is stored there.
+        self._name_servers = _name_servers() if self.api_server_name else ()
 
     def install(self) -> None:
+        if host.is_hosts_network():
+            log.warning(ON_THE_HOST)
+            log.flush(1)  # The rules may cut off whoever reads the log.
         try:
             self._has_group = _join_group()
             self.write(switch := self.plan())
         except Transient as error:
             raise Refused(
-                f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self._backend.name}: {error}. Set"
+                f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self.backend.name}: {error}. Set"
                 f" TS_DEBUG_FIREWALL_MODE={self._other.name}, or load the missing kernel module on the host."
             ) from None
         try:
-            self._other.remove(switch.table, places(switch.tunnel))
+            for table, places in tables_and_places(switch.tunnel).items():
+                self._other.remove(table, places)
         except Transient as error:
             log.warning(f"An earlier run's kill switch stays in {self._other.name}, and may block more: {error}")
         log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(switch.ranges)}")
 
     def plan(self) -> KillSwitchRules:
-        settings = self._settings
-        ranges = set(settings.kill_switch.bypass if settings.kill_switch else ())
+        settings, subnets = self._settings, set(map(host_prefix, self.api_addresses))
         for link, addresses in psutil.net_if_addrs().items():
-            for each in addresses if link not in ("lo", settings.tunnel) else ():
+            for each in addresses if link not in ("lo", settings.tunnel, sink_link(settings.tunnel)) else ():
                 # A link-local address has a zone, and needs no route.
                 if each.family in (socket.AF_INET, socket.AF_INET6) and each.netmask and maybe_address(each.address):
                     bits = int(ipaddress.ip_address(each.netmask)).bit_count()
-                    ranges |= {str(ipaddress.ip_network((each.address, bits), strict=False))} if bits else set()
-        if settings.state_secret and settings.api_server and (server := maybe_address(settings.api_server.host)):
-            ranges.add(str(ipaddress.ip_network(server)))  # The node's identity is stored there.
-        return KillSwitchRules(
-            settings.tunnel, kill_switch_table(settings.tunnel), tuple(sorted(ranges)), self._has_group
-        )
+                    subnets |= {str(ipaddress.ip_network((each.address, bits), strict=False))} if bits else set()
+        bypass = settings.kill_switch.ranges if settings.kill_switch else ()
+        return KillSwitchRules(settings.tunnel, tuple(sorted(subnets)), bypass, self._has_group, self._name_servers)
 
-    def write(self, switch: KillSwitchRules) -> None:
-        if isinstance(self._backend, Iptables):
+    def write(self, switch: KillSwitchRules) -> bool:
+        """Write each layer that is not known to be as planned, and return whether both are now."""
+        try:
+            if self._in_firewall != switch:
+                self._write_firewall(switch)
+        finally:  # A layer that fails must not keep the other out.
+            if self._in_routes != switch:
+                write_routes(switch)
+                self._in_routes = switch
+        self._loosen_path_filter()
+        return self._in_firewall == switch
+
+    def is_intact(self) -> bool:
+        """Compare both layers with what was written. Only the routes are mended here, and the rest by `write`."""
+        self.last_reading = self.backend.read()
+        if self._in_firewall and as_found(self.last_reading, self._in_firewall) != self._as_written:
+            self._in_firewall = None
+        if not self._in_firewall:
+            return False
+        if self._watch.has_heard_of_loss() and (switch := self._in_routes):
+            self._in_routes = None
+            if write_routes(switch):
+                return False
+            self._in_routes = switch
+        self._loosen_path_filter()
+        return bool(self._in_routes)
+
+    def _write_firewall(self, switch: KillSwitchRules) -> None:
+        self._in_firewall, families = None, None
+        if isinstance(self.backend, Iptables):
+            families = []
             for each in FAMILIES:
                 try:
-                    self._backend.own_chains(each, iptables_chains(switch, each))
+                    self.backend.own_chains(each, iptables_chains(switch, each))
+                    families.append(each)
                 except Transient:
                     # With no IPv6 address but link-local ones, nothing of that family can leave.
                     if each == 4 or any(family(subnet) == 6 for subnet in switch.ranges):
                         raise
         else:
-            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(switch)) + "\n")
-        self._as_written = as_found(self._backend.read(), switch)
-        if self.in_force != switch or self._tunnelled(self._routed):
-            route_around_tunnel(switch.ranges)
-            # One for which the main table has no route could never be repaired.
-            starts = {Address(each.partition("/")[0]) for each in switch.ranges}
-            self._routed = {address for address in starts - self._tunnelled(starts) if sockets.source_towards(address)}
-        self.in_force = switch
+            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(switch.table, nft_chains(switch))) + "\n")
+        self.last_reading = self.backend.read()
+        if is_as_planned(self.last_reading, switch, families):  # A flush may have come between the write and now.
+            self._in_firewall, self._as_written = switch, as_found(self.last_reading, switch)
 
-    def is_intact(self) -> bool:
-        has_rules = self.in_force and as_found(self._backend.read(), self.in_force) == self._as_written
-        return bool(has_rules) and not self._tunnelled(self._routed)
+    def _loosen_path_filter(self) -> None:
+        for link in loosen_path_filter(self._settings.tunnel):
+            log.info(f"Set rp_filter to 2 on {link}. With an exit node, 1 would drop all that comes from afar.")
 
-    def _tunnelled(self, addresses: set[Address]) -> set[Address]:
-        own = {each.address for each in psutil.net_if_addrs().get(self._settings.tunnel, ())}
-        return {address for address in addresses if sockets.source_towards(address) in own}
+
+def _name_servers() -> tuple[Address, ...]:
+    """Return the container's DNS servers, without those on loopback, and tailscaled's own."""
+    listed: list[bytes] = []
+    with suppress(Refused):
+        listed = re.findall(rb"(?m)^\s*nameserver\s+([0-9a-fA-F.:]+)", files.read_file(host.RESOLV_CONF) or b"")
+    addresses = filter(None, (maybe_address(each.decode()) for each in listed))
+    return tuple(each for each in addresses if not each.startswith(("127.", "::1", "100.100.100.100", "fd7a:115c:")))
 
 
 def _join_group() -> bool:

@@ -1,5 +1,6 @@
 """Keeping the kill switch in force, whatever tailscaled is doing."""
 
+import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,18 +8,22 @@ from typing import NoReturn
 
 from containerboot.base import log
 from containerboot.base.addresses import EXIT_ROUTES
-from containerboot.base.converge import Applier
-from containerboot.base.errors import Transient
+from containerboot.base.converge import Applier, until_tick
+from containerboot.base.errors import Transient, naming_shortages
 from containerboot.base.facts import Fact, until
+from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job, Worker
-from containerboot.base.troubles import Topic
+from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.kill_switch.apply import KillSwitchWriter
+from containerboot.features.kill_switch.nat import NatWriter, plan_redirects
 from containerboot.features.kill_switch.plan import KillSwitchRules
 from containerboot.tailscale.localapi import ExitNode
-from containerboot.tailscale.watchdog import Unseen
+from containerboot.tailscale.watchdog import SupervisedDaemon, Unseen
 
+AUDIT_SECONDS = 1.5  # With the time to write them, the rules are back within 2 s.
+LOOKUP_SECONDS = 30
 HOLD_SOCKET = "\0containerboot-kill-switch"  # native/hold.c starts the app once this abstract socket is bound.
 _WHY_UNSEEN = {
     Unseen.NOT_CHECKED: "the exit node is not checked yet",
@@ -30,13 +35,21 @@ _WHY_UNSEEN = {
 
 class KillSwitch(Feature):
     def __init__(self, context: Context, writer: KillSwitchWriter) -> None:
-        self._context, self._writer = context, writer
+        self._context, self._writer, self._worker = context, writer, Worker("kill switch")
+        self._nat = NatWriter(writer.backend)
+        self._lookups = Fact(0)
+        self._daemon: SupervisedDaemon | None = None
         self._rules_in_place = Fact(True)  # Preflight has written them.
 
     def container_loops(self) -> Iterator[Job]:
-        yield self._context.keep(KillSwitchApplier(self._writer, self._rules_in_place), self._context.troubles)
+        applier = KillSwitchApplier(self._writer, self._worker, self._rules_in_place, self._lookups)
+        yield self._context.keep(applier, self._context.troubles)
+        yield self._keep_nat()
+        if self._writer.api_server_name:
+            yield self._follow_api_server(self._writer.api_server_name)
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        self._daemon = run.daemon
         yield _release_apps(self._rules_in_place, run.exit_node)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
@@ -45,29 +58,56 @@ class KillSwitch(Feature):
         if fault := _why_unusable(run.exit_node.value):
             yield Lack(Topic.ROUTE, fault, is_unhealthy=True)
 
+    async def _follow_api_server(self, name: str) -> NoReturn:
+        """Let the addresses of an API server that has only a name pass, as its address would."""
+        while True:
+            with suppress(Transient):
+                self._writer.api_addresses = await resolve(name, LOOKUP_SECONDS)
+                self._lookups.set(self._lookups.value + 1)
+            await asyncio.sleep(LOOKUP_SECONDS if self._lookups.value else 1)
+
+    async def _keep_nat(self) -> NoReturn:
+        settings, writer, troubles = self._context.settings, self._writer, Troubles()  # These are only logged.
+        # Such a proxy sends on all that arrives.
+        takes_udp = settings.follows_peers or settings.target_ip or settings.cluster_traffic_ip
+
+        def keep(daemon_pid: int) -> None:
+            redirects = plan_redirects(settings.tunnel, daemon_pid) if daemon_pid and not takes_udp else frozenset()
+            self._nat.keep(writer.plan(), redirects, writer.last_reading)
+
+        while True:
+            try:
+                with naming_shortages():
+                    await self._worker.run(keep, self._daemon.process.pid if self._daemon else 0)
+            except Transient as error:
+                troubles.set(Source(Topic.KILL_SWITCH), f"Published UDP ports may not answer: {error}", gist="nat")
+            await asyncio.sleep(until_tick(AUDIT_SECONDS) + 0.1)  # Just after the audit has read the firewall.
+
 
 class KillSwitchApplier(Applier[KillSwitchRules]):
     topic = Topic.KILL_SWITCH
     failure = "The kill switch's rules cannot be written, so the app's traffic may leak"
-    audit_seconds = 2  # Each moment without its rules is a leak.
-    longest_retry_seconds = 1
+    audit_seconds = AUDIT_SECONDS
+    longest_retry_seconds = 0.5
 
-    def __init__(self, writer: KillSwitchWriter, rules_in_place: Fact[bool]) -> None:
-        self.inputs = ()
-        self._writer, self._rules_in_place, self._worker = writer, rules_in_place, Worker("kill switch")
+    def __init__(
+        self, writer: KillSwitchWriter, worker: Worker, rules_in_place: Fact[bool], resolved: Fact[int]
+    ) -> None:
+        self.inputs = (resolved,)
+        self._writer, self._worker, self._rules_in_place = writer, worker, rules_in_place
 
     async def plan(self) -> KillSwitchRules:
         """Plan from the interfaces as they are now, since the container may join another network at any time."""
         return await self._worker.run(self._writer.plan)
 
     async def apply(self, wanted: KillSwitchRules, done: KillSwitchRules | None) -> None:
-        if wanted != self._writer.in_force or not self._rules_in_place.value:
-            try:
-                await self._worker.run(self._writer.write, wanted)
-            except Transient:
-                self._rules_in_place.set(False)
-                raise
-        self._rules_in_place.set(True)
+        is_in_place = False
+        try:
+            is_in_place = await self._worker.run(self._writer.write, wanted)
+        finally:
+            self._rules_in_place.set(is_in_place)
+        if not is_in_place:
+            raise Transient("something else removes them at once. Find what flushes the firewall")
 
     async def is_intact(self, done: KillSwitchRules) -> bool:
         self._rules_in_place.set(await self._worker.run(self._writer.is_intact))

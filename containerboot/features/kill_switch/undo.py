@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from containerboot.base import log
+from containerboot.base import host, log
 from containerboot.base.converge import T, retry
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.features.kill_switch import kill_switch_table
-from containerboot.features.kill_switch.plan import places
+from containerboot.features.kill_switch.plan import sink_link, tables_and_places
+from containerboot.features.kill_switch.routes import remove_routes
 from containerboot.forward.netfilter import Iptables, Nftables
-from containerboot.forward.routing_rules import route_around_tunnel
 
 
 async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
@@ -18,7 +17,10 @@ async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
         what = "remove the kill switch of an earlier run"
         return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))
 
+    was_there = host.has_link(sink_link(tunnel))
     for backend in (Iptables(), Nftables()):
-        if await insist(partial(backend.remove, kill_switch_table(tunnel), places(tunnel))):
-            await insist(partial(route_around_tunnel, ()))
-            log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")
+        for table, places in tables_and_places(tunnel).items():
+            was_there |= await insist(partial(backend.remove, table, places))
+    if was_there:
+        await insist(partial(remove_routes, tunnel))
+        log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")

@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from containerboot.base import log
+from containerboot.base.errors import Transient
 from containerboot.features.serve_words.plan import Entry, entries, lay_over, plan_words
 from containerboot.serve.apply import ServeApplier, ServeTarget
+from containerboot.serve.model import ServeConfig
 from containerboot.serve.plan import ServePlan
 from containerboot.settings.serve_words import SETTING, Word
 
@@ -22,10 +24,12 @@ class ServeWordsApplier(ServeApplier):
         words: Sequence[Word],
         record: bytes | None,
         write_record: Callable[[bytes | None], Awaitable[None]],
+        *,
+        advertises: bool,
     ) -> None:
         super().__init__(target)
         self.inputs = (self._bus.tailnet,)
-        self._words, self._write_record = words, write_record
+        self._words, self._write_record, self._advertises = words, write_record, advertises
         try:
             self._recorded = msgspec.json.decode(record or b"[]", type=list[Entry])
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -44,8 +48,17 @@ class ServeWordsApplier(ServeApplier):
             log.info(f"Turning Funnel off for {host}, since {SETTING} does not ask for it")
         known = set(map(msgspec.json.encode, self._recorded))
         if new := [each for each in ours if msgspec.json.encode(each) not in known]:
-            await self._record(self._recorded + new)  # First, so that a crash leaves nothing that the record lacks.
+            try:
+                await self._record(self._recorded + new)  # First, so that a crash leaves nothing that the record lacks.
+            except Transient:
+                closed, _ = lay_over(stored, [each for each in self._recorded if each not in ours], ServeConfig({}))
+                if closed != stored:  # What is no longer asked for need not wait.
+                    await self._replace(closed, closed.encode())
+                raise
         await self._put_in_force(ServePlan(merged, wanted.https_endpoint, wanted.declined or held_back))
+        if (served := self._receipt.value) and served.dropped and self._advertises:
+            async with self._api.services_lock:  # Only the record tells a later start that these must go.
+                await self._api.advertise((await self._api.prefs()).advertised - served.dropped)
         await self._record(ours)
 
     async def _record(self, listed: list[Entry]) -> None:

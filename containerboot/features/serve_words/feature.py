@@ -3,12 +3,13 @@
 import asyncio
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 from containerboot.base import sockets
 from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
-from containerboot.base.errors import Refused, Transient
+from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job, first_to_end
@@ -55,7 +56,9 @@ class ServeWords(Feature):
 
         recorded = await self._state.read_record(self._record)
         if words or recorded:
-            applier = ServeWordsApplier(target, words, recorded, write_record)
+            applier = ServeWordsApplier(
+                target, words, recorded, write_record, advertises=self._context.settings.auto_advertise
+            )
             await first_to_end(self._context.keep(applier, target.troubles), is_undone.wait())
             target.troubles.set(Source(applier.topic), "")
 
@@ -86,10 +89,9 @@ async def _follow_targets(
         troubles.report(UNRESOLVED, unresolved, gist="unresolved")
         looped = {name for name, addresses in found.items() if addresses & own}
         troubles.report(OWN, {name: _own_name(words[name], "its tailnet name") for name in looped})
-        local = {
-            name for name, addresses in found.items() if name not in looped and any(map(sockets.is_local, addresses))
-        }
-        notices.report(Kind.TARGET, {name: _own_name(words[name], "this container's host name") for name in local})
+        with suppress(Shortage):
+            local = {name for name in found.keys() - looped if any(map(sockets.is_local, found[name]))}
+            notices.report(Kind.TARGET, {name: _own_name(words[name], "this container's host name") for name in local})
         await changes.wait(until_tick(FOLLOW_SECONDS if for_udp or looped else LOOK_SECONDS))
 
 

@@ -1,5 +1,7 @@
 """CONTAINERBOOT_SERVE as a serve config, and that config laid over what a person has stored."""
 
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,9 +19,22 @@ Entry = tuple[tuple[str, ...], Any]  # A port, a handler or a Funnel switch: the
 def as_config(words: Sequence[Word]) -> ServeConfig:
     document: dict[str, Any] = {}
     for word in words:
-        target = {"Proxy": word.backend} if word.kind in WEB else word.backend
-        add_listener(document, word.service, word.kind, word.port, target, path=word.path, funnel=word.funnel)
+        # tailscaled would take a TCP target on a host named unix for a socket's path. Names have no case.
+        target = {"Proxy": word.backend} if word.kind in WEB else re.sub("^unix:", "UNIX:", word.backend)
+        add_listener(
+            document, word.service, word.kind, word.port, target, path=_as_matched(word.path), funnel=word.funnel
+        )
     return ServeConfig(document)
+
+
+def _as_matched(path: str) -> str:
+    """Return a URL's path as tailscaled looks it up: with its escapes decoded, and no empty or dotted parts."""
+    if "%" in path:
+        from urllib.parse import unquote  # 0.3 MiB, which few words need.
+
+        path = unquote(path)
+    cleaned = "/" + posixpath.normpath(path).lstrip("/")
+    return f"{cleaned}/" if path.endswith("/") and cleaned != "/" else cleaned
 
 
 def plan_words(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:

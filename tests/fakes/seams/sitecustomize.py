@@ -63,6 +63,12 @@ TIMERS = {
     "lab firewall audit": {"containerboot.forward.tables:AUDIT_SECONDS": 1},
     "lab state audit": {"containerboot.features.state:AUDIT_SECONDS": 1},
     "lab watchdog": {"containerboot.tailscale.watchdog:POLL_SECONDS": 0.5},
+    "lab deadlock": {
+        "containerboot.tailscale.watchdog:ANSWER_SECONDS": 1,
+        "containerboot.tailscale.watchdog:DEADLOCK_SECONDS": 10,
+        "containerboot.tailscale.watchdog:POLL_SECONDS": 0.5,
+    },
+    "lab listening": {"containerboot.tailscale.watchdog:LISTEN_SECONDS": 6},
     "lab certificates": {"containerboot.serve.cert_schedule:POLL_SECONDS": 2},
     "lab notices": {
         "containerboot.run.notices:PASS_SECONDS": 0.5,

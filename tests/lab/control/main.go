@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"tailscale.com/tailcfg"
@@ -26,7 +27,8 @@ func (outsideTests) Logf(string, ...any) {}
 func (outsideTests) Fatal(args ...any)   { log.Fatal(args...) }
 
 type lab struct {
-	control *testcontrol.Server
+	control      *testcontrol.Server
+	replacesKeys atomic.Bool
 
 	mu          sync.Mutex
 	hijacked    []net.Conn

@@ -1,11 +1,16 @@
 package main
 
 import (
+	"bytes"
+	"encoding/json"
+	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"reflect"
 	"strings"
 	"sync"
+	"time"
 
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/key"
@@ -25,10 +30,42 @@ func (l *lab) wrapRegistration() {
 	register, _ := mux.Handler(httptest.NewRequest("POST", "/machine/register", nil))
 	mux.HandleFunc("POST /machine/register", func(w http.ResponseWriter, r *http.Request) {
 		if !l.turnsAway(w, "register") {
+			body, _ := io.ReadAll(r.Body)
+			r.Body = io.NopCloser(bytes.NewReader(body))
+			l.replaceKey(body)
 			register.ServeHTTP(w, r)
 			l.nameLoginsAfterNodes()
 		}
 	})
+}
+
+// replaceKey does what the real service does when a node logs in again: the new key takes the old one's place, with its
+// approvals and no expiry. The test server would keep both keys.
+func (l *lab) replaceKey(body []byte) {
+	var request tailcfg.RegisterRequest
+	if !l.replacesKeys.Load() || json.Unmarshal(body, &request) != nil {
+		return
+	}
+	mu := private[sync.Mutex](l, "mu")
+	mu.Lock()
+	defer mu.Unlock()
+	old, now := request.OldNodeKey, request.NodeKey
+	if node := (*private[map[key.NodePublic]*tailcfg.Node](l, "nodes"))[old]; node != nil && old != now {
+		node.Key, node.KeyExpiry = now, time.Time{}
+		move[*tailcfg.Node](l, "nodes", old, now)
+		move[*tailcfg.User](l, "users", old, now)
+		move[*tailcfg.Login](l, "logins", old, now)
+		move[[]netip.Prefix](l, "nodeSubnetRoutes", old, now)
+		move[tailcfg.NodeCapMap](l, "nodeCapMaps", old, now)
+	}
+}
+
+func move[T any](l *lab, name string, old, now key.NodePublic) {
+	byKey := *private[map[key.NodePublic]T](l, name)
+	if value, found := byKey[old]; found {
+		byKey[now] = value
+		delete(byKey, old)
+	}
 }
 
 // nameLoginsAfterNodes does what the real service does for a tagged node.

@@ -78,8 +78,10 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 	route(l, mux, "policy", func(in struct {
 		AuthKey                        string
 		Interactive, Approval, NoHTTPS bool
+		ReplacesKeys                   bool
 	}) any {
 		c.RequireAuthKey, c.RequireAuth, c.RequireMachineAuth = in.AuthKey, in.Interactive, in.Approval
+		l.replacesKeys.Store(in.ReplacesKeys)
 		c.DNSConfig = &tailcfg.DNSConfig{}
 		if in.NoHTTPS {
 			c.DNSConfig = nil

@@ -1,0 +1,101 @@
+"""What a host does to a container: a full disk, a pause, no pids or descriptors, flushes, and a second tailscaled."""
+
+import os
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.lab.tailnet import AUTH_KEY
+from tests.support.waiting import eventually
+
+FLUSH_FIREWALL = "for t in filter nat mangle; do iptables -t $t -F; ip6tables -t $t -F; done; nft flush ruleset"
+FLUSH_ROUTES = "ip route flush table 52; ip -6 route flush table 52"
+# `ip rule flush` takes the kernel's own rule for the main table too, which whoever flushes puts back.
+FLUSH_RULES = "for f in -4 -6; do ip $f rule flush; ip $f rule add priority 32766 lookup main; done"
+
+
+class SmallDisk:
+    """A volume of its own under a Pod's state directory."""
+
+    def __init__(self, pod):
+        self._world, self._path = pod.world, pod.state
+        self._world.sh(f"mount -t tmpfs -o size=2m,mode=700 none {self._path}")
+
+    @contextmanager
+    def full(self):
+        self._world.sh(f"cat /dev/zero >{self._path}/filler", check=False)
+        try:
+            yield
+        finally:
+            self._world.sh(f"rm {self._path}/filler")
+
+    def close(self):
+        self._world.sh(f"umount --lazy {self._path}")
+
+
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def paused(container):
+    processes = container.processes()
+    _signal(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _signal(processes, signal.SIGCONT)
+
+
+@contextmanager
+def without_pids(container):
+    """In a cgroup that this makes below our own. It needs cgroup v1."""
+    (own,) = (line for line in Path("/proc/self/cgroup").read_text().splitlines() if ":pids:" in line)
+    parent = Path(f"/sys/fs/cgroup/pids{own.split(':', 2)[2]}")
+    cgroup = parent / f"containerboot-lab-{os.getpid()}-{container.pod.world.number()}"
+    cgroup.mkdir()
+
+    def move(pids, to):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                (to / "cgroup.procs").write_text(str(pid))
+
+    try:
+        move([process.pid for process in container.processes()], cgroup)
+        (cgroup / "pids.max").write_text("1")
+        yield
+    finally:
+        eventually(lambda: move((cgroup / "cgroup.procs").read_text().split(), parent) or cgroup.rmdir() is None)
+
+
+@contextmanager
+def without_descriptors(container):
+    supervisor = container.supervisor
+    limits = supervisor.rlimit(psutil.RLIMIT_NOFILE)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+
+@contextmanager
+def neighbour(pod):
+    """A plain tailscaled in the same network, with a tunnel of its own."""
+    env = {"TS_DEBUG_FIREWALL_MODE": pod.env.get("TS_DEBUG_FIREWALL_MODE"), "KUBERNETES_SERVICE_HOST": None}
+    arguments = ["--state=mem:", "--statedir=/tmp", "--socket=/tmp/tailscaled.sock", "--tun=other0", "--port=41999"]
+    real = pod.upstream.with_name("tailscaled")
+    daemon = pod.run(real, *arguments, env=env, prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200")
+    pod.containers.insert(0, pod.containers.pop())  # The entrypoint's logs are the ones to show.
+    try:
+        eventually(lambda: daemon.prefs)
+        login = [f"--login-server={pod.lab.control.url}", f"--auth-key={AUTH_KEY}", "--hostname=neighbour"]
+        daemon.tailscale("up", *login, "--accept-dns=false")
+        yield
+    finally:
+        daemon.stop()
