@@ -72,7 +72,7 @@ class DaemonAudit:
             needed |= {mark for mark in self._seen if "ts-input" not in mark} | set(marks_for_forwarding(prefs))
         # Nodes on one network share a routing table. A node that only serves gets its traffic without that.
         if forwards or prefs.has_exit_node or not has_neighbour:
-            needed |= {_ROUTES} if has_neighbour else self._seen & {_ROUTES}
+            needed |= {_ROUTES} if _address_mark(of_family(node.addresses, 4) or Address("")) in self._seen else set()
         is_bare = self._seen.isdisjoint(addresses) and tunnel_is_bare(settings, node)
         return needed - present | ({_BARE} if is_bare else set())
 

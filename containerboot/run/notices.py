@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 from containerboot.base.converge import TICK_SECONDS, until_tick
-from containerboot.base.errors import Problem
+from containerboot.base.errors import Problem, Shortage, naming_shortages
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind
@@ -80,7 +80,7 @@ class Noticer(Feature):
         """Probe the backends for `status` or /metrics, and return tailscaled's status if it answers in time."""
 
         async def probe() -> None:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, Shortage), naming_shortages():
                 async with asyncio.timeout(ANSWER_SECONDS):
                     await self._read_served_by_hand()
                     if self._settings.probes_backends and self._backends():
@@ -147,7 +147,8 @@ class Noticer(Feature):
             changes, backends = Changes(self._current.value.served, self._served_by_hand), self._backends()
             while not changes:
                 if backends:
-                    await self._prober.look_at(backends)
+                    with suppress(Shortage), naming_shortages():  # The prober may have yet to be imported.
+                        await self._prober.look_at(backends)
                 # A database may count empty connections against us, so only web servers are tried again and again.
                 backends = {each for each in backends if not each.startswith("tcp://")}
                 await changes.wait(until_tick(PROBE_SECONDS) if backends else None)

@@ -4,10 +4,12 @@ import asyncio
 import gc
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from containerboot import init
 from containerboot.base import log
+from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Threads, task_group
@@ -93,7 +95,8 @@ class Supervisor:
 
     async def _remove_leftovers(self) -> None:
         await asyncio.sleep(UNHURRIED_SECONDS)
-        await late.remove_leftovers(self._context.settings, self._context.troubles)
+        settings, troubles = self._context.settings, self._context.troubles
+        await retry(troubles, "look for leftovers", partial(late.remove_leftovers, settings, troubles))
 
     async def _restart_on_crash(self) -> NoReturn:
         """Run tailscaled, and start it again whenever it ends.

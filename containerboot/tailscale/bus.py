@@ -46,11 +46,12 @@ class Bus:
         self.node.set(tailnet.running_node)
         self.prefs.set(tailnet.prefs)
         self.grants.set(tailnet.grants)
-        self._count_logins(tailnet)
+        self._count_logins(before.state, tailnet)
 
-    def _count_logins(self, tailnet: Tailnet) -> None:
+    def _count_logins(self, state_before: State, tailnet: Tailnet) -> None:
         self._has_logged_out |= tailnet.prefs.logged_out
-        self._has_begun_login |= tailnet.state in (State.NoState, State.NeedsLogin)
+        starts_over = (state_before, tailnet.state) == (State.Running, State.Starting)
+        self._has_begun_login |= starts_over or tailnet.state in (State.NoState, State.NeedsLogin)
         if node := tailnet.running_node:
             if self._ran_as and (self._has_logged_out or node.id != self._ran_as):
                 self.profiles.set(self.profiles.value + 1)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -75,13 +76,13 @@ def without_pids(container):
 @contextmanager
 def without_descriptors(container):
     supervisor = container.supervisor
-    limits = supervisor.rlimit(psutil.RLIMIT_NOFILE)
-    supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    # Without SYS_RESOURCE, only a process of the same group may change the limit.
+    prlimit = ["setpriv", f"--regid={supervisor.gids().real}", "--clear-groups", "prlimit", f"--pid={supervisor.pid}"]
+    subprocess.run([*prlimit, "--nofile=3:"], check=True)
     try:
         yield
     finally:
-        with suppress(psutil.NoSuchProcess):
-            supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
+        subprocess.run([*prlimit, "--nofile=1024:"], check=False)
 
 
 @contextmanager

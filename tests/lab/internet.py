@@ -65,8 +65,8 @@ def look_up(network, server, label):
     return False
 
 
-def exit_node(lab, name="gate"):
-    gate = lab.node(name, "--advertise-exit-node")
+def exit_node(lab, name="gate", **options):
+    gate = lab.node(name, "--advertise-exit-node", **options)
     gate.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1")
     lab.control.approve_routes(gate.device, ["0.0.0.0/0", "::/0"])
     return gate

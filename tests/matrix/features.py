@@ -41,6 +41,10 @@ class Feature:
     def make_pod(self):
         return self.lab.proxy(NAME, parts.NEW, **self.env)
 
+    def peer(self, name="client"):
+        """Not of v1.94, which may lose a peer whose key changes."""
+        return self.lab.node(name, version=parts.NEW)
+
     def _write_prefs(self):
         if self.has_config:
             self.pod.env["TS_EXTRA_ARGS"] = None
@@ -81,7 +85,7 @@ class L3Ingress(Feature):
     is_operators = forwards = True
 
     def set_up(self):
-        self.client, self.pod.env["TS_DEST_IP"] = self.lab.node(), self.lab.backend().ipv4
+        self.client, self.pod.env["TS_DEST_IP"] = self.peer(), self.lab.backend().ipv4
 
     def answers(self):
         return tcp_name(self.client, self.device.ipv4) == "backend"
@@ -94,7 +98,7 @@ class L3Egress(Feature):
     is_operators = forwards = True
 
     def set_up(self):
-        self.client, self.pod.env["TS_TAILNET_TARGET_IP"] = self.lab.host(), self.lab.node("db").device.ipv4
+        self.client, self.pod.env["TS_TAILNET_TARGET_IP"] = self.lab.host(), self.peer("db").device.ipv4
 
     def answers(self):
         return tcp_name(self.client, self.pod.ipv4) == "db"
@@ -110,7 +114,7 @@ class IngressGroup(Feature):
         return self.lab.ingress_replica(NAME, parts.NEW, **self.env)
 
     def set_up(self):
-        self.client, self.fields = self.lab.node(), {"AdvertiseServices": ["svc:db"]}
+        self.client, self.fields = self.peer(), {"AdvertiseServices": ["svc:db"]}
         self.pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, self.lab.backend().ipv4))})
 
     def approve(self, device):
@@ -132,7 +136,7 @@ class EgressGroup(Feature):
         return self.lab.egress_replica(NAME, parts.NEW, **self.env)
 
     def set_up(self):
-        self.client, target = self.lab.host(), self.lab.node("db")
+        self.client, target = self.lab.host(), self.peer("db")
         self.pod.proxies.put("egress-services", {"db": egress_entry(10001, fqdn=target.device.fqdn)})
 
     def answers(self):
@@ -144,7 +148,7 @@ class EgressGroup(Feature):
 
 class ServeFile(Feature):
     def set_up(self):
-        self.client, self.files = self.lab.node(), self.pod.volume("/config")
+        self.client, self.files = self.peer(), self.pod.volume("/config")
         self.files.put("serve.json", {"TCP": {"80": {"TCPForward": f"{self.lab.backend().ipv4}:{PORT}"}}})
         self.pod.env["TS_SERVE_CONFIG"] = "/config/serve.json"
 
@@ -157,7 +161,7 @@ class ServeFile(Feature):
 
 class ServeWords(Feature):
     def set_up(self):
-        self.client, backend = self.lab.node(), self.lab.backend()
+        self.client, backend = self.peer(), self.lab.backend()
         self.pod.env["CONTAINERBOOT_SERVE"] = f"tcp:80={backend.ipv4}:{PORT}"
 
     def answers(self):
@@ -169,7 +173,7 @@ class ServeWords(Feature):
 
 class Services(ServeWords):
     def set_up(self):
-        self.client, backend = self.lab.node(), self.lab.backend()
+        self.client, backend = self.peer(), self.lab.backend()
         self.pod.env["CONTAINERBOOT_SERVE"] = f"svc:wiki:tcp:80={backend.ipv4}:{PORT}"
 
     def approve(self, device):
@@ -186,7 +190,7 @@ class Services(ServeWords):
 
 class Funnel(Feature):
     def set_up(self):
-        self.client, self.ca = self.lab.node(), self.lab.own(CertificateAuthority(self.lab))
+        self.client, self.ca = self.peer(), self.lab.own(CertificateAuthority(self.lab))
         self.private = f"{self.lab.backend().ipv4}:{PORT}"
         self.pod.env |= {"CONTAINERBOOT_SERVE": f"funnel={self.private}", **self.ca.env}
 
@@ -206,7 +210,7 @@ class Funnel(Feature):
 
 class Certificates(Feature):
     def set_up(self):
-        self.client, self.ca = self.lab.node(), self.lab.own(CertificateAuthority(self.lab))
+        self.client, self.ca = self.peer(), self.lab.own(CertificateAuthority(self.lab))
         self.directory, self.files = self.pod.plain_volume("/mnt"), self.pod.volume("/config")
         self.files.put("serve.json", site(self.lab.backend().ipv4, port=443))
         self.pod.env |= {"CONTAINERBOOT_CERT_DIR": "/mnt", "TS_SERVE_CONFIG": "/config/serve.json", **self.ca.env}
@@ -224,7 +228,7 @@ class Routes(Feature):
     forwards = True
 
     def set_up(self):
-        self.client, backend = self.lab.node(), self.lab.host()
+        self.client, backend = self.peer(), self.lab.host()
         backend.sh("ip addr add 10.88.0.5/24 dev eth0")
         self.lab.own(Backend(backend, "backend", ["10.88.0.5"]))
         self.pod.sh("ip addr add 10.88.0.1/24 dev eth0")
@@ -243,7 +247,7 @@ class Routes(Feature):
 
 class ExitNode(Feature):
     def set_up(self):
-        self.internet, self.gate = self.lab.own(Internet(self.lab)), exit_node(self.lab)
+        self.internet, self.gate = self.lab.own(Internet(self.lab)), exit_node(self.lab, version=parts.NEW)
         self.flags = ["--exit-node=gate", "--exit-node-allow-lan-access"]
         self.fields = {"ExitNode": self.gate.device.ipv4, "AllowLANWhileUsingExitNode": True}
 

@@ -132,7 +132,9 @@ async def _release_apps(rules_in_place: Fact[bool], exit_node: Fact[ExitNode | U
 
     while True:
         await until(is_safe, rules_in_place, exit_node)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sign:
-            with suppress(OSError):  # Another node on this network has bound it already.
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sign:
                 sign.bind(HOLD_SOCKET)
-            await until(lambda: not is_safe(), rules_in_place, exit_node)
+                await until(lambda: not is_safe(), rules_in_place, exit_node)
+        except OSError:  # No descriptor is left, or another node on this network has bound it.
+            await asyncio.sleep(AUDIT_SECONDS)

@@ -35,6 +35,9 @@ func (l *lab) wrapRegistration() {
 			l.replaceKey(body)
 			register.ServeHTTP(w, r)
 			l.nameLoginsAfterNodes()
+			if l.replacesKeys.Load() {
+				l.control.SetMasqueradeAddresses(nil) // It sends every node a new map.
+			}
 		}
 	})
 }
