@@ -43,7 +43,8 @@ engine-test: lab
 	$(BIN)/pytest -n 3 --dist worksteal -m engine $(ARGS)
 
 soak: lab
-	$(BIN)/pytest -n 3 -rfEP -m soak
+	$(BIN)/pytest -n 10 --dist worksteal -m soak tests/matrix
+	$(BIN)/pytest -n 3 -rfEP -m soak --ignore tests/matrix
 
 bench: lab
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -70,6 +70,7 @@ def login_by_hand(case):
 def logout_by_hand(case):
     """The person who logs out ends the device, and the lab's control server then makes another."""
     case.container.exec("tailscale", "logout")
+    case.lab.control.approve_routes(case.feature.device)
     _up_by_hand(case)
     case.feature.approve(max(case.devices(), key=lambda device: device.number))
     case.ids.add(case.feature.device.id)
@@ -122,7 +123,8 @@ def no_descriptors(case):
 @disturbance()
 def firewall_flush(case):
     case.feature.pod.sh(hardships.FLUSH_FIREWALL)
-    case.restarts_allowed += case.feature.forwards
+    # Without its chains, tailscaled cannot forward, nor give the tunnel its addresses again after a login.
+    case.restarts_allowed += case.feature.forwards or case.logs_in_again
     case.settles_by = time.monotonic() + TICK_SECONDS + 2
     yield
 

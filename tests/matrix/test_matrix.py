@@ -23,6 +23,9 @@ class Case:
         needs = {each.needs for each in disturbances}
         self.lab, self.feature = lab, feature(lab, firewall, has_secret="secret" in needs, has_config="config" in needs)
         self.restarts_allowed, self.settles_by = sum(each.restarts for each in disturbances), 0
+        self.logs_in_again = any(
+            each.name in ("key_expiry", "login_by_hand", "logout_by_hand") for each in disturbances
+        )
         pod = self.feature.pod
         self._starts = pod.directory / "starts"
         pod.shim("tailscaled", f'echo >>{self._starts}; exec {parts.tailscale(parts.NEW)}/tailscaled "$@"')

@@ -31,8 +31,7 @@ func (l *lab) wrapRegistration() {
 	mux.HandleFunc("POST /machine/register", func(w http.ResponseWriter, r *http.Request) {
 		if !l.turnsAway(w, "register") {
 			body, _ := io.ReadAll(r.Body)
-			r.Body = io.NopCloser(bytes.NewReader(body))
-			l.replaceKey(body)
+			r.Body = io.NopCloser(bytes.NewReader(l.replaceKey(body)))
 			register.ServeHTTP(w, r)
 			l.nameLoginsAfterNodes()
 			if l.replacesKeys.Load() {
@@ -43,11 +42,11 @@ func (l *lab) wrapRegistration() {
 }
 
 // replaceKey does what the real service does when a node logs in again: the new key takes the old one's place, with its
-// approvals and no expiry. The test server would keep both keys.
-func (l *lab) replaceKey(body []byte) {
+// approvals and no expiry. The test server would keep both keys. It returns the request to pass on.
+func (l *lab) replaceKey(body []byte) []byte {
 	var request tailcfg.RegisterRequest
 	if !l.replacesKeys.Load() || json.Unmarshal(body, &request) != nil {
-		return
+		return body
 	}
 	mu := private[sync.Mutex](l, "mu")
 	mu.Lock()
@@ -61,6 +60,9 @@ func (l *lab) replaceKey(body []byte) {
 		move[[]netip.Prefix](l, "nodeSubnetRoutes", old, now)
 		move[tailcfg.NodeCapMap](l, "nodeCapMaps", old, now)
 	}
+	request.OldNodeKey = key.NodePublic{} // While there is one, the test server never says that a key has expired.
+	body, _ = json.Marshal(request)
+	return body
 }
 
 func move[T any](l *lab, name string, old, now key.NodePublic) {
