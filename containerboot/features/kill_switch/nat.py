@@ -89,7 +89,7 @@ class NatWriter:
         def is_stale(flow: Flow) -> bool:
             place = flow.destination, flow.port
             is_translated = flow.reply_source != flow.destination
-            return place in touched and (not (is_translated or flow.answered) if place in wanted else is_translated)
+            return place in touched and is_translated != (place in wanted)
 
         if touched:
             forget_flows_if(is_stale)  # NAT is decided at a flow's first packet, and a UDP flow may never end.
