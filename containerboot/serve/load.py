@@ -31,7 +31,7 @@ def parse_serve(raw: bytes) -> ServeConfig | None:
     document = config.document
     has_version = any(key.lower() == "version" for key in document) and document.keys() & TOP.names <= {"Services"}
     has_endpoints = any(key.lower() == "endpoints" for _, scope in config.scopes() for key in scope)
-    if has_endpoints or (has_version and not config.services):
+    if has_endpoints or (has_version and not any(config.services.values())):
         return ServeConfig(*from_get_config(document))
     if document and TOP.names.isdisjoint(document):
         raise Refused(f"it has none of TCP, Web and Services, only {shown(list(document))}, so it would serve nothing")
