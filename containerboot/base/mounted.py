@@ -43,15 +43,20 @@ class MountedFile(Generic[T]):
 
     def load(self) -> Loaded[T]:
         """Read and parse the file if it has changed. This blocks, for ever if the volume has stalled."""
-        last = self.loaded.value
         try:
-            raw = self._read()
-            if not raw or raw != self._raw:
-                self._raw = raw
-                self.loaded = self._decode(raw, last)
+            return self.take(self._read())
         except Refused as error:
-            self._raw, self.loaded = None, Loaded(Condition.BROKEN, last, str(error))
+            self._raw, self.loaded = None, Loaded(Condition.BROKEN, self.loaded.value, str(error))
+            return self.loaded
+
+    def take(self, raw: bytes | None) -> Loaded[T]:
+        """Parse these bytes as the file's content, wherever they came from."""
+        if not raw or raw != self._raw:
+            self._raw, self.loaded = raw, self._decode(raw, self.loaded.value)
         return self.loaded
+
+    def unparsed(self) -> "MountedFile[bytes]":
+        return MountedFile(self.setting, self.path, lambda raw, _: raw, is_required=self._is_required)
 
     def problem(self, why: str) -> str:
         return f"{self.setting}: {self.path} cannot be used: {why}."

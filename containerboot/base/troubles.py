@@ -123,6 +123,7 @@ class Kind(StrEnum):
     ROUTE_APPROVAL = auto()
     SERVICE_APPROVAL = auto()
     TARGET = auto()
+    WATCH = auto()
 
 
 class Notice(Struct, frozen=True):

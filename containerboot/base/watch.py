@@ -5,7 +5,7 @@ import errno
 import os
 import time
 from contextlib import nullcontext, suppress
-from typing import Generic, NoReturn
+from typing import Generic, NoReturn, Protocol
 
 from asyncinotify import Inotify, Mask, Watch
 
@@ -58,6 +58,9 @@ class Watcher(Generic[T]):
             self._publish(await asyncio.wait_for(self._worker.run(self._file.load), timeout_seconds))
         return self._fact.value
 
+    async def await_settled(self) -> None:
+        """Return once the Fact's value is not known to be out of date. A volume alone has nothing to wait for."""
+
     def _publish(self, loaded: Loaded[T]) -> None:
         self._fact.set(loaded)
         trouble = f"{self._file.problem(loaded.why)} What is in force stays until the file is corrected."
@@ -85,3 +88,11 @@ class Watcher(Generic[T]):
         for gone in old - self._watches:
             with suppress(OSError):
                 inotify.rm_watch(gone)
+
+
+class MakeWatcher(Protocol):
+    """`Watcher` itself, or a function that gives one with a faster source than the volume."""
+
+    def __call__(
+        self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source
+    ) -> Watcher[T]: ...

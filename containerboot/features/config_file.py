@@ -16,7 +16,7 @@ from containerboot.base.files import MemoryFile, read_file
 from containerboot.base.mounted import Condition, Loaded, MountedFile
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.base.watch import Watcher
+from containerboot.base.watch import MakeWatcher
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.state import ReadState, StateStore
@@ -30,22 +30,29 @@ from containerboot.tailscale.tailnet import Node
 
 class ConfigFile(Feature):
     def __init__(
-        self, context: Context, file: MountedFile[DaemonConfig], loaded: Fact[Loaded[DaemonConfig]], state: StateStore
+        self,
+        context: Context,
+        file: MountedFile[DaemonConfig],
+        loaded: Fact[Loaded[DaemonConfig]],
+        state: StateStore,
+        watch: MakeWatcher,
     ) -> None:
         self._context, self._file, self._loaded, self._state = context, file, loaded, state
         self.accepted: Fact[DaemonConfig | None] = Fact(None)  # The last config that any tailscaled took.
+        self._watcher = watch(file, loaded, context.troubles, Source(Topic.CONFIG, "file"))
 
-    def for_launch(self) -> tuple[DaemonConfig | None, bool]:
+    async def for_launch(self) -> tuple[DaemonConfig | None, bool]:
         """Return the config to start tailscaled with, and whether the file no longer holds it.
 
         After a crash the file may be one that tailscaled refuses, so it starts from the last good one.
         """
+        await self._watcher.await_settled()
         newest = self._loaded.value
         config = self.accepted.value or newest.value
         return config, newest.condition is Condition.BROKEN or config != newest.value
 
     def container_loops(self) -> Iterator[Job]:
-        yield Watcher(self._file, self._loaded, self._context.troubles, Source(Topic.CONFIG, "file")).follow()
+        yield self._watcher.follow()
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context, secret = self._context, self._state.secret

@@ -13,7 +13,7 @@ from containerboot.base.http_server import text_response
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.base.watch import Watcher
+from containerboot.base.watch import MakeWatcher
 from containerboot.features import Feature
 from containerboot.forward.service_files import EGRESS_SETTING, egress_file, ingress_file, pings_file
 from containerboot.forward.services import EgressService, IngressService, Services
@@ -33,15 +33,16 @@ class ProxyGroup(Feature):
         ingress: Fact[Loaded[Services[IngressService]]],
         egress: Fact[Loaded[Services[EgressService]]],
         troubles: Troubles,
+        watch: MakeWatcher,
     ) -> None:
         self._pod_ips = settings.pod_ips
         self._ingress = self._egress = self._pings = None
         if settings.ingress_path:
-            self._ingress = Watcher(ingress_file(settings), ingress, troubles, Source(Topic.INGRESS, "file"))
+            self._ingress = watch(ingress_file(settings), ingress, troubles, Source(Topic.INGRESS, "file"))
         if settings.egress_dir:
-            self._egress = Watcher(egress_file(settings), egress, troubles, Source(Topic.EGRESS, "file"))
+            self._egress = watch(egress_file(settings), egress, troubles, Source(Topic.EGRESS, "file"))
             pings = Fact(Loaded[int]())
-            self._pings = Watcher(pings_file(settings), pings, troubles, Source(Topic.EGRESS, "pings file"))
+            self._pings = watch(pings_file(settings), pings, troubles, Source(Topic.EGRESS, "pings file"))
 
     def container_loops(self) -> Iterator[Job]:
         return (watcher.follow() for watcher in (self._ingress, self._egress, self._pings) if watcher)

@@ -9,7 +9,7 @@ from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
-from containerboot.base.watch import Watcher
+from containerboot.base.watch import MakeWatcher
 from containerboot.features import Feature
 from containerboot.features.context import Context
 from containerboot.serve.apply import ServeApplier, ServeTarget
@@ -21,16 +21,17 @@ from containerboot.tailscale.tailnet import Node
 
 
 class ServeFile(Feature):
-    def __init__(self, context: Context, loaded: Fact[Loaded[ServeConfig]]) -> None:
-        self._context, self._loaded = context, loaded
+    def __init__(self, context: Context, loaded: Fact[Loaded[ServeConfig]], watch: MakeWatcher) -> None:
+        self._context, self._loaded, self._watcher = context, loaded, None
         if context.settings.serve_config_is_inline:
             loaded.set(inline_serve(context.settings))
+        else:
+            self._watcher = watch(serve_file(context.settings), loaded, context.troubles, Source(Topic.SERVE, "file"))
 
     def container_loops(self) -> Iterator[Job]:
-        settings, troubles = self._context.settings, self._context.troubles
-        if not settings.serve_config_is_inline:
-            yield Watcher(serve_file(settings), self._loaded, troubles, Source(Topic.SERVE, "file")).follow()
-            yield _explain_blank(settings.serve_config, self._loaded)
+        if self._watcher:
+            yield self._watcher.follow()
+            yield _explain_blank(self._context.settings.serve_config, self._loaded)
 
     async def write(self, target: ServeTarget) -> None:
         await self._context.keep(ServeFileApplier(target, self._loaded), target.troubles)

@@ -95,6 +95,10 @@ class ApiServer:
             raise Transient(f"the API server answered {status}: {str(answer.get('message', ''))[:300]}")
         return status, answer
 
+    async def another_client(self) -> "Client":
+        """Return a client with a connection of its own, for the address that has last answered."""
+        return await self._worker.run(_new_client, *await self._where())
+
     async def _where(self) -> tuple[Endpoint, Address]:
         """Choose the server and its address. The lookup is done here, since the thread could not give it up."""
         server, known = self._servers[0], self._client_is_for
@@ -113,21 +117,29 @@ class ApiServer:
     ) -> tuple[int, str, dict[str, Any] | None]:
         try:
             if self._client is None or self._client_is_for != (server, address):
-                # These would load kubeconfig, OAuth, YAML and every typed API, which is over 20 MiB.
-                skip_init("kubernetes", "kubernetes.client", "kubernetes.utils")
-                from containerboot.kube.client import Client
-
                 self._drop_client()
-                self._client, self._client_is_for = Client(server, address), (server, address)
+                self._client, self._client_is_for = _new_client(server, address), (server, address)
             return self._client.request(method, path, body, headers)
         except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
             self._drop_client()
             self._failed_addresses = self._failed_addresses | {address}
-            if isinstance(error, Transient):
-                raise
-            raise Transient(f"the Kubernetes client failed: {shortage(error) or repr(error)[:200]}") from None
+            raise as_transient(error) from None
 
     def _drop_client(self) -> None:
         if self._client:
             self._client.close()
         self._client = self._client_is_for = None
+
+
+def as_transient(error: Exception) -> Transient:
+    if isinstance(error, Transient):
+        return error
+    return Transient(f"the Kubernetes client failed: {shortage(error) or repr(error)[:200]}")
+
+
+def _new_client(server: Endpoint, address: Address) -> "Client":
+    # These would load kubeconfig, OAuth, YAML and every typed API, which is over 20 MiB.
+    skip_init("kubernetes", "kubernetes.client", "kubernetes.utils")
+    from containerboot.kube.client import Client
+
+    return Client(server, address)

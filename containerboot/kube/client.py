@@ -1,6 +1,8 @@
 """Requests to the API server as this Pod's service account. Every call blocks, and none looks a name up."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kubernetes.client.configuration import Configuration
@@ -10,7 +12,7 @@ from containerboot import __version__
 from containerboot.base.addresses import Address, Endpoint, join_host_port
 from containerboot.base.errors import Transient
 from containerboot.base.host import SERVICE_ACCOUNT
-from containerboot.kube.transport import rest_client, send
+from containerboot.kube.transport import interrupt, rest_client, send, stream
 
 CONNECT_SECONDS, CALL_SECONDS = 3, 13  # The server itself gives a patch up after 10 s.
 _HEADERS = {
@@ -33,22 +35,36 @@ class Client:
         self, method: str, path: str, body: object, headers: dict[str, str]
     ) -> tuple[int, str, dict[str, Any] | None]:
         """Return the status, Retry-After, and the answer if it is JSON. Raises Transient if there is no answer."""
-        token = _token()
-        sent = {**_HEADERS, **headers, "Host": str(self._server), "Authorization": f"Bearer {token}"}
-        try:
+        with self._signed(headers) as (sent, token):
             answer = send(self._rest, method, self._url + path, sent, body, (CONNECT_SECONDS, CALL_SECONDS))
-        except Transient as error:
-            raise Transient(
-                f"the API server at {self._server} cannot be reached: {error}".replace(token, "<hidden>")
-            ) from None
         try:
             document = json.loads(answer.body.replace(token.encode(), b"<hidden>"))
         except ValueError:
             document = None
         return answer.status, answer.retry_after, document if isinstance(document, dict) else None
 
+    def lines(self, path: str, seconds: float) -> Iterator[tuple[int, bytes]]:
+        """Yield the status of a watch, first alone and then with each line. The server should end it in `seconds`."""
+        with self._signed({}) as (sent, _):
+            yield from stream(self._rest, self._url + path, sent, (CONNECT_SECONDS, seconds + CALL_SECONDS))
+
+    def interrupt(self) -> None:
+        """End the watch. This alone does not block, and may be called from another thread."""
+        interrupt(self._rest)
+
     def close(self) -> None:
         self._rest.pool_manager.clear()
+
+    @contextmanager
+    def _signed(self, headers: dict[str, str]) -> Iterator[tuple[dict[str, str], str]]:
+        """Give the headers to send and the token in them, and keep that token out of an error."""
+        token = _token()
+        try:
+            yield {**_HEADERS, **headers, "Host": str(self._server), "Authorization": f"Bearer {token}"}, token
+        except Transient as error:
+            raise Transient(
+                f"the API server at {self._server} cannot be reached: {error}".replace(token, "<hidden>")
+            ) from None
 
 
 def _token() -> str:

@@ -4,7 +4,8 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import urllib3
@@ -46,12 +47,14 @@ class _BoundedSocket(ssl.SSLSocket):
         assert isinstance(self.context, _Context)
         if (seconds := self.context.deadline - time.monotonic()) <= 0:
             raise TimeoutError("timed out")
+        self.context.in_use = self
         self.settimeout(seconds)
 
 
 class _Context(ssl.SSLContext):
     sslsocket_class = _BoundedSocket
     deadline = 0.0  # Of the request in progress.
+    in_use: socket.socket | None = None
 
 
 class Answer(NamedTuple):
@@ -104,6 +107,32 @@ def send(
         if isinstance(error, ApiException) and error.status:
             return Answer(error.status, error.headers.get("Retry-After", ""), _as_bytes(error.body))
         raise Transient(_root_cause(error)) from None
+
+
+def stream(
+    client: RESTClientObject, url: str, headers: Mapping[str, str], timeout_seconds: tuple[float, float]
+) -> Iterator[tuple[int, bytes]]:
+    """Send a GET. Yield its status with no bytes at once, and then with each line of the body as that arrives."""
+    client.pool_manager.connection_pool_kw["ssl_context"].deadline = time.monotonic() + timeout_seconds[1]
+    timeout = urllib3.Timeout(connect=timeout_seconds[0], read=timeout_seconds[1])
+    try:
+        # The package's own `request` reads the whole body first in some releases.
+        with client.pool_manager.request(
+            "GET", url, headers=dict(headers), timeout=timeout, preload_content=False
+        ) as response:
+            yield response.status, b""
+            yield from ((response.status, line) for line in response)
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        raise Transient(_root_cause(error)) from None
+
+
+def interrupt(client: RESTClientObject) -> None:
+    """Make the request that another thread is waiting on fail."""
+    context = client.pool_manager.connection_pool_kw["ssl_context"]
+    context.deadline = 0
+    if context.in_use:
+        with suppress(OSError):
+            socket.socket.shutdown(context.in_use, socket.SHUT_RDWR)
 
 
 def _as_bytes(body: str | bytes) -> bytes:

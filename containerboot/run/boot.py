@@ -82,7 +82,7 @@ class Boot:
 
     async def _launch(self) -> None:
         run, secret, config_file = self._run, self._state.secret, self._features.config_file
-        config, from_copy = config_file.for_launch() if config_file else (None, False)
+        config, from_copy = await config_file.for_launch() if config_file else (None, False)
         started = self._prepared.launch(config, secret.server.daemon_environ if secret else {}, from_copy=from_copy)
         if run.daemon:
             run.daemon.process.release()

@@ -14,8 +14,9 @@ from containerboot.settings.model import Settings
 if TYPE_CHECKING:
     from containerboot.base.facts import Fact
     from containerboot.base.http_client import Response
-    from containerboot.base.mounted import MountedFile
-    from containerboot.base.troubles import Troubles
+    from containerboot.base.mounted import Loaded, MountedFile, T
+    from containerboot.base.troubles import Source, Troubles
+    from containerboot.base.watch import MakeWatcher, Watcher
     from containerboot.features import Feature
     from containerboot.features.config_file import ConfigFile
     from containerboot.features.context import Context, Shared
@@ -94,6 +95,12 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         state = SecretStore(context, shared.config, groundwork.capability)
     features: list[Feature] = []
+    watch: MakeWatcher = _volume_watcher
+    if settings.watches:
+        from containerboot.features.watch.feature import Watch  # With asyncinotify.
+
+        features.append(watches := Watch(settings, state, context.notices))
+        watch = watches.watcher
     if not settings.userspace:
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
         from containerboot.forward.tables import Tables
@@ -117,7 +124,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.serve_config:
         from containerboot.features.serve_file import ServeFile  # 1 MiB, and asyncinotify: 19 ms and 1.9 MiB.
 
-        features.append(serve_file := ServeFile(context, shared.serve))
+        features.append(serve_file := ServeFile(context, shared.serve, watch))
         writers.append(serve_file.write)
     features += [Serving(context, writers), words]
     if settings.serves or settings.cert_dir:
@@ -127,13 +134,19 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.ingress_path or settings.egress_dir:
         from containerboot.features.proxy_group import ProxyGroup  # With asyncinotify.
 
-        features.append(group := ProxyGroup(settings, shared.ingress, shared.egress, context.troubles))
+        features.append(group := ProxyGroup(settings, shared.ingress, shared.egress, context.troubles, watch))
         egress_hook = group.preshutdown if settings.egress_dir else None
     if groundwork.config_file:
         from containerboot.features.config_file import ConfigFile  # With asyncinotify.
 
-        features.append(config_file := ConfigFile(context, groundwork.config_file, shared.config, state))
+        features.append(config_file := ConfigFile(context, groundwork.config_file, shared.config, state, watch))
     return Features((*features, state), state, config_file, tables, egress_hook)
+
+
+def _volume_watcher(file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:
+    from containerboot.base.watch import Watcher  # With asyncinotify. Only a feature that follows a file asks.
+
+    return Watcher(file, fact, troubles, source)
 
 
 async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:

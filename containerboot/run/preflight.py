@@ -46,12 +46,14 @@ class Prepared(NamedTuple):
         if not (server and self.settings.state_secret):
             return self.launch(self.config, {})
         has_no_key = self.config and not self.config.auth_key
+        if self.settings.watches:  # The volume may be older than the config that is in force.
+            return None
         if not (has_no_key and maybe_address(server.host) and sockets.is_reachable(server, CONNECT_SECONDS)):
             return None
         return self.launch(self.config, environ_for(server))
 
     def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False) -> Daemon:
-        """Start tailscaled. It gets a copy of `config` when the file is one that it could not read."""
+        """Start tailscaled. It gets a copy of `config` if it could not read the file, or must load other content."""
         environ = {**os.environ, **environ}
         firewall, config_file = self.groundwork.firewall, self.groundwork.config_file
         if firewall:
@@ -61,6 +63,7 @@ class Prepared(NamedTuple):
         if self.settings.cluster_traffic_ip:
             # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
+        from_copy = from_copy or self.settings.watches
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
         source = copy or config_file
         argv = daemon_argv(self.settings, source.path if source else "")

@@ -70,6 +70,7 @@ class Settings(NamedTuple):
     cert_owner: tuple[int, int] | None = None
     quiet_daemon: bool = False
     logs_out: bool = False
+    watches: bool = False
 
     @property
     def state_secret(self) -> str:
@@ -171,6 +172,7 @@ def describe_extras(settings: Settings) -> dict[str, str]:
         "cert_dir": settings.cert_dir and f"tls.crt and tls.key in {settings.cert_dir}{owner}",
         "daemon_log": settings.quiet_daemon and "quiet",
         "logout": settings.logs_out and "at stop",
+        "watch": settings.watches and "changes come from the API server",
     }
     return {name: text for name, text in extras.items() if text}
 

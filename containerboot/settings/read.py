@@ -30,6 +30,7 @@ VARIABLES = (
     *("CONTAINERBOOT_BYPASS", "CONTAINERBOOT_KILL_SWITCH", "CONTAINERBOOT_SERVE", "CONTAINERBOOT_PROBE_BACKENDS"),
     *("CONTAINERBOOT_CERT_DIR", "CONTAINERBOOT_CERT_OWNER", "CONTAINERBOOT_DRAIN", "CONTAINERBOOT_LOGOUT"),
     *("CONTAINERBOOT_DAEMON_LOG", "CONTAINERBOOT_LOG_FORMAT", "CONTAINERBOOT_LOG_LEVEL"),
+    "CONTAINERBOOT_WATCH",
 )
 
 
@@ -111,7 +112,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         pod_ips=_pod_ips(env),
         warnings=(),
     )
-    settings = _with_sidecar_features(env, settings)
+    settings = _with_replica_features(env, _with_sidecar_features(env, settings))
     check_conflicts(env, settings)
     env.check_encoding()
     env.check_comments()
@@ -135,6 +136,12 @@ def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
     logs_out = env.boolean("CONTAINERBOOT_LOGOUT")
     is_quiet = env.choice("CONTAINERBOOT_DAEMON_LOG", ("all", "quiet")) == "quiet"
     return settings._replace(cert_dir=cert_dir, cert_owner=owner, logs_out=logs_out, quiet_daemon=is_quiet)
+
+
+def _with_replica_features(env: Environment, settings: Settings) -> Settings:
+    """Add the features of a ProxyGroup's replica. Other Pods share its ProxyClass, so they get no warning."""
+    is_replica = settings.is_replica and bool(settings.config_dir)
+    return settings._replace(watches=env.boolean("CONTAINERBOOT_WATCH") and is_replica)
 
 
 def read_log_options(env: Environment) -> tuple[str, str]:

@@ -16,6 +16,7 @@ class Call(NamedTuple):
     method: str
     body: str
     is_ours: bool  # Otherwise it is tailscaled's.
+    path: str
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -23,13 +24,18 @@ class _Handler(BaseHTTPRequestHandler):
         relay = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         call = Call(
-            time.monotonic(), self.command, body.decode(), self.headers["User-Agent"].startswith("containerboot/")
+            time.monotonic(),
+            self.command,
+            body.decode(),
+            self.headers["User-Agent"].startswith("containerboot/"),
+            self.path,
         )
         relay.calls.append(call)
         if fault := relay.fault(call):
-            status, headers = fault
+            status, headers, *given = fault
             message = f"the relay turns away {self.headers['Authorization']}"
             answer = json.dumps({"kind": "Status", "status": "Failure", "code": status, "message": message}).encode()
+            answer = given[0].encode() if given else answer
         else:
             sent = {name: value for name, value in self.headers.items() if name != "Accept-Encoding"}
             status, _, answer = traffic.exchange(relay.connect(), self.command, self.path, body, sent)
@@ -45,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 class ApiRelay:
     def __init__(self, lab, pod):
-        """Set `fault` to a function from a Call to None, or to a status and headers."""
+        """Set `fault` to a function from a Call to None, or to a status, headers and perhaps a body."""
         self.calls, self.fault, self.connect = [], lambda call: None, lab.namespace.cluster._connect
         certificate, key, port = pod.directory / "relay.crt", pod.directory / "relay.key", 30_000 + lab.world.number()
         self.port = port

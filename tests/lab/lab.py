@@ -96,7 +96,9 @@ class Lab:
         return pod
 
     def _replica(self, name, version, cluster, env):
-        pod = self.proxy(name, version, cluster={"verbs": ("get", "patch", "update"), **(cluster or {})}, **env)
+        pod = self.proxy(
+            name, version, cluster={"verbs": ("get", "patch", "update", "watch"), **(cluster or {})}, **env
+        )
         pod.proxies = pod.volume("/etc/proxies")
         pod.env |= {"POD_IPS": f"{pod.ipv4},{pod.ipv6}", "TS_STATE": f"kube:{name}"}
         return pod

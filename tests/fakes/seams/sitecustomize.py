@@ -29,6 +29,7 @@ TIMERS = {
         "containerboot.run.notices:APPROVAL_SECONDS": 0,
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
+    "watch": {"containerboot.kube.feed:DENIED_SECONDS": 1},
     "summary": {"containerboot.kube.publish:SUMMARY_AFTER_SECONDS": 0},
     "permissions": {
         "containerboot.kube.secret:PERMISSION_SECONDS": 0.1,

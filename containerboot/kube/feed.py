@@ -1,0 +1,136 @@
+"""Following one Secret or ConfigMap with a watch, which takes a thread and a connection of its own."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from containerboot.base.converge import Backoff
+from containerboot.base.errors import Refused, Transient
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.tasks import Worker, first_to_end
+from containerboot.kube.api import ApiServer, as_transient
+
+if TYPE_CHECKING:
+    from containerboot.kube.client import Client
+
+SECRETS, CONFIG_MAPS = "secrets", "configmaps"
+WATCH_SECONDS = 600
+STEADY_SECONDS = 5  # A watch that ends sooner is opened again only after a back-off.
+LONGEST_RETRY_SECONDS = 10
+DENIED_SECONDS = 30
+
+Keys = Mapping[str, bytes]
+
+
+class Link(Enum):
+    """How a feed stands with the API server."""
+
+    NEW = auto()
+    LIVE = auto()
+    AWAY = auto()  # The server does not answer.
+    DENIED = auto()  # It answers, but the object may not be watched or does not exist.
+
+
+class _Event(Struct):
+    type: str
+    object: dict[str, Any]
+
+
+class Feed:
+    def __init__(self, server: ApiServer, resource: str, name: str, on_keys: Callable[[Keys], None]) -> None:
+        """`on_keys` gets every version of the object that is seen, in order."""
+        self._server, self._resource, self._name, self._on_keys = server, resource, name, on_keys
+        self._worker = Worker(f"watch of {name}")
+        self._renewals_asked, self._renewals_done = Fact(0), Fact(0)
+        self.link = Fact(Link.NEW)
+        self.why_down = Fact("")  # With the fix.
+
+    def __str__(self) -> str:
+        return f"{'Secret' if self._resource == SECRETS else 'ConfigMap'} {self._name}"
+
+    async def follow(self) -> NoReturn:
+        backoff = Backoff(longest_seconds=LONGEST_RETRY_SECONDS)
+        while True:
+            asked, renewal, began = self._renewals_asked.value, Changes(self._renewals_asked), time.monotonic()
+            try:
+                await self._read()
+                self._renewals_done.set(asked)
+                await first_to_end(self._watch(), renewal.wait())
+            except Transient as error:
+                self._set(Link.AWAY, f"{str(error).rstrip('.')}. Check the API server, and this Pod's network policy")
+            except Refused as error:
+                self._set(Link.DENIED, str(error))
+            self._renewals_done.set(asked)
+            if time.monotonic() - began > STEADY_SECONDS:
+                backoff.reset()
+            await renewal.wait(DENIED_SECONDS if self.link.value is Link.DENIED else backoff.delay(""))
+
+    async def renew(self) -> None:
+        """Return once the object was read again, or the link is known to be down. A watch can die in silence."""
+        self._renewals_asked.set(asked := self._renewals_asked.value + 1)
+        await self._renewals_done.until(lambda done: done >= asked)
+
+    def _set(self, link: Link, why_down: str = "") -> None:
+        self.link.set(link)
+        self.why_down.set(why_down)
+
+    async def _read(self) -> None:
+        path = self._server.path(self._resource, self._name)
+        status, found = await self._server.request("GET", path, accepted=(403, 404))
+        self._check(status)
+        self._on_keys(self._keys_of(found))
+
+    def _check(self, status: int) -> None:
+        if status == 403:
+            raise Refused(f"this Pod's service account may not. Grant it get and watch on {self}")
+        if status == 404:
+            raise Refused(f"it does not exist in namespace {self._server.namespace}. Read the operator's log")
+        if status != 200:
+            raise Transient(f"the API server answered {status} to a watch")
+
+    def _keys_of(self, found: dict[str, Any]) -> Keys:
+        encoded, texts = ("data", None) if self._resource == SECRETS else ("binaryData", found.get("data"))
+        keys = msgspec.convert(found.get(encoded) or {}, dict[str, bytes | None])
+        return {key: value or b"" for key, value in keys.items()} | {
+            key: text.encode() for key, text in (texts or {}).items()
+        }
+
+    async def _watch(self) -> None:
+        """Pass each version on, until the server ends the watch."""
+        loop, is_wanted, client = asyncio.get_running_loop(), True, None
+
+        def deliver(keys: Keys | None) -> None:
+            if is_wanted:  # A version from a watch that was given up may be older than the next reading.
+                self._set(Link.LIVE)
+                if keys is not None:
+                    self._on_keys(keys)
+
+        def read_events(client: "Client") -> None:
+            # With no resourceVersion, a watch begins at the newest version, so there is none that could expire.
+            query = f"watch=true&fieldSelector=metadata.name%3D{self._name}&timeoutSeconds={WATCH_SECONDS}"
+            try:
+                for status, line in client.lines(f"{self._server.path(self._resource)}?{query}", WATCH_SECONDS):
+                    self._check(status)
+                    event = msgspec.json.decode(line, type=_Event) if line.strip() else None
+                    if not is_wanted or (event and event.type not in ("ADDED", "MODIFIED")):
+                        return  # An error, such as 410, or a deletion. The next reading tells how things are.
+                    loop.call_soon_threadsafe(deliver, self._keys_of(event.object) if event else None)
+            finally:
+                client.close()
+
+        try:
+            client = await self._server.another_client()
+            await self._worker.run(read_events, client)
+        except Refused:
+            raise
+        except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
+            raise as_transient(error) from None
+        finally:
+            is_wanted = False
+            if client:
+                client.interrupt()
