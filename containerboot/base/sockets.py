@@ -14,6 +14,9 @@ BACKLOG = 1024
 DAEMON_MARK, DAEMON_MARK_MASK = 0x80000, 0xFF0000
 _SIOCGIFFLAGS, _SIOCGIFADDR, _IFREQ_BYTES = 0x8913, 0x8915, 40
 _UP_AND_POINT_TO_POINT = 0x11
+_IP_MTU, _IPV6_MTU = 14, 24
+# They are reserved for examples, so only a default route leads to them.
+BY_DEFAULT_ROUTE = {4: Address("192.0.2.1"), 6: Address("2001:db8::1")}
 
 
 def socket_family(host: str) -> socket.AddressFamily:
@@ -127,6 +130,16 @@ def source_towards(address: Address, *, as_daemon: bool = False) -> str:
     except OSError as error:
         raise_if_shortage(error)
         return ""
+
+
+def path_mtu(address: Address) -> int | None:
+    """Return the MTU of tailscaled's route to this address, or None if it has none. No packet is sent."""
+    option = (socket.IPPROTO_IPV6, _IPV6_MTU) if family(address) == 6 else (socket.IPPROTO_IP, _IP_MTU)
+    with suppress(OSError), socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
+        mark_as_daemons(probe)
+        probe.connect((address, 9))
+        return probe.getsockopt(*option)
+    return None
 
 
 def is_reachable(endpoint: Endpoint, timeout_seconds: float) -> bool:

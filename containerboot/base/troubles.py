@@ -41,6 +41,7 @@ class Topic(StrEnum):
     IDENTITY = auto()
     INGRESS = auto()
     KILL_SWITCH = auto()
+    MTU = auto()
     NODE = auto()
     ROUTE = auto()
     SECRET = auto()

@@ -24,9 +24,8 @@ from containerboot.run import preflight
 from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings, describe_state
+from containerboot.tailscale.mtu import TUNNEL_BYTES, find_small_mtu
 
-# The tunnel's 1280 bytes, plus WireGuard's 32, UDP's 8 and IPv4's 20.
-LEAST_MTU = 1340
 _COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
 
 
@@ -64,7 +63,7 @@ def _examine() -> Iterator[Finding]:
         yield _attempt("capabilities", lambda: _capabilities(settings))
         yield from _sysctls(settings, mounted, report)
         yield _attempt("firewall", lambda: _firewall(settings, report))
-    yield from _route()
+    yield from _route(settings, report)
     if settings.state_secret:
         yield from _rbac(settings, report)
     yield _attempt("state", lambda: _state(settings))
@@ -131,18 +130,21 @@ def _firewall(settings: Settings, report: Report | None) -> str:
     return f"{name} works"
 
 
-def _route() -> Iterator[Finding]:
+def _route(settings: Settings, report: Report | None) -> Iterator[Finding]:
     link = default_link()
     if link is None:
         fix = "Attach the container to a network that has a gateway."
         yield Finding("route", FAIL, f"There is no default route, so the control server cannot be reached. {fix}")
         return
     yield Finding("route", OK, f"the default route is by {link.name}")
-    if link.mtu < LEAST_MTU:
-        fix = f"Raise the network's MTU to {LEAST_MTU} or more ({LEAST_MTU + 20} for IPv6)."
-        yield Finding("mtu", FAIL, f"{link.name} has MTU {link.mtu}, too small for a full tunnel packet. {fix}")
-    else:
+    if (small := find_small_mtu(os.environ)) is None:
         yield Finding("mtu", OK, f"{link.name} has MTU {link.mtu}")
+    elif report and (report.small_mtu or TUNNEL_BYTES) > small.packet_bytes:
+        yield Finding("mtu", FAIL, f"{small}, and has shrunk since the start. Transfers crawl: restart the container.")
+    elif not settings.userspace and (report is None or report.firewall):
+        yield Finding("mtu", OK, f"{small}, so {small.with_firewall}")
+    else:
+        yield Finding("mtu", WARN, f"{small}, so {small.without_firewall}.")
 
 
 def _rbac(settings: Settings, report: Report | None) -> Iterator[Finding]:

@@ -55,7 +55,7 @@ def run(*, as_json: bool, everything: bool, legacy_counts: ChainCounts) -> int:
     forwards, processes = _forwards(report, legacy_counts), list(_processes(report))
     if as_json:
         fields = msgspec.structs.asdict(report)
-        del fields["rules"]
+        del fields["rules"], fields["small_mtu"]
         print_json({"ready": not report.waiting, **fields, "forwards": forwards, "processes": processes})
     else:
         _print(report, forwards, processes, None if everything else MOST_ROWS)

@@ -35,9 +35,12 @@ class KernelMode(Feature):
         commit: Fact[Commit | None],
         backends: Fact[frozenset[Address] | None],
         tables: Tables | None,
+        *,
+        limits_tcp: bool,
     ) -> None:
         """A plain node may run with no working firewall, and so with no `tables`."""
         self._context, self._commit, self._backends, self._tables = context, commit, backends, tables
+        self._limits_tcp = limits_tcp
         self._flows_moved_to: Fact[Commit | None] = Fact(None)
         self._audit = DaemonAudit(context.settings, tables, has_wrapper=context.has_wrapper) if tables else None
 
@@ -50,7 +53,9 @@ class KernelMode(Feature):
 
         async def remove_leftovers(tables: Tables) -> None:
             await run.firewall.known()  # Traffic may need an earlier run's rules until ours are in.
-            await tables.remove_leftovers(settings.tunnel, run.troubles, has_rules=settings.has_rules)
+            await tables.remove_leftovers(
+                settings.tunnel, run.troubles, has_rules=settings.has_rules, limits_tcp=self._limits_tcp
+            )
 
         async def audit(daemon_audit: DaemonAudit) -> None:
             await run.firewall.known()

@@ -5,11 +5,13 @@ We own whole chains, replace them whole, and touch no other rule.
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from containerboot.base import host, programs
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Transient
+from containerboot.forward.extra_rules import ExtraRules
 from containerboot.forward.listing import Chains, parse_nft, parse_save
 from containerboot.forward.nft_query import has_no_table, nft_generation
 from containerboot.forward.ruleset import Ruleset
@@ -22,6 +24,7 @@ from containerboot.forward.syntax import (
     iptables_rules,
     nft_script,
     nft_table,
+    nft_transaction,
     place_of,
 )
 from containerboot.settings.model import Settings
@@ -49,6 +52,8 @@ class Backend(Protocol):
 
     def read(self) -> Chains:
         """Return every rule in this backend, ours and others'."""
+
+    def add(self, extra: ExtraRules) -> None: ...
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         """Remove this nftables table or these legacy chains, and return whether they were there.
@@ -105,6 +110,11 @@ class Iptables:
 
     def read(self) -> Chains:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
+
+    def add(self, extra: ExtraRules) -> None:
+        self.own_chains(4, extra.legacy[4])
+        with suppress(Transient):  # A kernel may lack the IPv6 tables.
+            self.own_chains(6, extra.legacy[6])
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         emptied: dict[Place, list[str]] = {place: [] for place in places}
@@ -178,6 +188,10 @@ class Nftables:
 
     def _list(self) -> Chains:
         return parse_nft(programs.run(["nft", "--stateless", "--terse", "--numeric-priority", "list", "ruleset"]))
+
+    def add(self, extra: ExtraRules) -> None:
+        chains = {(hook, f"type filter hook {hook} priority -152"): listed for hook, listed in extra.nft.items()}
+        programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(extra.table, chains)) + "\n")
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         try:

@@ -1,5 +1,6 @@
 """A Ruleset in the words of iptables and of nftables."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from containerboot.base.addresses import FAMILIES, family
@@ -121,11 +122,16 @@ def _nft_forward(rule: Forward, tunnel: str) -> str:
 
 
 def nft_script(rules: Ruleset) -> list[str]:
-    """Return one transaction. It empties the chains and keeps them: a hook that is made anew can miss a packet."""
-    table = f"inet {nft_table(rules.tunnel)}"
+    chains = {(hook.lower(), _NFT_HOOKS[hook]): listed for hook, listed in nft_rules(rules).items()}
+    return nft_transaction(nft_table(rules.tunnel), chains)
+
+
+def nft_transaction(name: str, chains: Mapping[tuple[str, str], list[str]]) -> list[str]:
+    """Fill a table with chains, by name and hook. They are emptied and kept: a hook made anew can miss a packet."""
+    table = f"inet {name}"
     lines = [f"add table {table}", f"flush table {table}", f"table {table} {{"]
-    for hook, listed in nft_rules(rules).items():
-        lines += [f"  chain {hook.lower()} {{", f"    {_NFT_HOOKS[hook]}; policy accept;"]
+    for (chain, hook), listed in chains.items():
+        lines += [f"  chain {chain} {{", f"    {hook}; policy accept;"]
         lines += [f"    {rule}" for rule in listed]
         lines.append("  }")
     return [*lines, "}"]

@@ -11,6 +11,7 @@ from containerboot.base.converge import TICK_SECONDS, retry
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.forward.extra_rules import ExtraRules, resets, segment_limit
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.ruleset import Ruleset
@@ -43,13 +44,30 @@ class Tables:
     async def read(self) -> Chains:
         return await self._worker.run(self._read)
 
-    async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool) -> None:
+    async def add(self, extra: ExtraRules) -> None:
+        await self._worker.run(self._firewall.backend.add, extra)
+        self._last = None
+
+    async def remove(self, extra: ExtraRules) -> None:
+        await self._worker.run(self._firewall.backend.remove, extra.table, extra.places)
+
+    async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool, limits_tcp: bool) -> None:
         """Remove the rules that an earlier run of ours left in this network, in another mode or backend."""
         firewall, places = self._firewall, [place_of(hook, tunnel) for hook in HOOKS]
+        source = Source(Topic.FIREWALL, "leftovers")
+
+        async def remove_extras() -> None:
+            chains = await self.read()
+            for extra in (resets(tunnel, only_backends=False), *([] if limits_tcp else [segment_limit(tunnel, 0)])):
+                for each in (firewall.backend, firewall.other):
+                    if extra.has_trace_in(chains, each.name):
+                        await self._worker.run(each.remove, extra.table, extra.places)
+
+        await retry(troubles, "remove the rules of an earlier run", remove_extras, 30, source)
         for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
             what = f"the {backend.name} rules of an earlier run"
             attempt = partial(self._worker.run, backend.remove, nft_table(tunnel), places)
-            if await retry(troubles, f"remove {what}", attempt, 30, Source(Topic.FIREWALL, "leftovers")):
+            if await retry(troubles, f"remove {what}", attempt, 30, source):
                 log.info(f"Removed {what}")
 
     def _replace(self, rules: Ruleset, *, afresh: bool) -> None:

@@ -139,4 +139,5 @@ class Health:
             public=tuple(served.public()) if served else (),
             backends=tuple(sorted(probed)),
             extras=describe_extras(settings),
+            small_mtu=self._features.small_mtu.packet_bytes if self._features.small_mtu else None,
         )

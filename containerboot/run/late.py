@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from containerboot.run.report import Figures, Report
     from containerboot.serve.probe import Prober
     from containerboot.tailscale.config_model import DaemonConfig
+    from containerboot.tailscale.mtu import SmallMtu
 
 
 class Groundwork(NamedTuple):
@@ -36,6 +37,7 @@ class Groundwork(NamedTuple):
     config_file: MountedFile[DaemonConfig] | None
     firewall: Firewall | None
     kill_switch: KillSwitchWriter | None = None
+    small_mtu: SmallMtu | None = None
 
 
 class Features(NamedTuple):
@@ -46,6 +48,7 @@ class Features(NamedTuple):
     config_file: ConfigFile | None
     tables: Tables | None
     egress_hook: Callable[[], Awaitable[Response]] | None
+    small_mtu: SmallMtu | None
 
 
 def check_inline_serve(settings: Settings) -> None:
@@ -106,7 +109,12 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.forward.tables import Tables
 
         tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
-        features.append(KernelMode(context, shared.commit, shared.backends, tables))
+        small_mtu = groundwork.small_mtu
+        features.append(KernelMode(context, shared.commit, shared.backends, tables, limits_tcp=bool(small_mtu)))
+        if small_mtu and tables:
+            from containerboot.features.small_mtu import SmallMtuCure  # With ctypes.
+
+            features.append(SmallMtuCure(context, tables, small_mtu.packet_bytes))
     features.append(Forwarding(context, shared, tables))
     if groundwork.kill_switch:
         from containerboot.features.kill_switch.feature import KillSwitch  # With psutil.
@@ -140,7 +148,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.features.config_file import ConfigFile  # With asyncinotify.
 
         features.append(config_file := ConfigFile(context, groundwork.config_file, shared.config, state, watch))
-    return Features((*features, state), state, config_file, tables, egress_hook)
+    return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu)
 
 
 def _volume_watcher(file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:

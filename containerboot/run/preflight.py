@@ -18,6 +18,7 @@ from containerboot.run import late
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
 from containerboot.tailscale.argv import daemon_argv
+from containerboot.tailscale.mtu import NO_GSO, find_small_mtu
 from containerboot.tailscale.process import Daemon, DaemonLog, capability_version
 from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 
@@ -58,6 +59,8 @@ class Prepared(NamedTuple):
         firewall, config_file = self.groundwork.firewall, self.groundwork.config_file
         if firewall:
             environ["TS_DEBUG_FIREWALL_MODE"] = firewall.backend.name
+        elif self.groundwork.small_mtu:
+            environ.setdefault(NO_GSO, "true")
         if self.settings.cert_share:
             environ["TS_CERT_SHARE_MODE"] = self.settings.cert_share
         if self.settings.cluster_traffic_ip:
@@ -128,12 +131,14 @@ def prepare(settings: Settings) -> Prepared:
             for needed in set(map(family, settings.login.routes)):
                 with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
                     host.enable_forwarding(needed)
-    groundwork = late.Groundwork(capability, config_file, firewall)
+    groundwork = late.Groundwork(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
     if not problems:
         with collect(problems):
             groundwork = late.close_network(settings, groundwork)
     if problems:
         raise Fatal(*problems)
+    if small := groundwork.small_mtu:
+        log.info(f"{small}, so {small.with_firewall if firewall else small.without_firewall}")
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
     dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, config))
     return Prepared(settings, groundwork, config, local, health, dns_notices, has_wrapper)

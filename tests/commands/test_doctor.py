@@ -52,7 +52,6 @@ def test_a_sound_proxy_passes_every_test(lab, firewall):
         ("firewall: No firewall backend works.*NET_ADMIN", {"wrap": ["setpriv", "--bounding-set=-net_admin"]}),
         ("sysctls: net.ipv4.ip_forward.*`sysctls:`", {"prepare": "mount --bind -o ro /proc/sys /proc/sys"}),
         ("route: .*no default route.*gateway", {"prepare": "ip route del default; ip -6 route del default"}),
-        ("mtu: eth0 has MTU 1280.*Raise", {"prepare": "ip link set eth0 mtu 1280"}),
         ("state: .*memory.*set TS_STATE_DIR", {"env": {"TS_STATE_DIR": None}}),
         ("state: .*not on a volume.*Mount", {"env": {"TS_STATE_DIR": "/opt/state"}}),
         ("backends: .*no route to 10.43.0.30.*add a route", {"prepare": "ip route add unreachable 10.43.0.30"}),
@@ -93,6 +92,13 @@ def test_what_breaks_under_a_running_proxy_is_named(lab):
     assert_inside_names(container, "backends: The tailnet has no route to 10.99.0.1.*accept routes")
     pod.sh("sysctl -w net.ipv4.ip_forward=0")
     assert_inside_names(container, "sysctls: .*sysctl -w net.ipv4.ip_forward=1")
+
+
+def test_an_mtu_that_has_shrunk_since_the_start_is_named(lab):
+    pod = lab.proxy()
+    container = pod.start()
+    pod.sh("ip link set eth0 mtu 1280")
+    assert_inside_names(container, "mtu: .*MTU is 1280.*restart the container")
 
 
 def test_a_target_that_is_not_found_is_named(lab):

@@ -63,11 +63,10 @@ def test_doctor_passes_a_working_proxy_and_finds_what_breaks_it(sandbox):
 
     sandbox.firewall.broken = {"iptables", "nftables"}
     sandbox.kernel.set_sysctl(FORWARDING[4], 0, read_only=True)
-    sandbox.kernel.add_link("eth0", mtu=1280)
     sandbox.api.allowed["secrets"] = {"get", "update"}
     entrypoint.await_log("Firewall rules cannot be written")  # Its audit decides whether the target counts as cut off.
     code, failures = doctor(sandbox)
-    assert (code, sorted(failures)) == (1, ["backends", "firewall", "mtu", "rbac", "sysctls"])
+    assert (code, sorted(failures)) == (1, ["backends", "firewall", "rbac", "sysctls"])
     assert "may not patch" in failures["rbac"]
 
 
