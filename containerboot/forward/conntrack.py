@@ -1,4 +1,4 @@
-"""The kernel's UDP flows, through the one part of pyroute2 that they need. Every call blocks."""
+"""The kernel's flows, through the one part of pyroute2 that they need. Every call blocks."""
 
 import asyncio
 import errno
@@ -10,7 +10,7 @@ from containerboot.base.addresses import parse_address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.imports import skip_init
 from containerboot.base.sockets import socket_family
-from containerboot.forward.flows_plan import Flow
+from containerboot.forward.flows_plan import OPEN_STATES, Flow
 
 skip_init("pyroute2")  # 2 MiB in place of 12.
 
@@ -24,8 +24,8 @@ CALL_SECONDS = 120  # A full table takes long to list.
 _SEEN_REPLY = 2
 
 
-def udp_flows() -> list[Flow]:
-    return _run("listed", _dump())
+def list_flows(protocol: str) -> list[Flow]:
+    return _run("listed", _dump(socket.IPPROTO_TCP if protocol == "tcp" else socket.IPPROTO_UDP))
 
 
 def forget_flows(flows: Sequence[Flow]) -> None:
@@ -41,12 +41,12 @@ def _run(what: str, call: Coroutine[Any, Any, T]) -> T:
         raise Transient(f"the kernel's flows cannot be {what}: {shortage(error) or why}") from None
 
 
-async def _dump() -> list[Flow]:
+async def _dump(protocol: int) -> list[Flow]:
     flows = []
     for kind in (socket.AF_INET, socket.AF_INET6):
         async with AsyncConntrack(nfgen_family=kind) as conntrack:
-            only_udp = NFCTAttrTuple(family=kind, proto=socket.IPPROTO_UDP)
-            flows += [_flow(entry) async for entry in await conntrack.dump_entries(tuple_orig=only_udp)]
+            wanted = NFCTAttrTuple(family=kind, proto=protocol)
+            flows += [_flow(entry) async for entry in await conntrack.dump_entries(tuple_orig=wanted)]
     return flows
 
 
@@ -55,6 +55,7 @@ def _flow(entry: Any) -> Flow:
     return Flow(
         *(parse_address(sent.saddr), sent.sport, parse_address(sent.daddr), sent.dport),
         *(parse_address(reply.saddr), reply.sport, parse_address(reply.daddr), bool(entry.status & _SEEN_REPLY)),
+        getattr(entry.protoinfo, "state", None) in OPEN_STATES.values(),
     )
 
 

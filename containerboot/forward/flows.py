@@ -37,20 +37,21 @@ class FlowsApplier(Applier[Commit]):
 
 def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
     """Delete the stale flows, and return their number. Most proxies never have one, and so never load pyroute2."""
-    if stale := list(stale_flows(_udp_flows(), before, now.rules, now.own, cache(sockets.is_local))):
+    if stale := list(stale_flows(list_flows("udp"), before, now.rules, now.own, cache(sockets.is_local))):
         _conntrack().forget_flows(stale)
     return len(stale)
 
 
 def forget_flows_if(is_stale: Callable[[Flow], bool]) -> None:
     """Delete these UDP flows. This blocks."""
-    if stale := list(filter(is_stale, _udp_flows())):
+    if stale := list(filter(is_stale, list_flows("udp"))):
         _conntrack().forget_flows(stale)
 
 
-def _udp_flows() -> list[Flow]:
-    flows = _read_procfs()
-    return _conntrack().udp_flows() if flows is None else flows
+def list_flows(protocol: str) -> list[Flow]:
+    """Return the flows of "tcp" or "udp". This blocks."""
+    flows = _read_procfs(protocol)
+    return _conntrack().list_flows(protocol) if flows is None else flows
 
 
 def _conntrack() -> ModuleType:
@@ -61,9 +62,9 @@ def _conntrack() -> ModuleType:
     return conntrack
 
 
-def _read_procfs() -> list[Flow] | None:
+def _read_procfs(protocol: str) -> list[Flow] | None:
     try:
         with open("/proc/net/nf_conntrack") as table:
-            return [flow for line in table if " udp " in line and (flow := parse_flow(line))]
+            return [flow for line in table if f" {protocol} " in line and (flow := parse_flow(line, protocol))]
     except OSError:  # Many kernels are built without this file.
         return None

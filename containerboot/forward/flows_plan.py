@@ -10,9 +10,11 @@ from msgspec import Struct
 from containerboot.base.addresses import Address, family, parse_address
 from containerboot.forward.ruleset import Forward, Ruleset
 
+OPEN_STATES = {"ESTABLISHED": 3, "FIN_WAIT": 4, "CLOSE_WAIT": 5}  # As procfs and netlink name them.
+
 
 class Flow(Struct, frozen=True, gc=False):
-    """A UDP conntrack entry."""
+    """A conntrack entry."""
 
     source: Address
     source_port: int
@@ -22,21 +24,22 @@ class Flow(Struct, frozen=True, gc=False):
     reply_port: int
     reply_destination: Address
     answered: bool
+    is_open: bool = False  # A TCP connection that at least one end still waits on.
 
 
-def parse_flow(line: str) -> Flow | None:
-    """Read a line of /proc/net/nf_conntrack. None unless it is a UDP flow."""
+def parse_flow(line: str, protocol: str = "udp") -> Flow | None:
+    """Read a line of /proc/net/nf_conntrack. None unless it is a flow of that protocol."""
     words = line.split()
     values = [word.partition("=")[2] for word in words if word.startswith(("src=", "dst=", "sport=", "dport="))]
-    if words[2:3] != ["udp"] or len(values) != 8:
+    if words[2:3] != [protocol] or len(values) != 8:
         return None
     try:
         source, destination, reply_source, reply_destination = (parse_address(values[i]) for i in (0, 1, 4, 5))
         source_port, port, reply_port = (int(values[i]) for i in (2, 3, 6))
     except ValueError:
         return None
-    answered = "[UNREPLIED]" not in words
-    return Flow(source, source_port, destination, port, reply_source, reply_port, reply_destination, answered)
+    answered, is_open = "[UNREPLIED]" not in words, not OPEN_STATES.keys().isdisjoint(words)
+    return Flow(source, source_port, destination, port, reply_source, reply_port, reply_destination, answered, is_open)
 
 
 class _Index:

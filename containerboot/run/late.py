@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from containerboot.features.kill_switch.apply import KillSwitchWriter
     from containerboot.features.state import StateStore
     from containerboot.forward.netfilter import Firewall
+    from containerboot.forward.ruleset import Ruleset
     from containerboot.forward.tables import Tables
     from containerboot.run.report import Figures, Report
     from containerboot.serve.probe import Prober
@@ -165,6 +166,12 @@ async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
         from containerboot.features.kill_switch.undo import remove_kill_switch  # With forward/netfilter.
 
         await remove_kill_switch(settings.tunnel, troubles)
+
+
+async def reset_connections(tables: Tables, rules: Ruleset) -> None:
+    from containerboot.forward import resets  # With all of forward/. Only a replica that stops needs it.
+
+    await resets.reset_connections(tables, rules)
 
 
 def make_prober(backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]], *, as_daemon: bool) -> Prober:

@@ -10,6 +10,8 @@ from containerboot.base import log
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Fact
 from containerboot.features.context import DaemonRun
+from containerboot.forward.ruleset import Ruleset
+from containerboot.run import late
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import state_is_whole
@@ -17,13 +19,14 @@ from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import SupervisedDaemon
 
 if TYPE_CHECKING:
+    from containerboot.forward.tables import Tables
     from containerboot.kube.secret import StateSecret
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
 KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
-LOGOUT_SECONDS = 5
+LOGOUT_SECONDS = RESET_SECONDS = 5
 LOOK_SECONDS = 0.2
 QUIET_SECONDS = 1
 SETTLE_SECONDS = 1  # A sibling stores its prefs a moment before the control server and its clients know of them.
@@ -55,6 +58,12 @@ class Shutdown:
             is_logged_in = tailnet and tailnet.state not in (State.NoState, State.NeedsLogin)
             seconds = self._term_seconds if is_logged_in else LOGIN_IN_FLIGHT_SECONDS
             await self._step("check the state Secret", self._await_whole_state(daemon), seconds)
+
+    async def reset_connections(self, tables: "Tables", rules: Ruleset) -> None:
+        """Tell both ends of what a replica still forwards. Another proxy's connections can outlive its container."""
+        if self._settings.is_replica and rules.forwards and self._current.value.live_daemon:
+            seconds = min(time.monotonic() - self._started + RESET_SECONDS, self._kill_seconds - 1)
+            await self._step("reset the forwarded connections", late.reset_connections(tables, rules), seconds)
 
     async def log_out(self) -> None:
         async def step() -> None:
