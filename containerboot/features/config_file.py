@@ -34,11 +34,13 @@ class ConfigFile(Feature):
         context: Context,
         file: MountedFile[DaemonConfig],
         loaded: Fact[Loaded[DaemonConfig]],
+        withdrawn: Fact[frozenset[str]],
         state: StateStore,
         watch: MakeWatcher,
     ) -> None:
         self._context, self._file, self._loaded, self._state = context, file, loaded, state
         self.accepted: Fact[DaemonConfig | None] = Fact(None)  # The last config that any tailscaled took.
+        self._withdrawn = withdrawn
         self._watcher = watch(file, loaded, context.troubles, Source(Topic.CONFIG, "file"))
 
     async def for_launch(self) -> tuple[DaemonConfig | None, bool]:
@@ -58,14 +60,15 @@ class ConfigFile(Feature):
         context, secret = self._context, self._state.secret
         assert run.daemon
         read_secret = secret.keys if secret and daemon_flag(context.settings.daemon_args, "state") is None else None
-        facts = self._loaded, run.bus.node, run.loaded_config, self.accepted
+        facts = self._loaded, self._withdrawn, run.bus.node, run.loaded_config, self.accepted
         applier = ConfigApplier(context.api, self._file.path, run.daemon.process.config_copy, *facts, read_secret)
         yield context.keep(applier, run.troubles, ends_at_stop=True)
         yield context.until_stopping(partial(self._end_at_logout, run))
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
-        if self._loaded.value.value != run.loaded_config.value:
-            since = max(run.bus.node.changed_at, self._loaded.changed_at)
+        config = self._loaded.value.value
+        if (config and config.without(self._withdrawn.value)) != run.loaded_config.value:
+            since = max(run.bus.node.changed_at, self._loaded.changed_at, self._withdrawn.changed_at)
             yield Lack(Topic.CONFIG, "tailscaled has not loaded the newest config file yet", since=since)
 
     async def replace_auth_key(self, why: str, failed: DaemonConfig | None, troubles: Troubles) -> NoReturn:
@@ -94,19 +97,21 @@ class ConfigApplier(Applier[DaemonConfig]):
         path: str,
         copy: MemoryFile | None,
         file: Fact[Loaded[DaemonConfig]],
+        withdrawn: Fact[frozenset[str]],
         node: Fact[Node | None],
         loaded: Fact[DaemonConfig | None],
         accepted: Fact[DaemonConfig | None],
         read_secret: ReadState | None,
     ) -> None:
         """tailscaled reads `copy`, if there is one. `loaded` is this run's receipt, and `accepted` outlives it."""
-        self.inputs = file, node
+        self.inputs, self._withdrawn = (file, withdrawn, node), withdrawn
         self._api, self._path, self._copy, self._file, self._node = api, path, copy, file, node
         self._loaded, self._accepted, self._read_secret = loaded, accepted, read_secret
         self._is_in_doubt = False
 
     async def plan(self) -> DaemonConfig | None:
-        return self._file.value.value if self._node.value else None
+        config = self._file.value.value
+        return config.without(self._withdrawn.value) if config and self._node.value else None
 
     async def apply(self, wanted: DaemonConfig, done: DaemonConfig | None) -> None:
         """Reload until the prefs are stored: tailscaled reports success even if it has dropped them."""

@@ -68,6 +68,7 @@ class Shared:
         self.backends: Fact[frozenset[Address] | None] = Fact(None)  # Of an ExternalName Service.
         self.targets: Fact[Mapping[str, frozenset[Address]] | None] = Fact(None)  # Of the names that UDP is sent to.
         self.commit: Fact[Commit | None] = Fact(None)  # The rules that the kernel holds.
+        self.withdrawn: Fact[frozenset[str]] = Fact(frozenset())  # Services that are left to another replica for now.
         self.schedules: Fact[dict[str, Schedule]] = Fact({})  # Of the certificates that we obtain.
         self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the other certificates.
         self.exported: Fact[Mapping[str, float]] = Fact({})  # When the pair in CONTAINERBOOT_CERT_DIR expires, or 0.

@@ -15,8 +15,8 @@ ServeWriter = Callable[[ServeTarget], Awaitable[None]]
 
 
 class Serving(Feature):
-    def __init__(self, context: Context, writers: Sequence[ServeWriter]) -> None:
-        self._context, self._writers = context, writers
+    def __init__(self, context: Context, writers: Sequence[ServeWriter], withdrawn: Fact[frozenset[str]]) -> None:
+        self._context, self._writers, self._withdrawn = context, writers, withdrawn
         self._accepted: Fact[ServePlan | None] = Fact(None)
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
@@ -25,7 +25,7 @@ class Serving(Feature):
         target = ServeTarget(context.api, run.bus, run.troubles, *receipts)
         yield self._write_in_turn(target)
         if context.settings.auto_advertise:
-            yield context.keep(AdvertiseApplier(target), run.troubles, ends_at_stop=True)
+            yield context.keep(AdvertiseApplier(target, self._withdrawn), run.troubles, ends_at_stop=True)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if self._context.settings.serves and not (run.served.value and run.served.value.was_applied):

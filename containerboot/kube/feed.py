@@ -49,6 +49,7 @@ class Feed:
         self._renewals_asked, self._renewals_done = Fact(0), Fact(0)
         self.link = Fact(Link.NEW)
         self.why_down = Fact("")  # With the fix.
+        self.exists = False  # When the server last answered, we could read the object.
 
     def __str__(self) -> str:
         return f"{'Secret' if self._resource == SECRETS else 'ConfigMap'} {self._name}"
@@ -82,6 +83,7 @@ class Feed:
     async def _read(self) -> None:
         path = self._server.path(self._resource, self._name)
         status, found = await self._server.request("GET", path, accepted=(403, 404))
+        self.exists = status == 200
         self._check(status)
         self._on_keys(self._keys_of(found))
 

@@ -135,7 +135,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         features.append(serve_file := ServeFile(context, shared.serve, watch))
         writers.append(serve_file.write)
-    features += [Serving(context, writers), words]
+    features += [Serving(context, writers, shared.withdrawn), words]
     if settings.serves or settings.cert_dir:
         from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
 
@@ -148,7 +148,12 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if groundwork.config_file:
         from containerboot.features.config_file import ConfigFile  # With asyncinotify.
 
-        features.append(config_file := ConfigFile(context, groundwork.config_file, shared.config, state, watch))
+        config_file = ConfigFile(context, groundwork.config_file, shared.config, shared.withdrawn, state, watch)
+        features.append(config_file)
+    if settings.fails_over:
+        from containerboot.features.failover.feature import Failover  # With forward/flows and the probes.
+
+        features.append(Failover(context, state, shared.withdrawn))
     return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu)
 
 

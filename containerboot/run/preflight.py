@@ -66,7 +66,7 @@ class Prepared(NamedTuple):
         if self.settings.cluster_traffic_ip:
             # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
-        from_copy = from_copy or self.settings.watches
+        from_copy = from_copy or self.settings.watches or self.settings.fails_over
         copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
         source = copy or config_file
         argv = daemon_argv(self.settings, source.path if source else "")

@@ -135,17 +135,17 @@ class AdvertiseApplier(Applier[AdvertisePlan]):
     failure = "Services are not advertised as the serve config says yet"
     longest_retry_seconds = 10
 
-    def __init__(self, target: ServeTarget) -> None:
-        self.inputs, self.refusal_inputs = (target.receipt,), (target.loaded_config,)
+    def __init__(self, target: ServeTarget, withdrawn: Fact[frozenset[str]]) -> None:
+        self.inputs, self.refusal_inputs = (target.receipt, withdrawn), (target.loaded_config,)
         self.voided_by = target.bus.profiles, target.bus.logins_by_hand, target.api.reloads
-        self._api, self._served = target.api, target.receipt
+        self._api, self._served, self._withdrawn = target.api, target.receipt, withdrawn
         self._has_failed_write = False
 
     async def plan(self) -> AdvertisePlan | None:
         served = self._served.value
         if served is None:
             return None
-        held_back = served.config.unadvertised
+        held_back = served.config.unadvertised | self._withdrawn.value
         return frozenset(served.config.services) - held_back, served.dropped | held_back
 
     async def apply(self, wanted: AdvertisePlan, done: AdvertisePlan | None) -> None:

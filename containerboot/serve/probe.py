@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import struct
 import time
 from collections.abc import Callable, Collection, Mapping, Set
 from urllib.parse import urlsplit
@@ -57,18 +58,26 @@ class Prober:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._look_at_the_dead)
 
 
-async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[str, str]:
+async def probe(backends: Collection[str], *, as_daemon: bool = False, is_unseen: bool = False) -> dict[str, str]:
     """Return why each backend is down, or nothing for one that is up.
 
     In kernel mode tailscaled reaches backends around its tunnel, and with `as_daemon` so does the probe.
+    With `is_unseen` the handshake is never completed, so the backend's program gets no empty connection.
     """
     found, waiting = {}, iter(backends)
+
+    def prepare(connection: socket.socket) -> None:
+        if as_daemon:
+            mark_as_daemons(connection)
+        if is_unseen:  # The handshake's last ACK is held back, and closing sends a reset in its place.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     async def take_turns() -> None:
         for backend in waiting:
             try:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await _connect(backend, as_daemon)
+                    await _connect(backend, prepare)
                 found[backend] = ""
             except TimeoutError:
                 found[backend] = f"no answer in {CONNECT_SECONDS:g} s"
@@ -82,27 +91,26 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
     return found
 
 
-async def _connect(backend: str, as_daemon: bool) -> None:
+async def _connect(backend: str, prepare: Callable[[socket.socket], None]) -> None:
     """Connect to a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
     if (path := backend.removeprefix("tcp://")).startswith("unix:"):
-        return await _open(socket.AF_UNIX, path.removeprefix("unix:"), as_daemon=False)
+        return await _open(socket.AF_UNIX, path.removeprefix("unix:"), lambda _: None)
     url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme.startswith("https") else 80)
     *others, last = sorted(await resolve(parts.hostname or "127.0.0.1", CONNECT_SECONDS))
     for address in others:
         try:
-            return await asyncio.wait_for(
-                _open(socket_family(address), (address, port), as_daemon), CONNECT_SECONDS / 2
-            )
+            return await asyncio.wait_for(_open(socket_family(address), (address, port), prepare), CONNECT_SECONDS / 2)
         except OSError:  # Many servers listen in only one of a name's families.
             continue
-    return await _open(socket_family(last), (last, port), as_daemon)
+    return await _open(socket_family(last), (last, port), prepare)
 
 
-async def _open(family: socket.AddressFamily, address: str | tuple[str, int], as_daemon: bool) -> None:
+async def _open(
+    family: socket.AddressFamily, address: str | tuple[str, int], prepare: Callable[[socket.socket], None]
+) -> None:
     with socket.socket(family) as connection:
         connection.setblocking(False)
-        if as_daemon:
-            mark_as_daemons(connection)
+        prepare(connection)
         await asyncio.get_running_loop().sock_connect(connection, address)

@@ -71,6 +71,7 @@ class Settings(NamedTuple):
     quiet_daemon: bool = False
     logs_out: bool = False
     watches: bool = False
+    fails_over: bool = False
 
     @property
     def state_secret(self) -> str:
@@ -173,6 +174,7 @@ def describe_extras(settings: Settings) -> dict[str, str]:
         "daemon_log": settings.quiet_daemon and "quiet",
         "logout": settings.logs_out and "at stop",
         "watch": settings.watches and "changes come from the API server",
+        "failover": settings.fails_over and "a Service whose backend only a sibling reaches is withdrawn",
     }
     return {name: text for name, text in extras.items() if text}
 

@@ -30,7 +30,7 @@ VARIABLES = (
     *("CONTAINERBOOT_BYPASS", "CONTAINERBOOT_KILL_SWITCH", "CONTAINERBOOT_SERVE", "CONTAINERBOOT_PROBE_BACKENDS"),
     *("CONTAINERBOOT_CERT_DIR", "CONTAINERBOOT_CERT_OWNER", "CONTAINERBOOT_DRAIN", "CONTAINERBOOT_LOGOUT"),
     *("CONTAINERBOOT_DAEMON_LOG", "CONTAINERBOOT_LOG_FORMAT", "CONTAINERBOOT_LOG_LEVEL"),
-    "CONTAINERBOOT_WATCH",
+    *("CONTAINERBOOT_FAILOVER", "CONTAINERBOOT_WATCH"),
 )
 
 
@@ -141,7 +141,10 @@ def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
 def _with_replica_features(env: Environment, settings: Settings) -> Settings:
     """Add the features of a ProxyGroup's replica. Other Pods share its ProxyClass, so they get no warning."""
     is_replica = settings.is_replica and bool(settings.config_dir)
-    return settings._replace(watches=env.boolean("CONTAINERBOOT_WATCH") and is_replica)
+    return settings._replace(
+        watches=env.boolean("CONTAINERBOOT_WATCH") and is_replica,
+        fails_over=env.boolean("CONTAINERBOOT_FAILOVER") and is_replica and not settings.egress_dir,
+    )
 
 
 def read_log_options(env: Environment) -> tuple[str, str]:

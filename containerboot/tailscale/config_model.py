@@ -27,6 +27,16 @@ class DaemonConfig(Struct, frozen=True):
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
 
+    def without(self, services: frozenset[str]) -> "DaemonConfig":
+        """Return the config with these Services not advertised. Only a copy can give that to tailscaled."""
+        if self.services.isdisjoint(services):
+            return self
+        kept, document = self.services - services, msgspec.json.decode(self.plain)
+        fields = {
+            name: sorted(kept) if name.lower() == "advertiseservices" else each for name, each in document.items()
+        }
+        return msgspec.structs.replace(self, plain=msgspec.json.encode(fields), services=kept)
+
     @property
     def daemon_can_read(self) -> bool:
         """Whether tailscaled can read the file itself. It takes no byte order mark, UTF-16 or unended last comment."""

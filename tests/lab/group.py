@@ -2,9 +2,13 @@
 
 import base64
 import json
+from contextlib import contextmanager
 
 from tests.lab.cluster import Secret
-from tests.lab.traffic import Repeating
+from tests.lab.traffic import PORT, Repeating
+from tests.support.configs import ingress_entry
+
+SERVICES = {"svc:db": "100.100.9.9", "svc:wiki": "100.100.9.10"}
 
 
 def _text(content):
@@ -75,3 +79,25 @@ class Steering(Repeating):
             self._lab.control.approve_routes(device, services=hosted)
         self.hosts = hosts
         return advertised
+
+
+@contextmanager
+def cut_off(pod, backend, verdict="drop"):
+    """The backend takes nothing from this Pod, as under a network policy or on a node with broken routes."""
+    table = f"cut{pod.world.number()}"
+    rules = f"ip saddr {pod.ipv4} meta l4proto tcp {verdict}; ip6 saddr {pod.ipv6} meta l4proto tcp {verdict};"
+    backend.sh(f"nft 'add table inet {table} {{ chain input {{ type filter hook input priority 0; {rules} }}; }}'")
+    try:
+        yield
+    finally:
+        backend.sh(f"nft delete table inet {table}")
+
+
+def failover_replica(lab, name, backend, version, **env):
+    """It has svc:db by rules and svc:wiki by serve config, both with this backend."""
+    pod = lab.ingress_replica(name, version, CONTAINERBOOT_FAILOVER="true", **{"CONTAINERBOOT_DRAIN": "0"} | env)
+    pod.configure(AdvertiseServices=list(SERVICES))
+    pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICES["svc:db"], backend.ipv4))})
+    wiki = {"TCP": {str(PORT): {"TCPForward": f"{backend.ipv4}:{PORT}"}}}
+    pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": wiki}})
+    return pod

@@ -30,6 +30,12 @@ TIMERS = {
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
     "watch": {"containerboot.kube.feed:DENIED_SECONDS": 1},
+    "failover": {
+        "containerboot.features.failover.feature:ROUND_SECONDS": 0.5,
+        "containerboot.features.failover.feature:SECOND_TRY_SECONDS": 0.2,
+        "containerboot.features.failover.plan:FIRST_HOLD_SECONDS": 8,
+        "containerboot.kube.feed:DENIED_SECONDS": 1,
+    },
     "summary": {"containerboot.kube.publish:SUMMARY_AFTER_SECONDS": 0},
     "permissions": {
         "containerboot.kube.secret:PERMISSION_SECONDS": 0.1,

@@ -1,0 +1,1 @@
+"""CONTAINERBOOT_FAILOVER: a replica leaves a Service to a sibling while only the sibling reaches its backend."""

@@ -1,0 +1,144 @@
+"""The rounds of probes, and what follows from each: a word to the siblings, and the Services that are withdrawn."""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from containerboot.base.converge import Applier, until_tick
+from containerboot.base.errors import Shortage, naming_shortages, shown
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Kind, Topic, Troubles
+from containerboot.features import Feature
+from containerboot.features.context import Context, DaemonRun
+from containerboot.features.failover.plan import Say, Sibling, Standing, say, step
+from containerboot.features.failover.ports import Ports, backend_at
+from containerboot.features.failover.siblings import RECORD, Siblings
+from containerboot.features.state import StateStore
+from containerboot.forward.ruleset import Ruleset
+from containerboot.serve.plan import Served
+from containerboot.serve.probe import probe
+
+ROUND_SECONDS = 4
+SECOND_TRY_SECONDS = 1
+MOST_PROBES_A_SECOND = 50
+
+
+class Failover(Feature):
+    def __init__(self, context: Context, state: StateStore, withdrawn: Fact[frozenset[str]]) -> None:
+        assert state.secret
+        self._context, self._state, self._withdrawn = context, state, withdrawn
+        self._siblings, self._ports = Siblings(state.secret), Ports()
+        self._standings: dict[str, Standing] = {}
+        self._said = Fact(Say(context.settings.pod_uid))
+
+    def container_loops(self) -> Iterator[Job]:
+        yield self._follow_siblings()
+        # These troubles are only logged: without our word, every replica goes on advertising.
+        yield self._context.keep(SayApplier(self._state, self._said), Troubles())
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        yield self._keep_probing(run)
+
+    async def _follow_siblings(self) -> None:
+        await self._state.await_reset()
+        await self._siblings.follow()
+
+    async def _keep_probing(self, run: DaemonRun) -> NoReturn:
+        while True:
+            changes, count = Changes(self._siblings.known, self._siblings.unwatched), 0
+            served, firewall, prefs = run.served.value, run.firewall.value, run.bus.prefs.value
+            if served and firewall and prefs:
+                with suppress(Shortage), naming_shortages():
+                    count = await self._round(served, firewall.rules, prefs.advertised)
+            if count > MOST_PROBES_A_SECOND:
+                await asyncio.sleep(count / MOST_PROBES_A_SECOND)
+            is_in_doubt = any(each.has_failed and not each.ask for each in self._standings.values())
+            await changes.wait(SECOND_TRY_SECONDS if is_in_doubt else until_tick(ROUND_SECONDS))
+
+    async def _round(self, served: Served, rules: Ruleset, advertised: frozenset[str]) -> int:
+        """Probe what a sibling could take over and what siblings ask about, and return the number of probes."""
+        siblings = list(self._siblings.known.value.values())
+        shared = frozenset[str]().union(*(sibling.advertised for sibling in siblings))
+        if shared:
+            await self._ports.learn(rules)
+        own, asked = self._backends(served, rules, (advertised & shared) | self._withdrawn.value, siblings)
+        wanted = asked.union(*own.values())
+        results = await probe(wanted, as_daemon=not self._context.settings.userspace, is_unseen=True)
+        if len(results) < len(wanted):
+            raise Shortage("a probe could not be made")
+        reached, now = frozenset(backend for backend, why in results.items() if not why), time.monotonic()
+        self._ports.note_probes(reached)
+        before, self._standings = self._standings, {}
+        for service, backends in own.items():
+            if (down := tuple(sorted(backends - reached))) or service in before:
+                nonce = os.urandom(8).hex()
+                self._standings[service] = step(before.get(service, Standing()), service, down, siblings, now, nonce)
+        self._withdrawn.set(frozenset(service for service, each in self._standings.items() if each.is_withdrawn))
+        offered = frozenset[str]() if self._context.stopping.value else advertised
+        self._said.set(say(self._context.settings.pod_uid, self._standings, offered, reached, siblings))
+        self._report(results)
+        return len(wanted)
+
+    def _backends(
+        self, served: Served, rules: Ruleset, services: frozenset[str], siblings: Sequence[Sibling]
+    ) -> tuple[dict[str, set[str]], set[str]]:
+        """Return the backends of each Service, and those that siblings ask about and that our own config has too."""
+        own: defaultdict[str, set[str]] = defaultdict(set)
+        any_port: defaultdict[str, set[str]] = defaultdict(set)
+        for route in served.config.routes():
+            if route.service in services:
+                own[route.service].add(route.backend)
+        for rule in rules.forwards:
+            if rule.name in services:
+                own[rule.name].update(self._ports.backends(rule.to))
+                any_port[rule.name].add(backend_at(rule.to, 0).removesuffix("0"))
+
+        def among_ours(service: str, backends: Sequence[str]) -> set[str]:
+            return {each for each in backends if each in own[service] or each.rstrip("0123456789") in any_port[service]}
+
+        for service, standing in self._standings.items():
+            if standing.is_withdrawn and standing.ask and service in own:  # No client shows us its ports any more.
+                own[service] |= among_ours(service, standing.ask.backends)
+        asks = (pair for sibling in siblings for pair in sibling.say.asks.items() if pair[0] in own)
+        return dict(own), set[str]().union(*(among_ours(service, ask.backends) for service, ask in asks))
+
+    def _report(self, results: Mapping[str, str]) -> None:
+        reasons = {
+            f"Secret {name}": f"CONTAINERBOOT_FAILOVER cannot watch the replica {name}: {why}."
+            for name, why in self._siblings.unwatched.value.items()
+        }
+        for service, standing in self._standings.items():
+            if standing.is_withdrawn and standing.ask:
+                backend = standing.ask.backends[0]
+                reasons[service] = (
+                    f"{service} is left to another replica, which reaches {shown(backend)}. Here:"
+                    f" {results.get(backend) or 'it answers again'}. The Service returns once that has answered for"
+                    f" {standing.hold_seconds:g} s. Check this Pod's node and network policy."
+                )
+        self._context.notices.report(Kind.FAILOVER, reasons)
+
+
+class SayApplier(Applier[Say]):
+    topic = Topic.FAILOVER
+    failure = "The other replicas cannot be told which backends this one reaches"
+    longest_retry_seconds = 5
+
+    def __init__(self, state: StateStore, said: Fact[Say]) -> None:
+        self.inputs = (said,)
+        self._state, self._said, self._has_written = state, said, False
+
+    async def plan(self) -> Say:
+        return self._said.value
+
+    async def apply(self, wanted: Say, done: Say | None) -> None:
+        content = msgspec.json.encode(wanted) if wanted.asks or wanted.vouches else None
+        if content or self._has_written or await self._state.read_record(RECORD):
+            self._has_written = True
+            await self._state.write_record(RECORD, content)
