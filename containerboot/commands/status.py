@@ -182,7 +182,8 @@ def packet_counts(backend: str, rules: Ruleset, legacy: ChainCounts) -> list[int
         except Transient:
             counts = {}
     else:
-        counts = {each: legacy.get((each, iptables_chain("PREROUTING", rules.tunnel)), []) for each in FAMILIES}
+        chain = iptables_chain("PREROUTING", rules.tunnel)
+        counts = {each: legacy.get((each, chain), [])[rules.spares_own_ports(each) :] for each in FAMILIES}
     by_family = {each: _if_complete(counts.get(each, []), size) for each, size in sizes.items()}
     return [next(by_family[family(rule.to)]) for rule in rules.forwards]
 

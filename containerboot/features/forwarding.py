@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from containerboot.base import log
+from containerboot.base import host, log
 from containerboot.base.converge import Applier
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
-from containerboot.forward.plan import FirewallInputs, FirewallPlan, NoPlan, plan_firewall
+from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, NoPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 
@@ -52,13 +52,16 @@ class FirewallApplier(Applier[FirewallPlan]):
         self._commit, self._receipt = shared.commit, run.firewall
         self._known: FirewallInputs | None = None
         self._as_printed: Chains | None = None
+        first, last = map(int, (host.sysctl("net.ipv4.ip_local_port_range") or "").split() or USUAL_OWN_PORTS)
+        self._own_ports = first, last
 
     async def plan(self) -> FirewallPlan | None:
         tailnet = self._tailnet.value
         if tailnet is None or (node := tailnet.running_node) is None:
             return None
         files = self._ingress.value.value, self._egress.value.value
-        known = FirewallInputs(node, tailnet.peers, tailnet.dns, *files, self._backends.value, self._targets.value)
+        names = self._backends.value, self._targets.value
+        known = FirewallInputs(node, tailnet.peers, tailnet.dns, *files, *names, self._own_ports)
         if known == self._known:  # Thousands of services are not planned again for a health message.
             return None
         self._known = known

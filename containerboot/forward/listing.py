@@ -19,6 +19,8 @@ from containerboot.tailscale.tailnet import Prefs
 # Each chain's rules, by table and name. A legacy table is "4 nat" or "6 nat", and one of nftables "ip nat".
 Chains = dict[tuple[str, str], list[str]]
 
+POLICY_DROP = "policy drop"  # It stands first in such a legacy chain, as it does in the hook line of nftables.
+_DROPS = (":INPUT DROP", ":FORWARD DROP")
 _LEGACY_DNAT_PRIORITY = -100
 _FAMILIES = {"4": 4, "ip": 4, "6": 6, "ip6": 6}
 _DAEMON_CHAINS = ("ts-input", "ts-forward", "ts-postrouting")
@@ -32,7 +34,7 @@ def parse_save(each: int, saved: str) -> Chains:
             chain, _, rule = line[3:].partition(" ")
             chains.setdefault((table, chain), []).append(rule)
         elif line.startswith(":"):
-            chains[table, line[1:].partition(" ")[0]] = ["policy drop"] if line.startswith(":INPUT DROP") else []
+            chains[table, line[1:].partition(" ")[0]] = [POLICY_DROP] if line.startswith(_DROPS) else []
         elif line.startswith("*"):
             table = f"{each} {line[1:]}"
     return chains
@@ -81,7 +83,7 @@ def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:
 def _is_like(found: dict[str, list[str]], wanted: dict[str, list[str]], backends: list[str]) -> bool:
     if any(len(found[hook]) != len(wanted[hook]) for hook in HOOKS):
         return False
-    endings = (rule.rpartition(" ")[2] for rule in found["PREROUTING"])
+    endings = (rule.rpartition(" ")[2] for rule in found["PREROUTING"][len(found["PREROUTING"]) - len(backends) :])
     return all(
         ending == to or ending.startswith((f"{to}:", f"[{to}]")) for ending, to in zip(endings, backends, strict=True)
     )
@@ -89,8 +91,8 @@ def _is_like(found: dict[str, list[str]], wanted: dict[str, list[str]], backends
 
 def _leads_first_to(chain: str, rules: list[str]) -> bool:
     """Return whether one jump leads to `chain`, behind none but tailscaled's and a second node's, which do no harm."""
-    jump = f"-j {chain}"
-    return rules.count(jump) == 1 and all(rule.startswith(("-j ts-", "-j CB-")) for rule in rules[: rules.index(jump)])
+    jump, harmless = f"-j {chain}", ("-j ts-", "-j CB-", POLICY_DROP)
+    return rules.count(jump) == 1 and all(rule.startswith(harmless) for rule in rules[: rules.index(jump)])
 
 
 def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:

@@ -101,7 +101,7 @@ class Iptables:
         return rewritten
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
-        pattern = rf"(?m)^\[(\d+):\d+\] -A {re.escape(iptables_chain('PREROUTING', tunnel))} "
+        pattern = rf"(?m)^\[(\d+):\d+\] -A {re.escape(iptables_chain('PREROUTING', tunnel))} .*-j DNAT "
         return {
             each: [*map(int, re.findall(pattern, programs.run([f"{_IPTABLES[each]}-save", "-c", "-t", "nat"])))]
             for each, written in self._written.items()

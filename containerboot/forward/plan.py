@@ -19,6 +19,8 @@ from containerboot.tailscale.tailnet import Dns, Node, Peer
 if TYPE_CHECKING:  # Most sidecars have no rules.
     from containerboot.forward.services import EgressService, IngressService, Port, S, Services, TailnetTarget
 
+USUAL_OWN_PORTS = (32768, 60999)
+
 
 class FirewallInputs(Struct, frozen=True):
     """All that a plan depends on. None means unknown, never empty."""
@@ -30,6 +32,7 @@ class FirewallInputs(Struct, frozen=True):
     egress: Services[EgressService] | None = None
     backends: frozenset[Address] | None = None
     targets: Mapping[str, frozenset[Address]] | None = None
+    own_ports: tuple[int, int] = USUAL_OWN_PORTS
 
 
 class EgressClaim(Struct, frozen=True, gc=False, rename={"addresses": "tailnetTargetIPs", "target": "tailnetTarget"}):
@@ -96,7 +99,7 @@ def plan_firewall(
         if not draft.usable(found):
             return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
         draft.add([Forward(name, address) for address in draft.usable(found)])
-    return FirewallPlan(draft.ruleset(settings.tunnel), known.node, ingress, egress, draft.problems)
+    return FirewallPlan(draft.ruleset(settings.tunnel, known.own_ports), known.node, ingress, egress, draft.problems)
 
 
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:
@@ -233,10 +236,13 @@ class _Draft:
         }
         return admitted
 
-    def ruleset(self, tunnel: str) -> Ruleset:
+    def ruleset(self, tunnel: str, own_ports: tuple[int, int]) -> Ruleset:
         addresses = sorted({rule.to for rule in self.forwards if rule.destination is None})
         targets = tuple(Target(address, self._own[family(address)]) for address in addresses)
-        return Ruleset(tunnel, tuple(self.forwards), targets, frozenset(self._clamped))
+        takes_all = any(not (rule.destination or rule.port) for rule in self.forwards)
+        return Ruleset(
+            tunnel, tuple(self.forwards), targets, frozenset(self._clamped), own_ports if takes_all else None
+        )
 
 
 def _traffic(rule: Forward) -> object:

@@ -38,6 +38,12 @@ class Ruleset(Struct, frozen=True):
     forwards: tuple[Forward, ...] = ()
     targets: tuple[Target, ...] = ()
     clamped: frozenset[int] = frozenset()  # The families whose TCP MSS is clamped, both ways.
+    # The ports that our own connections come from, if a forward takes every port. After a flush of conntrack, the
+    # next packet from the control server would otherwise count as a new connection, and be forwarded.
+    own_ports: tuple[int, int] | None = None
+
+    def spares_own_ports(self, wanted: int) -> bool:
+        return bool(self.own_ports) and any(family(rule.to) == wanted for rule in self.forwards)
 
 
 class Commit(Struct, frozen=True):

@@ -57,10 +57,14 @@ def iptables_rules(rules: Ruleset, wanted: int) -> dict[str, list[str]]:
         # Every forwarded packet passes here, so healthy traffic leaves before the long list.
         forward += [f"-o {tunnel} -j RETURN", f"-i {tunnel} -j RETURN"]
         forward += [f"-d {target.address} -j DROP" for target in targets]
+    spared = []
+    if rules.own_ports and rules.spares_own_ports(wanted):
+        spared.append("-p tcp -m tcp --dport {}:{} ! --syn -j RETURN".format(*rules.own_ports))
     return {
         "FORWARD": forward,
         "POSTROUTING": [f"-d {target.address} -j SNAT --to-source {target.source}" for target in targets],
-        "PREROUTING": [_iptables_forward(rule, tunnel) for rule in rules.forwards if family(rule.to) == wanted],
+        "PREROUTING": spared
+        + [_iptables_forward(rule, tunnel) for rule in rules.forwards if family(rule.to) == wanted],
     }
 
 
@@ -95,13 +99,16 @@ def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
     if rules.targets:
         forward += [f"oifname {tunnel} return", f"iifname {tunnel} return"]
         forward += [f"{_ip(target.address)} daddr {target.address} drop" for target in rules.targets]
+    spared = (
+        ["tcp dport {}-{} tcp flags & (syn | ack) != syn return".format(*rules.own_ports)] if rules.own_ports else []
+    )
     return {
         "FORWARD": forward,
         "POSTROUTING": [
             f"{_ip(target.address)} daddr {target.address} snat {_ip(target.address)} to {target.source}"
             for target in rules.targets
         ],
-        "PREROUTING": [_nft_forward(rule, tunnel) for rule in rules.forwards],
+        "PREROUTING": spared + [_nft_forward(rule, tunnel) for rule in rules.forwards],
     }
 
 

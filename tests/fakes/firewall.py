@@ -214,6 +214,7 @@ class Firewall:
                 _option(rule, "(?:-d|daddr)") in (None, destination)
                 and _option(rule, "(?:! -i|iifname !=)") != by
                 and _option(rule, "nfproto") in (None, "ipv6" if is_ipv6 else "ipv4")
+                and not rule.lower().endswith("return")  # Those are not for new connections.
                 and ("dport" not in rule or _option(rule, f"{protocol} (?:--)?dport") == str(port))
             )
             if matches:
