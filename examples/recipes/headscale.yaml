@@ -7,7 +7,7 @@ services:
       TS_HOSTNAME: app
       TS_STATE_DIR: /var/lib/tailscale
       TS_EXTRA_ARGS: --login-server=${HEADSCALE_URL}
-      CONTAINERBOOT_SERVE: http:80=web:8080
+      CONTAINERBOOT_SERVE: tcp:80=web:8080
     volumes:
       - state:/var/lib/tailscale
     restart: unless-stopped

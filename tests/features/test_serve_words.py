@@ -152,3 +152,14 @@ def test_the_get_config_format_means_what_it_means_to_the_cli(lab):
     container.tailscale("serve", "set-config", "--all", "/etc/serve/s.json")
     assert ours == (container.serve_config, ["svc:wiki"]) == (container.serve_config, container.advertised)
     assert json.loads(container.exec(CONTROL, "check", "--json").stdout)["warnings"] == []
+
+
+def test_a_plain_http_word_warns_that_it_needs_the_nodes_name_and_its_advice_works(lab, version):
+    client, pod = lab.node(), lab.sidecar(version=version, CONTAINERBOOT_SERVE="http:80=8080 tcp:81=8080")
+    lab.own(Backend(pod, "local", ["127.0.0.1"]))
+    container = pod.start().await_ready()
+    assert "only to requests for this node's tailnet name" in container.log and "tcp:80=HOST:PORT" in container.log
+    eventually(lambda: tcp_name(client, pod.device.ipv4, 80, OWN) == "local")
+    for host in (pod.device.ipv4, "alias.example"):
+        assert request(client, pod.device.ipv4, 80, headers={"Host": host}).status == 404
+        assert tcp_name(client, pod.device.ipv4, 81, host) == "local"

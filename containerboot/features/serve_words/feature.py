@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from containerboot.base import sockets
+from containerboot.base import log, sockets
 from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Refused, Shortage, Transient
@@ -36,6 +36,11 @@ class ServeWords(Feature):
         self.certificate_labels = {word.service.removeprefix("svc:") for word in words if word.needs_certificate}
         path = os.path.join(context.settings.daemon_directory, "containerboot-serve.json")
         self._record = Record("containerboot_serve", path)
+        if word := next((word for word in words if word.kind == "http" and not word.service), None):
+            log.warning(
+                f"{SETTING} has {word}, which tailscaled serves only to requests for this node's tailnet name. To"
+                f" answer at its address or under another name too, forward the port: tcp:{word.port}=HOST:PORT."
+            )
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         settings = self._context.settings
