@@ -123,6 +123,7 @@ class Kind(StrEnum):
     FUNNEL = auto()
     KEY_EXPIRY = auto()
     NAME = auto()
+    RELAY = auto()
     ROUTE_APPROVAL = auto()
     SERVICE_APPROVAL = auto()
     TARGET = auto()

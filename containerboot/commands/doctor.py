@@ -15,6 +15,7 @@ from containerboot.commands.doctor_network import default_link, examine_backends
 from containerboot.commands.inputs import Inputs, network_problems
 from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import ask, fetch_report
+from containerboot.features.relay import BUSY_BYTES, why_relayed
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.netfilter import choose_firewall
 from containerboot.forward.sysctls import forwarding_needs, needs_in_force
@@ -24,6 +25,7 @@ from containerboot.run import preflight
 from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings, describe_state
+from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.mtu import TUNNEL_BYTES, find_small_mtu
 
 _COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
@@ -64,6 +66,8 @@ def _examine() -> Iterator[Finding]:
         yield from _sysctls(settings, mounted, report)
         yield _attempt("firewall", lambda: _firewall(settings, report))
     yield from _route(settings, report)
+    if report and report.node:
+        yield from asyncio.run(_relay(LocalApi(settings.socket)))
     if settings.state_secret:
         yield from _rbac(settings, report)
     yield _attempt("state", lambda: _state(settings))
@@ -145,6 +149,18 @@ def _route(settings: Settings, report: Report | None) -> Iterator[Finding]:
         yield Finding("mtu", OK, f"{small}, so {small.with_firewall}")
     else:
         yield Finding("mtu", WARN, f"{small}, so {small.without_firewall}.")
+
+
+async def _relay(api: LocalApi) -> list[Finding]:
+    try:
+        relayed = [peer for peer in await api.peers() if peer.is_relayed]
+        stun = await api.stun_counts() if relayed else (0, 0)
+    except Problem as error:
+        return [Finding("relay", WARN, f"The paths to peers are unknown: {error}.")]
+    # Every path begins at a relay, so one that has carried little says nothing.
+    slow = [peer for peer in relayed if peer.rx_bytes + peer.tx_bytes >= BUSY_BYTES]
+    found = [Finding("relay", WARN, why_relayed(peer, (0, 0), stun)) for peer in slow]
+    return found or [Finding("relay", OK, "no busy peer is reached through a relay")]
 
 
 def _rbac(settings: Settings, report: Report | None) -> Iterator[Finding]:

@@ -61,13 +61,24 @@ class _WhoIs(Struct, rename="pascal"):
     node: ExitNode
 
 
-class _Peer(Struct, gc=False):
+class PeerStatus(Struct, gc=False, rename="pascal"):
     id: str = field(name="ID", default="")
     addresses: tuple[str, ...] | None = field(name="TailscaleIPs", default=None)
+    name: str = field(name="DNSName", default="")
+    active: bool = False
+    cur_addr: str = ""  # Of a direct path.
+    peer_relay: str = ""
+    relay: str = ""  # Its home region, whether or not that is in use.
+    rx_bytes: int = 0
+    tx_bytes: int = 0
+
+    @property
+    def is_relayed(self) -> bool:
+        return self.active and not (self.cur_addr or self.peer_relay)
 
 
 class _Peers(Struct, rename="pascal"):
-    peer: dict[str, _Peer] | None = None
+    peer: dict[str, PeerStatus] | None = None
 
 
 class Status(Struct, rename="pascal"):
@@ -129,10 +140,13 @@ class LocalApi:
 
         if self._exit_node_address and (node := await at_known_address()):
             return node
-        peers = _decode(await self._call("GET", "status"), _Peers).peer or {}  # This may be megabytes.
-        addresses = (each.addresses[0] for each in peers.values() if each.id == stable_id and each.addresses)
+        addresses = (each.addresses[0] for each in await self.peers() if each.id == stable_id and each.addresses)
         self._exit_node_address = next(addresses, "") if stable_id else ""
         return await at_known_address() if self._exit_node_address else None
+
+    async def peers(self) -> list[PeerStatus]:
+        """The answer may be megabytes."""
+        return list((_decode(await self._call("GET", "status"), _Peers).peer or {}).values())
 
     async def is_responsive(self, timeout_seconds: float) -> bool:
         """Return whether tailscaled answers a request that takes none of its locks. Only a frozen one does not."""
@@ -228,10 +242,19 @@ class LocalApi:
     async def metrics(self) -> bytes:
         return await self._call("GET", "usermetrics", timeout_seconds=METRICS_SECONDS)
 
-    async def bytes_carried(self) -> float:
+    async def bytes_carried(self, *, only_relayed: bool = False) -> float:
         """Return the bytes that tailscaled has sent to and received from all peers."""
-        pattern = rb"(?m)^tailscaled_(?:in|out)bound_bytes_total\S* ([0-9.e+]+)$"
+        labels = rb'\{path="derp"\}' if only_relayed else rb"\S*"
+        pattern = rb"(?m)^tailscaled_(?:in|out)bound_bytes_total%b ([0-9.e+]+)$" % labels
         return sum(map(float, re.findall(pattern, await self.metrics())))
+
+    async def stun_counts(self) -> tuple[int, int]:
+        """Return how many of its UDP probes of the network tailscaled has sent, and how many were answered."""
+        listed = await self._call("GET", "metrics")
+        sent, answered = (
+            re.findall(rb"(?m)^netcheck_stun_%b_ipv[46] (\d+)$" % way, listed) for way in (b"send", b"recv")
+        )
+        return sum(map(int, sent)), sum(map(int, answered))
 
     async def _fetch(
         self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS

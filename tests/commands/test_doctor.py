@@ -34,7 +34,19 @@ def test_a_sound_proxy_passes_every_test(lab, firewall):
     pod = lab.proxy(cluster={"events": True}, TS_TAILNET_TARGET_IP=target.device.ipv4, TS_DEBUG_FIREWALL_MODE=firewall)
     done = pod.start().exec(OURS, "doctor")
     assert done.returncode == 0, done.stdout
-    tests = ["settings", "tun", "capabilities", "sysctls", "firewall", "route", "mtu", "rbac", "state", "backends"]
+    tests = [
+        "settings",
+        "tun",
+        "capabilities",
+        "sysctls",
+        "firewall",
+        "route",
+        "mtu",
+        "relay",
+        "rbac",
+        "state",
+        "backends",
+    ]
     assert [line.split()[:2] for line in done.stdout.splitlines()] == [[test, "ok"] for test in tests]
 
 

@@ -1,0 +1,75 @@
+"""A notice on each peer whose traffic has gone through a relay for minutes. Relays are slow, and limit their rate."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from containerboot.base.converge import until_tick
+from containerboot.base.errors import Problem
+from containerboot.base.tasks import Job
+from containerboot.base.troubles import Kind, Notices
+from containerboot.features import Feature
+from containerboot.features.context import DaemonRun
+from containerboot.tailscale.localapi import LocalApi, PeerStatus
+
+LOOK_SECONDS = 60
+BUSY_BYTES = 300_000  # Between two looks. Keep-alives and a shell stay far below it.
+BUSY_LOOKS = 2  # After the look that first sees the peer.
+
+
+class _Seen(NamedTuple):
+    carried: int
+    busy_looks: int
+    stun_at_first: tuple[int, int]
+
+
+class Relay(Feature):
+    def __init__(self, api: LocalApi, notices: Notices) -> None:
+        self._api, self._notices = api, notices
+
+    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
+        yield self._keep_looking()
+
+    async def _keep_looking(self) -> NoReturn:
+        relayed, seen = 0.0, dict[str, _Seen]()
+        self._notices.report(Kind.RELAY, {})
+        while True:
+            await asyncio.sleep(until_tick(LOOK_SECONDS))
+            with suppress(Problem):
+                before, relayed = relayed, await self._api.bytes_carried(only_relayed=True)
+                # The list of peers may be long, so it is read only while the totals show a reason.
+                if relayed - before >= BUSY_BYTES or any(each.busy_looks for each in seen.values()):
+                    seen = await self._look_at_peers(seen)
+                else:
+                    seen = {}
+
+    async def _look_at_peers(self, before: dict[str, _Seen]) -> dict[str, _Seen]:
+        stun, seen, reasons = await self._api.stun_counts(), {}, {}
+        for peer in (each for each in await self._api.peers() if each.is_relayed):
+            carried = peer.rx_bytes + peer.tx_bytes
+            last = before.get(peer.id, _Seen(carried, 0, stun))
+            # A notice lasts through pauses in the traffic, until the path is direct or idle.
+            is_busy = carried - last.carried >= BUSY_BYTES or last.busy_looks >= BUSY_LOOKS
+            seen[peer.id] = _Seen(carried, last.busy_looks + 1 if is_busy else 0, last.stun_at_first)
+            if seen[peer.id].busy_looks >= BUSY_LOOKS:
+                reasons[name_of(peer)] = why_relayed(peer, last.stun_at_first, stun)
+        self._notices.report(Kind.RELAY, reasons)
+        return seen
+
+
+def name_of(peer: PeerStatus) -> str:
+    return peer.name.rstrip(".") or next(iter(peer.addresses or ()), peer.id)
+
+
+def why_relayed(peer: PeerStatus, stun_before: tuple[int, int], stun: tuple[int, int]) -> str:
+    """Give the likely cause, by whether tailscaled's probes have been answered since `stun_before`."""
+    (sent_before, answered_before), (sent, answered) = stun_before, stun
+    if not answered or (sent > sent_before and answered == answered_before):
+        cause = "UDP from this node gets no answer. Let it send UDP to any address, in network policies and firewalls."
+    else:
+        cause = (
+            "UDP works here, so the peer's network blocks it, or both ends are behind a hard NAT. Run"
+            " `tailscale netcheck` on both; open a UDP port to one of them, or set up a peer relay."
+        )
+    return f"Traffic with {name_of(peer)} goes through the relay {peer.relay}, which is slow. {cause}"
