@@ -15,7 +15,7 @@ from containerboot.forward.extra_rules import ExtraRules, resets, segment_limit
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.ruleset import Ruleset
-from containerboot.forward.syntax import HOOKS, nft_table, place_of
+from containerboot.forward.syntax import HOOKS, IPTABLES, nft_table, place_of
 
 AUDIT_SECONDS = TICK_SECONDS
 _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
@@ -43,6 +43,13 @@ class Tables:
 
     async def read(self) -> Chains:
         return await self._worker.run(self._read)
+
+    async def read_both(self) -> Chains:
+        """Also read the legacy tables if nftables is our backend. A packet must pass the filters of both."""
+        chains, other = await self.read(), self._firewall.other
+        return (
+            chains | await self._worker.run(other.read) if other.name == IPTABLES and _has_legacy_tables() else chains
+        )
 
     async def add(self, extra: ExtraRules) -> None:
         await self._worker.run(self._firewall.backend.add, extra)
@@ -91,6 +98,12 @@ class Tables:
                     chains = chains | self._firewall.other.read()
             self._last = time.monotonic(), chains
         return self._last[1]
+
+
+def _has_legacy_tables() -> bool:
+    with suppress(OSError), open("/proc/net/ip_tables_names") as names:
+        return bool(names.read())
+    return False
 
 
 class Connections:

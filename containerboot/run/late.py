@@ -88,6 +88,7 @@ def close_network(settings: Settings, groundwork: Groundwork) -> Groundwork:
 def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> Features:
     # Every mode has these. They need asyncio, so they wait until tailscaled is launched.
     from containerboot.features.forwarding import Forwarding
+    from containerboot.features.relay import Relay
     from containerboot.features.serve_words.feature import ServeWords
     from containerboot.features.serving import ServeWriter, Serving
     from containerboot.features.state import StateStore
@@ -98,7 +99,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.features.state_secret import SecretStore  # With hashlib, which loads OpenSSL.
 
         state = SecretStore(context, shared.config, groundwork.capability)
-    features: list[Feature] = []
+    features: list[Feature] = [Relay(context.api, context.notices)]
     watch: MakeWatcher = _volume_watcher
     if settings.watches:
         from containerboot.features.watch.feature import Watch  # With asyncinotify.
@@ -107,11 +108,13 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         watch = watches.watcher
     if not settings.userspace:
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
+        from containerboot.features.obstacles import Obstacles
         from containerboot.forward.tables import Tables
 
         tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
         small_mtu = groundwork.small_mtu
         features.append(KernelMode(context, shared.commit, shared.backends, tables, limits_tcp=bool(small_mtu)))
+        features += [Obstacles(context, tables)] if tables else []
         if small_mtu and tables:
             from containerboot.features.small_mtu import SmallMtuCure  # With ctypes.
 

@@ -63,7 +63,7 @@ class Control:
         self.call("policy", policy)
 
     def edit(self, device, **changes):
-        """Name, Expired, Approved, Deleted, CachesMap, Funnel, KeySecondsLeft."""
+        """Name, Expired, Approved, Deleted, CachesMap, Attribute, Funnel, KeySecondsLeft."""
         self.call("edit", {"ID": device.number, **changes})
 
     def approve_routes(self, device, routes=(), services=None):

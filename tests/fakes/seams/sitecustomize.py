@@ -18,6 +18,7 @@ TIMERS = {
         "containerboot.forward.tables:AUDIT_SECONDS": 0.2,
         "containerboot.forward.tables:_FRESH_SECONDS": 0.05,
         "containerboot.forward.daemon_audit:SECOND_LOOK_SECONDS": 0.1,
+        "containerboot.features.obstacles:FIRST_LOOK_SECONDS": 0.1,
     },
     "repair": {"containerboot.run.supervisor:SHORTEST_REPAIR_SECONDS": 0},
     "state audit": {"containerboot.features.state:AUDIT_SECONDS": 0.2},
@@ -88,6 +89,7 @@ TIMERS = {
         "containerboot.kube.publish:RENEW_SECONDS": 3,
         "containerboot.kube.publish:PASS_SECONDS": 0.5,
     },
+    "lab relay": {"containerboot.features.relay:LOOK_SECONDS": 2},
     "lab restored notice": {"containerboot.run.notices:RESTORED_SECONDS": 3},
     "no poll beside inotify": {"containerboot.base.watch:HINTED_POLL_SECONDS": 10_000},
 }

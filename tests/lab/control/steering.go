@@ -96,6 +96,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Expired, Approved *bool
 		Deleted           bool
 		CachesMap         bool
+		Attribute         tailcfg.NodeCapability
 		Funnel            *bool
 		KeySecondsLeft    time.Duration
 	}) any {
@@ -124,6 +125,9 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		}
 		if in.CachesMap {
 			grant(n.Key, tailcfg.NodeAttrCacheNetworkMaps)
+		}
+		if in.Attribute != "" {
+			grant(n.Key, in.Attribute)
 		}
 		if in.Deleted { // The test server cannot forget a node, but refuses the map to another machine.
 			n.Machine = key.MachinePublic{}
