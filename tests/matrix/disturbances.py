@@ -79,7 +79,7 @@ def logout_by_hand(case):
 
 @disturbance(needs="config")
 def config_reload(case):
-    case.feature.pod.configure(PostureChecking=True)
+    case.feature.configure(PostureChecking=True)
     time.sleep(1)
     yield
 

@@ -4,6 +4,7 @@ import ssl
 
 from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
+from tests.lab.group import SERVICES, Sources, Steering, cut_off
 from tests.lab.hardships import SmallDisk
 from tests.lab.internet import Internet, Sender, exit_node, isolate
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
@@ -48,9 +49,12 @@ class Feature:
     def _write_prefs(self):
         if self.has_config:
             self.pod.env["TS_EXTRA_ARGS"] = None
-            self.pod.configure(**self.fields)
+            self.configure(**self.fields)
         else:
             self.pod.env["TS_EXTRA_ARGS"] = " ".join([self.pod.login_server, *self.flags])
+
+    def configure(self, **fields):
+        self.pod.configure(**fields)
 
     def set_up(self):
         raise NotImplementedError
@@ -127,6 +131,57 @@ class IngressGroup(Feature):
     def take_out(self):
         self.pod.proxies.put("ingress-config.json", {})
         self.fields = {"AdvertiseServices": None}
+
+
+class Watch(IngressGroup):
+    """The volumes never get the Service, so it answers only by what the API server has said."""
+
+    def set_up(self):
+        self.client, self.fields, self.sources = self.peer(), {"AdvertiseServices": ["svc:db"]}, Sources(self.pod)
+        self.sources.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE, self.lab.backend().ipv4))})
+
+    def configure(self, **fields):
+        self.sources.configure(**fields)
+
+    def answers(self):
+        return self.container.advertised == ["svc:db"] and super().answers()
+
+    def take_out(self):
+        self.sources.put("ingress-config.json", {})
+        self.fields = {"AdvertiseServices": None}
+
+
+class Failover(IngressGroup):
+    """The replica and its sibling are each cut off from one backend, so each must leave a Service to the other."""
+
+    steering = None
+
+    def set_up(self):
+        self.client, self.fields = self.peer(), {"AdvertiseServices": list(SERVICES)}
+        self.sibling = self.lab.ingress_replica("node-1", parts.NEW, **self.env)
+        self.sibling.configure(**self.fields)
+        backends = {service: self.lab.backend() for service in SERVICES}
+        served = {name: {"TCP": {"80": {"TCPForward": f"{host.ipv4}:{PORT}"}}} for name, host in backends.items()}
+        for pod, backend in zip((self.pod, self.sibling), backends.values(), strict=True):
+            pod.env["CONTAINERBOOT_FAILOVER"] = "true"
+            pod.proxies.put("serve-config.json", {"Services": served})
+            self.lab.cleanup.enter_context(cut_off(pod, backend, "reject"))
+        self.sibling.start()
+
+    def approve(self, device):
+        self.device = device
+        replicas = {device: self.pod.secret, self.sibling.device: self.sibling.secret}
+        self.steering = self.steering or self.lab.cleanup.enter_context(Steering(self.lab, replicas, SERVICES))
+
+    def answers(self):
+        return all(tcp_name(self.client, address, 80) == "backend" for address in SERVICES.values())
+
+    def is_closed(self):
+        return self.container.advertised == [] and tcp_name(self.client, SERVICES["svc:db"], 80) == "backend"
+
+    def take_out(self):
+        self.pod.proxies.put("serve-config.json", {})
+        self.pod.env["CONTAINERBOOT_FAILOVER"], self.fields = None, {"AdvertiseServices": None}
 
 
 class EgressGroup(Feature):
@@ -290,6 +345,8 @@ FEATURES = (
     L3Ingress,
     L3Egress,
     IngressGroup,
+    Watch,
+    Failover,
     EgressGroup,
     ServeFile,
     ServeWords,
