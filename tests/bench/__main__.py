@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from tests.bench import limits, report, scenarios
+from tests.bench import data_path, limits, report, scenarios
 from tests.bench.scenarios import Setup
 from tests.bench.under_a_kubelet import under_a_kubelet
 from tests.engines import registry
@@ -33,11 +33,12 @@ COMPARED = {
     "rested": scenarios.after_a_rest,
     "pod-peak": limits.pod_peak,
     "pod-peak-cached": partial(limits.pod_peak, is_cached=True),
+    "pod-peak-both": partial(limits.pod_peak, has_both_variables=True),
     "sidecar-peak": limits.sidecar_peak,
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
 IDLE_START_SECONDS = 10
-SECTIONS = (*STACKS, "asking", "kubelet", "scale", "rolls", "status", "fleet", "idle", "image")
+SECTIONS = (*STACKS, "asking", "data-path", "kubelet", "scale", "rolls", "status", "fleet", "idle", "image")
 
 
 def compare(run, stack, names, rounds):
@@ -72,6 +73,20 @@ def scale(run, rounds):
     }
 
 
+def traffic(run, rounds):
+    click.echo("  data path", err=True)
+    setups = {who: Setup(who == "ours", *STACKS["main"]) for who in ("ours", "go")}
+    speeds, rows = run(data_path.throughput, setups), defaultdict(dict)
+    for who, setup in setups.items():
+        for mtu in (1500, 1280):
+            rows[f"mtu_{mtu}"][who] = report.summary(speeds[who, mtu])
+        for scenario in (data_path.failover, data_path.reset):  # Go only makes them wait, so it gets one round.
+            rows[scenario.__name__][who] = report.summary(
+                [run(scenario, setup) for _ in range(rounds if setup.ours else 1)]
+            )
+    return rows
+
+
 def rolls(replicas, rounds):
     click.echo(f"  rolls: {replicas} replicas", err=True)
     return {
@@ -99,11 +114,8 @@ def main(rounds, sections, names, output):
                 return scenario(lab, setup)
 
         # Idle replicas use next to nothing, so they wait out their ten minutes beside the other scenarios.
-        idle = [
-            pool.submit(run, scenarios.idle, Setup(ours, *STACKS["main"]))
-            for ours in (True, False)
-            if "idle" in sections
-        ]
+        waiting = (scenarios.idle, True), (scenarios.idle_with_both_variables, True), (scenarios.idle, False)
+        idle = [pool.submit(run, each, Setup(ours, *STACKS["main"])) for each, ours in waiting if "idle" in sections]
         time.sleep(IDLE_START_SECONDS if idle else 0)
         for section, stack in STACKS.items():
             if section in sections:
@@ -111,6 +123,8 @@ def main(rounds, sections, names, output):
         if "asking" in sections:
             asked = [run(limits.asking, Setup(True, *STACKS["main"])) for _ in range(rounds)]
             results["asking"] = {key: report.summary([each[key] for each in asked]) for key in report.ASKING}
+        if "data-path" in sections:
+            results["data-path"] = traffic(run, rounds)
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
             results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))
@@ -121,7 +135,10 @@ def main(rounds, sections, names, output):
         if "fleet" in sections:
             results["fleet"] = report.summary(run(scenarios.fleet_of_500, Setup(True, *STACKS["main"])))
         if idle:
-            results.setdefault("main", {})["idle"] = report.comparison(*(each.result()["idle"] for each in idle))
+            plain, both, go = (each.result() for each in idle)
+            results.setdefault("main", {}).update(
+                idle=report.comparison(plain, go), both_idle=report.comparison(both, go)
+            )
     if "kubelet" in sections:
         registry.fill()
         results["kubelet"] = {key: report.comparison(**each) for key, each in under_a_kubelet(rounds).items()}

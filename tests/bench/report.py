@@ -9,6 +9,8 @@ MEASURES = {
     "pod_peak": ("Peak memory of the entrypoint, operator Pod", "MiB", 1.9),
     "cgroup_peak": ("Peak of the whole container, by its cgroup", "MiB", 1.3),
     "cached_cgroup_peak": ("The same, if the node has the image's files in its cache already", "MiB", None),
+    "both_pod_peak": ("Peak of the entrypoint, with the watch and failover", "MiB", 1.9),
+    "both_cgroup_peak": ("Peak of the whole container, with the watch and failover", "MiB", 1.3),
     "sidecar_peak": ("Peak of the entrypoint, sidecar with its HEALTHCHECK", "MiB", 1.3),
     "ingress": ("1,000 ingress services, file to status", "s", 0.02),
     "egress": ("1,000 egress services, file to status", "s", 0.02),
@@ -26,7 +28,10 @@ MEASURES = {
     "sidecar_stop": ("Time to stop, userspace sidecar", "s", None),
     "pod_stop": ("Time to stop, operator Pod", "s", 1.2),
     "idle": ("Idle ingress replica, 20 services", "% of a core", None),
+    "both_idle": ("The same, with the watch and failover", "% of a core", None),
     "new_service": ("A new Service on a ProxyGroup, to its first answer", "s", None),
+    "new_ingress": ("A new HTTPS Ingress, with the watch", "s", 0.1),
+    "new_egress": ("A new egress Service, with the watch", "s", 0.1),
     "slow_stop": ("A group of one at a CPU limit of 50m: its Pod is gone", "s", 1),
     "slow_gap": ("The same: its Service answers again", "s", 1),
 }
@@ -38,7 +43,9 @@ ASKING = {
     "doctor": ("`containerbootctl doctor`, memory", "MiB", 20),
 }
 JUDGED_SECTIONS = ("main", "kubelet")
-IDLE_PERCENT, HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.2, 0.25, 1
+ALLOWANCES = {"both_pod_peak": 3, "both_cgroup_peak": 3}  # In MiB, on top of the ceiling.
+IDLE_PERCENT = {"idle": 0.2, "both_idle": 0.3}
+HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.25, 1
 GAP_SECONDS = {1: 4, 2: 0}  # By the number of replicas.
 FLEET_SECONDS = 5
 
@@ -52,8 +59,23 @@ def comparison(ours, go):
 
 
 def _cell(summary, unit):
+    if math.isinf(summary["median"]):
+        return "never"
     spread = f" ({summary['least']:.3g} to {summary['most']:.3g})" if len(summary["samples"]) > 1 else ""
     return f"{summary['median']:.3g} {unit}{spread}"
+
+
+def _data_path(rows):
+    """Each row's label, unit and figures, its target in words, and whether that is met."""
+    usual, small = rows["mtu_1500"], rows["mtu_1280"]
+    of_go, of_own = usual["ours"]["median"] / usual["go"]["median"], small["ours"]["median"] / usual["ours"]["median"]
+    yield "Throughput at an MTU of 1500", "MB/s", usual, f"{of_go:.3g} of Go's; at least 0.95", of_go >= 0.95
+    yield "Throughput at an MTU of 1280", "MB/s", small, f"{of_own:.3g} of ours at 1500; at least 0.25", of_own >= 0.25
+    for key, label, most in (
+        ("failover", "From a replica losing its backend to requests passing again", 15),
+        ("reset", "From a replica's exit to an open connection failing", 1),
+    ):
+        yield label, "s", rows[key], f"At most {most} s", rows[key]["ours"]["most"] <= most
 
 
 def tables(results, stacks):
@@ -66,7 +88,14 @@ def tables(results, stacks):
             for key, row in results[section].items():
                 label, unit, ceiling = MEASURES[key]
                 cells = (_cell(row["ours"], unit), _cell(row["go"], unit), f"{row['ratio']:.3g}")
-                lines.append(f"| {label} | {' | '.join(cells)} | {(section in JUDGED_SECTIONS and ceiling) or ''} |")
+                most = f"{ceiling}, and {ALLOWANCES[key]} MiB" if key in ALLOWANCES else ceiling
+                lines.append(f"| {label} | {' | '.join(cells)} | {(section in JUDGED_SECTIONS and most) or ''} |")
+    if "data-path" in results:
+        lines += ["", "| Measure | Ours | Go | Target |", "|---|---|---|---|"]
+        lines += [
+            f"| {label} | {_cell(row['ours'], unit)} | {_cell(row['go'], unit)} | {target} |"
+            for label, unit, row, target, _ in _data_path(results["data-path"])
+        ]
     if "asking" in results:
         lines += ["", "| Asking | Costs | Ceiling |", "|---|---|---|"]
         lines += [
@@ -107,10 +136,14 @@ def misses(results):
             yield f"{label}: {row['median']:.3g} {unit} is over {most}"
     for key, row in (each for section in JUDGED_SECTIONS for each in results.get(section, {}).items()):
         label, _, ceiling = MEASURES[key]
-        if ceiling and row["ratio"] > ceiling:
+        if ceiling and row["ours"]["median"] > ceiling * row["go"]["median"] + ALLOWANCES.get(key, 0):
             yield f"{label}: {row['ratio']:.3g} is over {ceiling}"
-        if key == "idle" and row["ours"]["median"] >= IDLE_PERCENT:
-            yield f"{label}: {row['ours']['median']:.3g} % is over {IDLE_PERCENT} %"
+        if key in IDLE_PERCENT and row["ours"]["median"] >= IDLE_PERCENT[key]:
+            yield f"{label}: {row['ours']['median']:.3g} % is over {IDLE_PERCENT[key]} %"
+    if "data-path" in results:
+        yield from (
+            f"{label}: {target}" for label, _, _, target, is_met in _data_path(results["data-path"]) if not is_met
+        )
     for replicas, row in results.get("rolls", {}).items():
         if row["ours"]["most"] > GAP_SECONDS[replicas]:
             yield f"A roll of {replicas} replicas left {row['ours']['most']:.3g} s with none advertising"

@@ -13,6 +13,7 @@ from tests.bench.usage import cpu_seconds, memory_mib
 from tests.lab import image, parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
+from tests.lab.group import Sources
 from tests.lab.operator import OUR_IMAGE, Operator, gap_of_a_roll, own_lab, publish_https_ingress
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
@@ -265,6 +266,30 @@ def fleet_of_500(lab, setup):
     return [timed() for _ in range(5)]
 
 
+def with_both_variables(lab, setup, pod, backend):
+    """Give `pod` 20 served Services, each on a port of its own, and start a sibling. Returns the objects to watch."""
+    ports = {f"svc:web-{number}": 9000 + number for number in range(20)}
+    for port in ports.values():
+        listener = lab.own(backend.open_socket(backend.ipv4))
+        listener.bind((backend.ipv4, port))
+        listener.listen()
+    served = {name: {"TCP": {"80": {"TCPForward": f"{backend.ipv4}:{port}"}}} for name, port in ports.items()}
+    sibling = lab.ingress_replica("ingress-1", setup.version)
+    for each in (sibling, pod):
+        each.env |= {"CONTAINERBOOT_FAILOVER": "true", "CONTAINERBOOT_DRAIN": "0"}
+        each.configure(AdvertiseServices=list(ports))
+        each.proxies.put("serve-config.json", {"Services": served})
+    setup.start(sibling).await_started()
+    return Sources(pod)
+
+
+def idle_with_both_variables(lab, setup):
+    pod = lab.ingress_replica(version=setup.version)
+    pod.proxies.put("ingress-config.json", many_ingress(20, dual_stack=True))
+    with_both_variables(lab, setup, pod, lab.host())
+    return _idle_percent(setup.start(pod).await_started())
+
+
 def idle(lab, setup):
     """Twenty Services by rules in both families, and twenty more by serve config."""
     pod = lab.ingress_replica(version=setup.version)
@@ -272,9 +297,11 @@ def idle(lab, setup):
     pod.proxies.set(
         {"ingress-config.json": many_ingress(20, dual_stack=True), "serve-config.json": {"Services": sites}}
     )
-    container = setup.start(pod).await_started()
-    time.sleep(SETTLE_SECONDS)
-    time.sleep(REST_SECONDS)
+    return _idle_percent(setup.start(pod).await_started())
+
+
+def _idle_percent(container):
+    time.sleep(SETTLE_SECONDS + REST_SECONDS)
     before = cpu_seconds(container)
     time.sleep(IDLE_SECONDS)
-    return {"idle": [100 * (cpu_seconds(container) - before) / IDLE_SECONDS]}
+    return [100 * (cpu_seconds(container) - before) / IDLE_SECONDS]

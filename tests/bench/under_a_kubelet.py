@@ -1,4 +1,4 @@
-"""Two ingress groups of one replica under a real kubelet and operator: one on our image, one on Tailscale's."""
+"""Groups of one replica under a real kubelet and operator, on our image and on Tailscale's."""
 
 import time
 from collections import defaultdict
@@ -6,20 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.engines import registry, workloads
 from tests.engines.kubelet import Kubernetes, lab_for_a_node, until
+from tests.lab.acme import CertificateAuthority
 from tests.lab.traffic import tcp_name
 from tests.support.waiting import eventually
 
 IMAGES = {"ours": registry.OURS, "go": registry.OTHERS["tailscale"]}
 CPU_LIMIT = "50m"
+SETTLE_SECONDS = 10
 
 
 def under_a_kubelet(rounds):
     """{measure: {who: [samples]}}. Each group, its class and its Services are named for whose image it runs."""
     samples = defaultdict(lambda: defaultdict(list))
     with lab_for_a_node() as lab:
-        kubernetes, client = Kubernetes(lab), lab.node()
+        ca = lab.own(CertificateAuthority(lab))
+        kubernetes, client = Kubernetes(lab, ca), lab.node()
         kubernetes.install_operator()
-        kubernetes.apply(workloads.web_pod())
+        kubernetes.apply(workloads.web_pod(), workloads.service("web"))
+        _new_services(kubernetes, ca, client, samples, rounds)
         for who, image in IMAGES.items():
             document = workloads.proxy_class(cpu=CPU_LIMIT)
             document["metadata"]["name"] = who
@@ -49,6 +53,32 @@ def under_a_kubelet(rounds):
             samples["slow_gap"][who].append(time.perf_counter() - started)
             until(lambda who=who: "Startup complete" in _log(kubernetes, who))
     return samples
+
+
+def _new_services(kubernetes, ca, client, samples, rounds):
+    """Ours has CONTAINERBOOT_WATCH. Go waits minutes for each change, so it gets one round."""
+    groups = {who: {kind: f"{who}-{kind}" for kind in ("ingress", "egress")} for who in IMAGES}
+    kubernetes.apply(*workloads.watching_class("watching", groups["ours"]))
+    for who, spec in (("ours", {"proxyClass": "watching"}), ("go", {})):
+        kubernetes.apply(*(workloads.proxy_group(name, kind, 1, **spec) for kind, name in groups[who].items()))
+    names = {"ours": [f"ours-{number}" for number in range(rounds)], "go": ["go-0"]}
+    for name in (*names["ours"], *names["go"]):
+        kubernetes.lab.node(f"db-{name}")
+    for group in (name for each in groups.values() for name in each.values()):
+        until(lambda group=group: "Startup complete" in _log(kubernetes, group))
+    time.sleep(SETTLE_SECONDS)
+
+    def ingresses(who):
+        return [workloads.publish_ingress(kubernetes, ca, client, f"site-{x}", f"{who}-ingress") for x in names[who]]
+
+    def egresses(who):
+        return [workloads.publish_egress(kubernetes, f"db-{name}", f"{who}-egress") for name in names[who]]
+
+    samples["new_ingress"]["ours"], samples["new_egress"]["ours"] = ingresses("ours"), egresses("ours")
+    with ThreadPoolExecutor() as pool:
+        waiting = {"new_ingress": pool.submit(ingresses, "go"), "new_egress": pool.submit(egresses, "go")}
+    for measure, result in waiting.items():
+        samples[measure]["go"] = result.result()
 
 
 def _log(kubernetes, who):

@@ -141,6 +141,33 @@ def test_an_ingress_replica_with_20_services_lives_within_96_mib(lab, kubernetes
     assert len(lab.control.named("edge-0")) == 1
 
 
+def test_the_watch_example_puts_changes_in_force_before_any_volume_has_them(lab, kubernetes, ca, client):
+    lab.node("db")
+    kubernetes.install_operator()
+    kubernetes.apply(workloads.web_pod(), workloads.service("web"))
+    kubernetes.apply(*yaml.safe_load_all((EXAMPLES / "watch.yaml").read_text()))
+    kubernetes.apply(
+        *(workloads.proxy_group(kind, kind, 1, proxyClass="containerboot") for kind in ("ingress", "egress"))
+    )
+
+    def in_replica(kind, *argv):
+        return kubernetes.kubectl("exec", "--namespace=tailscale", f"{kind}-0", "--", *argv).stdout
+
+    for kind in ("ingress", "egress"):
+        until(lambda kind=kind: json.loads(in_replica(kind, "containerbootctl", "status", "--json"))["notices"] == [])
+        until(lambda kind=kind: in_replica(kind, "containerbootctl", "health"))
+
+    def is_ahead_of_its_volume(number):
+        workloads.publish_ingress(kubernetes, ca, client, f"site-{number}", "ingress")
+        return f"site-{number}" not in in_replica("ingress", "cat", "/etc/proxies/serve-config.json")
+
+    assert any(map(is_ahead_of_its_volume, range(3)))  # The kubelet's pass may fall into one attempt.
+    workloads.publish_egress(kubernetes, "db", "egress")
+    for kind in ("ingress", "egress"):
+        log = kubernetes.kubectl("logs", "--namespace=tailscale", f"{kind}-0").stdout
+        assert "CONTAINERBOOT_WATCH cannot" not in log and "Traceback" not in log
+
+
 def with_login_server(lab, example):
     documents = list(yaml.safe_load_all((EXAMPLES / example).read_text()))
     spec = documents[-1]["spec"]

@@ -8,9 +8,12 @@ import yaml
 from tests.engines import registry
 from tests.engines.kubelet import until
 from tests.lab import parts, traffic
+from tests.lab.cluster import Namespace, Secret
+from tests.lab.group import stored_services
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import PORT
 from tests.lab.world import BRIDGE4
+from tests.support.waiting import eventually
 
 EXAMPLES = parts.CHECKOUT / "examples"
 
@@ -54,6 +57,43 @@ def proxy_class(example="proxyclass.yaml", **limits):
     document = yaml.safe_load((EXAMPLES / example).read_text())
     document["spec"]["statefulSet"]["pod"]["tailscaleContainer"]["resources"] = {"limits": limits}
     return document
+
+
+def watching_class(name, groups):
+    """examples/watch.yaml, for a ProxyClass of this name and these groups, by type."""
+    text = (EXAMPLES / "watch.yaml").read_text().replace("  name: containerboot\n", f"  name: {name}\n")
+    for kind, group in groups.items():
+        text = text.replace(f"{kind}-{kind}-config", f"{group}-{kind}-config").replace(
+            f"name: {kind},", f"name: {group},"
+        )
+    return list(yaml.safe_load_all(text))
+
+
+def publish_ingress(kubernetes, ca, client, name, group):
+    """Return the seconds from `kubectl apply` to the first answer of a group of one, once that advertises it."""
+    lab, started = kubernetes.lab, time.perf_counter()
+    kubernetes.apply(https_ingress(name, group, "web"))
+    state = Secret(Namespace(kubernetes.cluster, "tailscale"), f"{group}-0")
+    eventually(lambda: f"svc:{name}" in stored_services(state), 400, 0.1)
+    address = service_address(lab, name)
+    lab.control.approve_routes(lab.control.device(f"{group}-0"), services={f"svc:{name}": [address]})
+    eventually(lambda: ca.fetch(client, address, f"{name}.{DOMAIN}") == "web", 300, 0.1)
+    return time.perf_counter() - started
+
+
+def publish_egress(kubernetes, name, group):
+    """Return the seconds from `kubectl apply` until the node gets an answer at the cluster address of the Service."""
+    started = time.perf_counter()
+    kubernetes.apply(egress_service(name, group))
+
+    def answers():
+        own = kubernetes.cluster.get(f"/api/v1/namespaces/default/services/{name}")["spec"]["externalName"]
+        made = kubernetes.cluster.get(f"/api/v1/namespaces/tailscale/services/{own.partition('.')[0]}")
+        reply = traffic.request(kubernetes.machine, made["spec"]["clusterIP"], PORT, timeout=0.3)
+        return reply.text == name
+
+    eventually(answers, 300, 0.1)
+    return time.perf_counter() - started
 
 
 def service_address(lab, name):

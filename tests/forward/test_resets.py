@@ -1,33 +1,17 @@
 """A replica that stops resets both ends of what it forwards."""
 
-import socket
 import threading
 from contextlib import ExitStack, suppress
 
 import pytest
 
 from tests.lab import parts
+from tests.lab.traffic import both_ends
 from tests.support.configs import egress_entry, ingress_entry
 from tests.support.waiting import eventually
 
 SERVICE = {4: "100.100.9.9", 6: "fd7a:115c:a1e0::9:9"}
 PORT = 5432
-
-
-def connect(stack, client, address, port, backend, backend_address):
-    """Both ends of one connection."""
-    with backend.open_socket(backend_address) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((backend_address, PORT))
-        listener.listen()
-        listener.settimeout(10)
-        near = stack.enter_context(eventually(lambda: client.connect(address, port), 45))
-        far = stack.enter_context(listener.accept()[0])
-    for sender, receiver in ((near, far), (far, near)):
-        sender.settimeout(10)
-        sender.sendall(b"hello")
-        assert receiver.recv(5) == b"hello"
-    return near, far
 
 
 def assert_reset(end):
@@ -75,7 +59,9 @@ def test_an_ingress_replica(lab, stack):
     container = pod.start()
     lab.control.approve_routes(pod.device, services={"svc:db": list(SERVICE.values())})
     with ExitStack() as ends:
-        connections = [connect(ends, client, SERVICE[n], PORT, backend, backend.address(n)) for n in (4, 4, 4, 6, 6, 6)]
+        connections = [
+            both_ends(ends, client, (SERVICE[n], PORT), backend, (backend.address(n), PORT)) for n in (4, 4, 4, 6, 6, 6)
+        ]
         stop_and_judge(pod, container, connections)
 
 
@@ -89,6 +75,7 @@ def test_an_egress_replica(lab, firewall, has_procfs):
     container = pod.start(*([] if has_procfs else command))
     with ExitStack() as ends:
         connections = [
-            connect(ends, client, pod.address(n), 10001, target, target.device.address(n)) for n in (4, 4, 4, 6, 6, 6)
+            both_ends(ends, client, (pod.address(n), 10001), target, (target.device.address(n), PORT))
+            for n in (4, 4, 4, 6, 6, 6)
         ]
         stop_and_judge(pod, container, connections)

@@ -79,6 +79,22 @@ def assert_carries_ten_megabytes(network, address, port=PORT, host=None):
     assert request(network, address, port, "/", "POST", blob, **options).text == hashlib.sha256(blob).hexdigest()
 
 
+def both_ends(stack, client, dialled, backend, listening):
+    """Of one connection that has carried data each way. They close with `stack`."""
+    with backend.open_socket(listening[0]) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(listening)
+        listener.listen()
+        listener.settimeout(10)
+        near = stack.enter_context(eventually(lambda: client.connect(*dialled), 45))
+        far = stack.enter_context(listener.accept()[0])
+    for sender, receiver in ((near, far), (far, near)):
+        sender.settimeout(10)
+        sender.sendall(b"hello")
+        assert receiver.recv(5) == b"hello"
+    return near, far
+
+
 class Page(BaseHTTPRequestHandler):
     timeout = 30
 
