@@ -1,5 +1,6 @@
 ARG GO_IMAGE=docker.io/library/golang:1.26-trixie
 ARG BASE_IMAGE=docker.io/library/debian:trixie-slim
+# renovate: datasource=go depName=tailscale.com
 ARG TAILSCALE_VERSION=v1.102.5
 
 # Go cross-compiles, so this stage runs natively for both amd64 and arm64.
@@ -21,19 +22,30 @@ RUN version="${TAILSCALE_VERSION#v}" \
 
 FROM ${BASE_IMAGE} AS debian
 ENV PACKAGES="busybox ca-certificates iproute2 iptables iputils-ping netbase nftables python3"
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $PACKAGES
+# With a moment such as 20261201T000000Z, Debian's packages are those of that moment.
+ARG DEBIAN_SNAPSHOT=""
+ARG DEBIAN_SNAPSHOT_URL=http://snapshot.debian.org/archive
+RUN if [ -n "$DEBIAN_SNAPSHOT" ]; then \
+        rm -f /etc/apt/sources.list.d/* && printf 'deb [check-valid-until=no] %s %s main\n' \
+            "$DEBIAN_SNAPSHOT_URL/debian/$DEBIAN_SNAPSHOT" trixie \
+            "$DEBIAN_SNAPSHOT_URL/debian-security/$DEBIAN_SNAPSHOT" trixie-security >/etc/apt/sources.list; fi \
+    && apt-get update --error-on=any \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $PACKAGES
 # What a module holds stays in memory. So bytecode has no columns for tracebacks, and that of libraries no docstrings.
 ENV COMPILE="python3 -X no_debug_ranges -m compileall -q -f --invalidation-mode unchecked-hash"
 RUN printf '%s\n' 'import pathlib, sys' \
         'for path in list(pathlib.Path(sys.argv[1]).rglob("*.opt-2.pyc")): path.replace(str(path)[:-9] + "pyc")' >/use-opt-2.py
 
-FROM debian AS libraries
-RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc python3-dev python3-venv
+FROM debian AS compilers
+RUN apt-get update --error-on=any \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc musl-tools python3-dev python3-venv
+
+FROM compilers AS libraries
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
 # uv only reads the lock, and is itself pinned by it. python-iptables comes as source, and is built with locked tools.
 # aiohttp is only for kubernetes.aio, which is removed below, and nothing names a time zone.
+# A wheel's hash is kept in the image, so it must not hold the time, nor the path of pip's temporary directory.
 RUN python3 -m venv /tools \
     && python3 -c 'import tomllib; (uv,) = (p for p in tomllib.load(open("uv.lock", "rb"))["package"] if p["name"] == "uv"); print("uv==" + uv["version"], *("--hash=" + w["hash"] for w in uv["wheels"]))' >uv.txt \
     && /tools/bin/pip install --require-hashes -r uv.txt \
@@ -41,7 +53,8 @@ RUN python3 -m venv /tools \
     && $list --only-group build >build.txt \
     && $list --no-default-groups --extra counters --prune aiohttp --prune aiohttp-retry --prune tzdata >runtime.txt \
     && /tools/bin/pip install --require-hashes -r build.txt \
-    && /tools/bin/pip wheel --require-hashes --no-deps --no-build-isolation -r runtime.txt --wheel-dir /wheels \
+    && SOURCE_DATE_EPOCH=315532800 CFLAGS="-O2 -g0" \
+        /tools/bin/pip wheel --require-hashes --no-deps --no-build-isolation -r runtime.txt --wheel-dir /wheels \
     && python3 -m venv --without-pip /opt/containerboot \
     && /tools/bin/pip --python /opt/containerboot/bin/python install --no-index --no-deps --no-compile /wheels/*
 # We send plain dicts through the REST client. The generated classes load lazily, so only their indexes must stay.
@@ -55,18 +68,20 @@ RUN cd /opt/containerboot/lib/python3*/site-packages/kubernetes \
 
 FROM libraries AS package
 COPY containerboot /out/containerboot
+ARG COMMIT=""
 RUN packages="$(echo /opt/containerboot/lib/python3*/site-packages)" \
+    && sed -i "s/^__commit__ = \"\"/__commit__ = \"$COMMIT\"/" /out/containerboot/__init__.py \
     && $COMPILE -s /out -p "$packages" /out \
     && mkdir -p "/out$packages" \
     && mv /out/containerboot "/out$packages/" \
     && chmod -R a+rX /out
 
 # musl makes a static program of 30 kB, where glibc's has 700.
-FROM debian AS native
-RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc musl-tools
+FROM compilers AS native
 COPY native /source
 RUN install -D -m 644 -t /out/usr/share/doc/musl /usr/share/doc/musl/copyright \
-    && mkdir -p /out/hold /out/usr/local/bin \
+    && mkdir -p /out/hold /out/usr/local/bin /out/var/lib/dpkg/status.d \
+    && dpkg-query --status musl >/out/var/lib/dpkg/status.d/musl \
     && compile="musl-gcc -static -Os -s -Wall -Wextra -Werror" \
     && $compile -o /out/hold/containerboot-hold /source/hold.c \
     && $compile -o /out/usr/local/bin/containerboot /source/launch.c \
@@ -101,7 +116,7 @@ RUN mkdir -p /out/var/lib/dpkg/info /out/usr/local/bin \
         [ -e /out/usr/bin/$applet ] || [ -e /out/usr/sbin/$applet ] || ln -s busybox /out/usr/bin/$applet || exit; done \
     && for name in tailscale tailscaled; do ln -s /opt/tailscale/tailscaled /out/usr/local/bin/$name || exit; done \
     && sed -i 's|/bin/bash$|/bin/sh|' /out/etc/passwd \
-    && ldconfig -r /out \
+    && ldconfig -r /out && rm -f /out/var/cache/ldconfig/aux-cache \
     && chroot /out $COMPILE -o 2 "/usr/lib/$(py3versions -d)" && python3 /use-opt-2.py /out/usr/lib
 
 FROM scratch
@@ -113,9 +128,12 @@ COPY --from=package /out/ /
 COPY rootfs/ /
 COPY run.sh /tailscale/run.sh
 ARG TAILSCALE_VERSION
+ARG VERSION=""
+ARG COMMIT=""
 LABEL org.opencontainers.image.title="containerboot" \
     org.opencontainers.image.description="Tailscale $TAILSCALE_VERSION with an entrypoint for proxy Pods and sidecars" \
-    org.opencontainers.image.version="0.1.0" \
+    org.opencontainers.image.version="$VERSION" \
+    org.opencontainers.image.revision="$COMMIT" \
     containerboot.tailscale.version="$TAILSCALE_VERSION"
 ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 # A container that was given another command has no entrypoint to ask, and passes.

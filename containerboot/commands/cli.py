@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from containerboot import __version__
+from containerboot import __commit__, __version__
 
 if TYPE_CHECKING:
     from containerboot.forward.legacy_counters import ChainCounts
@@ -27,7 +27,9 @@ wait = partial(click.option, "--wait", "wait_seconds", metavar="DURATION", callb
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, message="%(prog)s %(version)s")
+@click.version_option(
+    f"{__version__} (commit {__commit__})" if __commit__ else __version__, message="%(prog)s %(version)s"
+)
 def cli() -> None:
     """The commands of containerboot, an entrypoint for Tailscale container images.
 

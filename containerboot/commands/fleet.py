@@ -121,7 +121,8 @@ def _print(proxies: Sequence[Proxy], *, everywhere: bool) -> None:
         first, more = proxy.services[:2], len(proxy.services) - 2
         serves = proxy.serves + (f": {', '.join(first)}" if first else "") + (f" +{more}" if more > 0 else "")
         state = proxy.pod_state + (f" ({proxy.restarts} restarts)" if proxy.restarts else "")
-        return name(proxy), serves, proxy.device_name, proxy.device_id, state, proxy.version, proxy.image
+        version = f"{proxy.version}+{proxy.commit[:7]}" if proxy.commit else proxy.version
+        return name(proxy), serves, proxy.device_name, proxy.device_id, state, version, proxy.image
 
     ordered = sorted(proxies, key=lambda proxy: (proxy.well, not proxy.notices))
     print_table(_HEADINGS, [cells(proxy) for proxy in ordered])

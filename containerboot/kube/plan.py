@@ -141,6 +141,7 @@ class Summary(Struct, frozen=True):
     troubles: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     tailscale_version: str = ""
+    commit: str = ""
 
 
 def shortened(reasons: Sequence[str]) -> tuple[str, ...]:

@@ -91,6 +91,7 @@ class Proxy(Struct, frozen=True, kw_only=True):
     restarts: int = 0
     well: bool
     version: str = ""  # Empty under Tailscale's entrypoint.
+    commit: str = ""
     troubles: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
 
@@ -143,6 +144,7 @@ def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> P
         restarts=status.restart_count if status else 0,
         well=state == RUNNING and not summary.troubles,
         version=summary.version,
+        commit=summary.commit,
         troubles=summary.troubles,
         notices=summary.notices,
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
-from containerboot import __version__
+from containerboot import __commit__, __version__
 from containerboot.base import log
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Problem, Transient
@@ -49,7 +49,8 @@ async def publish_summary(
     while True:
         troubles = shortened([each.reason for each in waiting() if time.time() - each.since >= SUMMARY_AFTER_SECONDS])
         noticed, version = shortened([each.reason for each in notices()]), daemon_version().partition("-")[0]
-        encoded = msgspec.json.encode(Summary(__version__, settings.pod_uid, started, troubles, noticed, version))
+        summary = Summary(__version__, settings.pod_uid, started, troubles, noticed, version, __commit__)
+        encoded = msgspec.json.encode(summary)
         # `fleet` must never call a proxy well for want of a write.
         may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and troubles)
         if secret.writable and may_write and encoded != secret.summary:

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from containerboot import __commit__
 from containerboot.base import log
 from containerboot.run.report import Figures, Report
 
@@ -65,8 +66,10 @@ def _series(report: Report, figures: Figures) -> Iterator[str]:
     for name, field, meaning in _PER_APPLIER:
         by_applier = {(applier,): getattr(tally, field) for applier, tally in sorted(figures.tallies.items())}
         yield _family(f"{name}_total", meaning, ("applier",), by_applier)
-    versions = {(report.version, report.daemon_version): 1}
-    yield _family("build_info", "Our version and tailscaled's.", ("version", "tailscale_version"), versions)
+    versions = {(report.version, report.daemon_version, __commit__): 1}
+    yield _family(
+        "build_info", "Our build, and tailscaled's version.", ("version", "tailscale_version", "commit"), versions
+    )
     key = {(): report.key_expires} if report.key_expires else {}
     yield _family("key_expiry_timestamp_seconds", "When the node key expires, if it ever does.", (), key)
     expiries = {(each.domain,): each.expires for each in report.certificates if each.expires}

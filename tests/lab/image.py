@@ -8,16 +8,18 @@ import ssl
 import subprocess
 from functools import cache
 
+from containerboot import __version__
 from tests.lab import parts
 
 SUITE = "trixie"
 IMAGE, BASE, GO_BASE = "localhost/containerboot:lab", f"localhost/lab-debian:{SUITE}", f"localhost/lab-go:{SUITE}"
+COMMIT = "0123456789abcdef0123456789abcdef01234567"  # The real one would make each commit a new build.
 LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
 # Podman's own format has no HEALTHCHECK.
 BUILD = ["build", "--format=docker", "--layers", "--network=host", "--pull=never", *LIMITS]
 # As in Debian's slim image.
-_SLIM = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
-_SLIM.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")
+SLIM = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
+SLIM.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")
 
 
 def podman(*arguments):
@@ -36,10 +38,11 @@ def _exists(name):
     return subprocess.run(podman("image", "exists", name)).returncode == 0
 
 
-def _make_bases():
+def make_bases():
+    parts.system_tools(parts.IMAGE_PACKAGES)
     if not _exists(BASE):
         archive = parts.CACHE / "debian.tar"
-        parts.step("Making a Debian base", ["mmdebstrap", "--variant=minbase", *_SLIM, SUITE, archive])
+        parts.step("Making a Debian base", ["mmdebstrap", "--variant=minbase", *SLIM, SUITE, archive])
         parts.step(
             "Importing it", podman("import", f"--change=ENV=PATH=/usr/local/bin:{parts.SYSTEM_PATH}", archive, BASE)
         )
@@ -50,11 +53,8 @@ def _make_bases():
         archive.unlink()
 
 
-@cache
-def build():
-    """Every stage runs. The machine lends its Go toolchain, Go caches and trusted certificates to the build alone."""
-    parts.system_tools(parts.IMAGE_PACKAGES)
-    _make_bases()
+def lent_volumes():
+    """The machine lends its Go toolchain, Go caches and trusted certificates to a build alone."""
     go_env = subprocess.run([parts.go(), "env", "GOROOT", "GOMODCACHE", "GOCACHE"], capture_output=True, text=True)
     goroot, modules, built = go_env.stdout.split()
     pip_config = parts.CACHE / "pip.conf"
@@ -66,8 +66,15 @@ def build():
         "/run/ca.crt": ssl.get_default_verify_paths().cafile,
         "/etc/pip.conf": pip_config,
     }
-    volumes = [f"--volume={os.path.realpath(source)}:{target}" for target, source in lent.items()]
-    options = [*volumes, f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", f"--tag={IMAGE}"]
+    return [f"--volume={os.path.realpath(source)}:{target}" for target, source in lent.items()]
+
+
+@cache
+def build():
+    """Every stage runs."""
+    make_bases()
+    options = [*lent_volumes(), f"--build-arg=BASE_IMAGE={BASE}", f"--build-arg=GO_IMAGE={GO_BASE}", f"--tag={IMAGE}"]
+    options += [f"--build-arg=VERSION={__version__}", f"--build-arg=COMMIT={COMMIT}"]
     parts.step("Building the image (minutes, once)", podman(*BUILD, *options, parts.CHECKOUT))
     return IMAGE
 
@@ -97,7 +104,7 @@ def size_bytes(name):
 class ImageContainer:
     """The image, run in a lab host's network."""
 
-    def __init__(self, host, *command, env=None, options=()):
+    def __init__(self, host, *command, env=None, options=(), image=None):
         self.name = f"lab-{os.getpid()}-{host.world.number()}"
         # With --network=host, both `run` and `exec` get the network of their caller.
         self._enter = ["nsenter", f"--net={host.namespace_path}"]
@@ -105,9 +112,9 @@ class ImageContainer:
         variables = [
             f"--env={name}={value}" for name, value in {"TS_NO_LOGS_NO_SUPPORT": "true", **(env or {})}.items()
         ]
-        run = podman("run", f"--name={self.name}", "--network=host", *LIMITS, *variables, *options, build(), *command)
+        run = podman("run", f"--name={self.name}", "--network=host", *LIMITS, *variables, *options, image or build())
         with open(self.log_path, "wb") as log:
-            self.process = subprocess.Popen([*self._enter, *run], stdout=log, stderr=log)
+            self.process = subprocess.Popen([*self._enter, *run, *command], stdout=log, stderr=log)
 
     @property
     def log(self):

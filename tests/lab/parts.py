@@ -30,10 +30,10 @@ def _numbers(version):
     return tuple(map(int, version.split(".")))
 
 
-OLD, NEW = "1.94.2", "1.102.5"
+CHECKOUT = Path(__file__).resolve().parents[2]
+OLD, NEW = "1.94.2", re.search(r"TAILSCALE_VERSION=v(.+)", (CHECKOUT / "Dockerfile").read_text())[1]
 VERSIONS = tuple(sorted({OLD, NEW, *_added_versions()}, key=_numbers))
 PEBBLE = "v2.10.3"
-CHECKOUT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 PYTHONS = {"image-python": "3.13", "oldest-python": PROJECT["requires-python"].removeprefix(">=")}
 CACHE = Path(os.environ.get("CONTAINERBOOT_LAB_CACHE") or Path.home() / ".cache/containerboot-lab")
@@ -85,7 +85,7 @@ def locked(name):
         yield
 
 
-def system_tools(packages=DEBIAN_PACKAGES):
+def system_tools(packages=DEBIAN_PACKAGES, *apt_options):
     if sys.platform != "linux" or os.geteuid() != 0:
         raise Missing("The lab makes network namespaces, so it needs root on Linux. Run this with sudo, or in a VM.")
     with locked("apt"):
@@ -95,7 +95,7 @@ def system_tools(packages=DEBIAN_PACKAGES):
         if missing:
             step("Updating the package lists", ["apt-get", "update"])
             env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-            step(f"Installing {' '.join(missing)}", ["apt-get", "install", "-y", *missing], env=env)
+            step(f"Installing {' '.join(missing)}", ["apt-get", "install", "-y", *apt_options, *missing], env=env)
 
 
 def go():

@@ -58,6 +58,7 @@ def test_its_labels_name_both_versions():
     labels = image.inspect(image.build())["Labels"]
     assert labels["org.opencontainers.image.title"] == "containerboot"
     assert labels["org.opencontainers.image.version"] == __version__
+    assert labels["org.opencontainers.image.revision"] == image.COMMIT
     assert labels["containerboot.tailscale.version"] == f"v{parts.NEW}"
 
 
@@ -173,7 +174,11 @@ def test_it_is_an_operator_proxy_that_counts_packets_and_runs_every_command(lab,
     for command in NAMES:
         done = container.exec("containerbootctl", command)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
-    assert "containerboot_ready 1" in container.exec("wget", "-qO-", "http://127.0.0.1:9002/metrics").stdout
+    metrics = container.exec("wget", "-qO-", "http://127.0.0.1:9002/metrics").stdout
+    assert "containerboot_ready 1" in metrics and f'commit="{image.COMMIT}"' in metrics
+    assert (
+        container.exec("containerboot", "--version").stdout == f"containerboot {__version__} (commit {image.COMMIT})\n"
+    )
 
 
 def test_it_moves_a_running_udp_flow_to_a_new_backend(lab, firewall):
