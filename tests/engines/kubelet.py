@@ -135,8 +135,8 @@ class Kubernetes:
         path = f"{self.machine.env['PATH']}:{Path(CONTROL).parent}"
         return self.machine.run("bash", "-ec", f"cd; set -o pipefail\n{script}", env={"PATH": path}, **options)
 
-    def install_operator(self):
-        """From its own manifest, with the lab's login server."""
+    def operator_documents(self):
+        """Its own manifest, with the lab's login server."""
         documents = list(filter(None, yaml.safe_load_all(parts.operator_manifest(parts.NEW).read_text())))
         for document in documents:
             if document["kind"] == "Secret":
@@ -145,5 +145,8 @@ class Kubernetes:
                 for variable in document["spec"]["template"]["spec"]["containers"][0]["env"]:
                     if variable["name"] == "OPERATOR_LOGIN_SERVER":
                         variable["value"] = self.lab.control.url
-        self.apply(*documents)
+        return documents
+
+    def install_operator(self):
+        self.apply(*self.operator_documents())
         until(lambda: "Startup complete" in self.kubectl("logs", "-n", "tailscale", "deployment/operator").stdout)

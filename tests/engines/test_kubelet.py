@@ -11,8 +11,10 @@ from tests.engines import registry, workloads
 from tests.engines.kubelet import Kubernetes, lab_for_a_node, until
 from tests.engines.workloads import EXAMPLES, assert_replica_serves
 from tests.lab import parts
+from tests.lab.image import COMMIT
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
 from tests.lab.traffic import PORT, request, tcp_name
+from tests.support.adoption import kustomize_operator
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
 
@@ -87,6 +89,8 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     assert set(images()) == {registry.OURS}
     ours = json.loads(run("containerbootctl fleet -n tailscale --json"))["proxies"]
     assert {(each["version"], each["tailscale_version"]) for each in ours} == {(__version__, parts.NEW)}
+    assert {each["commit"] for each in ours} == {COMMIT}
+    assert run("containerbootctl fleet -n tailscale").count(f" {__version__}+{COMMIT[:7]} ") == 6
     assert_traffic_flows()
     for each in ours:
         kubernetes.kubectl("exec", "--namespace=tailscale", each["name"], "--", "containerbootctl", "doctor")
@@ -96,6 +100,24 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     assert_traffic_flows()
     assert {each.id: each.fqdn for each in lab.control.devices()} == devices
     assert ca.orders == orders
+
+
+def test_the_kustomize_component_switches_every_proxy(lab, kubernetes, client):
+    kubernetes.install_operator()
+    kubernetes.apply(workloads.web_pod(), workloads.load_balancer("web"), workloads.proxy_group("out", "egress", 1))
+    until(lambda: tcp_name(client, lab.control.device("web").ipv4) == "web" and lab.control.device("out-0"))
+    devices, home = {each.id for each in lab.control.devices()}, kubernetes.machine.directory
+    kustomize_operator(home / "operator", kubernetes.operator_documents(), registry.OURS)
+    kubernetes.shell("kubectl kustomize operator | kubectl apply --server-side -f -")
+
+    def runs_ours():
+        specs = [pod["spec"] for pod in workloads.proxies(kubernetes)]
+        images = [each["image"] for spec in specs for each in (*spec["initContainers"], *spec["containers"])]
+        return images == [registry.OURS] * 4 and kubernetes.shell("containerbootctl fleet -n tailscale").stdout
+
+    until(lambda: "2 of 2 well" in (runs_ours() or ""))
+    until(lambda: tcp_name(client, lab.control.device("web").ipv4) == "web")
+    assert {each.id for each in lab.control.devices()} == devices
 
 
 def test_an_ingress_replica_with_20_services_lives_within_96_mib(lab, kubernetes, ca, client):
