@@ -9,9 +9,10 @@ VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
 WORKERS ?= 4
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
+COMMIT := $(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
 
-.PHONY: demo unit test lint image image-test engine-test soak bench lab lock
+.PHONY: demo unit test lint image release image-test release-test engine-test soak bench lab lock
 
 demo: $(VENV)
 	@$(BIN)/python -m tests.lab.demo
@@ -33,10 +34,18 @@ lint: $(VENV)
 # podman's own format drops the HEALTHCHECK. Docker ignores the variable.
 image:
 	BUILDAH_FORMAT=docker $(ENGINE) build --tag containerboot:$(VERSION) \
+		--build-arg VERSION=$(VERSION) --build-arg COMMIT=$(COMMIT) \
 		$(if $(TAILSCALE_VERSION),--build-arg TAILSCALE_VERSION=$(TAILSCALE_VERSION)) $(ARGS) .
 
+# Its settings reach it as variables. docs/releasing.md has them.
+release:
+	@$(PYTHON) -m release
+
 image-test: lab
-	$(BIN)/pytest -s -m image
+	$(BIN)/pytest -s -m image --ignore tests/release
+
+release-test: lab
+	$(BIN)/pytest -s -m image tests/release $(ARGS)
 
 engine-test: lab
 	$(BIN)/python -m tests.engines.prepare

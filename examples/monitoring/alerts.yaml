@@ -1,5 +1,5 @@
 # Prometheus alert rules. For a PrometheusRule, put `groups` under its `spec`.
-# Replace git.example.com/containerboot with where your copy of the manual is.
+# A release has this file at /usr/share/containerboot/alerts.yaml, with its own manual in place of git.example.com.
 # A ServiceMonitor has a label `service` of its own, and renames ours to `exported_service`.
 groups:
   - name: containerboot

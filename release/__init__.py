@@ -1,0 +1,1 @@
+"""`make release`. It needs only the standard library."""
