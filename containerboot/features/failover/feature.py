@@ -65,7 +65,8 @@ class Failover(Feature):
     async def _round(self, served: Served, rules: Ruleset, advertised: frozenset[str]) -> int:
         """Probe what a sibling could take over and what siblings ask about, and return the number of probes."""
         siblings = list(self._siblings.known.value.values())
-        shared = frozenset[str]().union(*(sibling.advertised for sibling in siblings))
+        # A Service that a sibling has withdrawn counts too, since it stays so only while we vouch for it.
+        shared = frozenset[str]().union(*(sibling.advertised.union(sibling.say.asks) for sibling in siblings))
         if shared:
             await self._ports.learn(rules)
         own, asked = self._backends(served, rules, (advertised & shared) | self._withdrawn.value, siblings)
