@@ -11,6 +11,7 @@ from containerboot.base import sockets
 
 TUNNEL_BYTES = 1280
 _WRAPPING_BYTES = {4: 60, 6: 80}  # WireGuard's 32, UDP's 8, and the IP header.
+_PADDING_BYTES = 16  # WireGuard pads each packet to a multiple of this.
 NO_GSO, TUNNEL_MTU = "TS_DEBUG_DISABLE_UDP_GSO", "TS_DEBUG_MTU"
 
 
@@ -42,5 +43,5 @@ def find_small_mtu(environ: Mapping[str, str]) -> SmallMtu | None:
         for each, address in sockets.BY_DEFAULT_ROUTE.items()
         if (mtu := sockets.path_mtu(address))
     ]
-    smallest = min(routes, key=lambda route: route.packet_bytes, default=None)
-    return smallest if smallest and smallest.packet_bytes < tunnel_bytes else None
+    mtu, room = min(routes, key=lambda route: route.packet_bytes, default=(0, tunnel_bytes))
+    return SmallMtu(mtu, room - room % _PADDING_BYTES) if room < tunnel_bytes else None
