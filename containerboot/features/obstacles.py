@@ -21,6 +21,11 @@ from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.serve.plan import Served
 
 POLICY, OVERLAP = Source(Topic.FORWARDING, "policy"), Source(Topic.FORWARDING, "range")
+_FIXES = {
+    "ts-forward": "Use addresses outside that range: no setting lifts the rule for forwarded traffic.",
+    "ts-input": "Use an address outside it, or give this device the node attribute disable-linux-cgnat-drop-rule in"
+    " the tailnet's policy, which v1.94 does not know.",
+}
 FIRST_LOOK_SECONDS = 2  # By then tailscaled has added its rules, and the first audit of ours reads them all.
 
 
@@ -68,8 +73,7 @@ class Obstacles(Feature):
         dropping = set(chains_dropping_tailnet_range(await self._tables.read())) if found else ()
         return {
             end: f"{what} {end} is in {TAILNET_RANGES[0]}, and tailscaled drops what comes from that range outside its"
-            " tunnel. Use an address outside it, or give this device the node attribute"
-            " disable-linux-cgnat-drop-rule in the tailnet's policy, which v1.94 does not know."
+            f" tunnel. {_FIXES[chain]}"
             for end, (chain, what) in found.items()
             if chain in dropping
         }

@@ -71,7 +71,7 @@ def host_in_range(lab, pod):
 
 
 @pytest.mark.parametrize("way", ["forward", "serve", "route", "egress"])
-def test_a_neighbour_in_the_tailnets_range_is_named_until_the_attribute_lets_it_through(lab, firewall, way):
+def test_a_neighbour_in_the_tailnets_range_is_named(lab, firewall, way):
     peer = lab.node("peer", version=parts.NEW)
     env = {
         "forward": {"TS_DEST_IP": IN_RANGE},
@@ -88,8 +88,13 @@ def test_a_neighbour_in_the_tailnets_range_is_named_until_the_attribute_lets_it_
     with pytest.raises(OSError):
         tcp_name(*asking)
     lab.control.edit(pod.device, Attribute="disable-linux-cgnat-drop-rule")
-    container.await_ready()
-    eventually(lambda: tcp_name(*asking))
+    if way == "serve":
+        container.await_ready()
+        eventually(lambda: tcp_name(*asking))
+    else:
+        throughout(lambda: "no setting lifts the rule" in container.get("/readyz").text, 2)
+        with pytest.raises(OSError):
+            tcp_name(*asking)
 
 
 def test_a_backend_in_the_tailnet_is_no_trouble(lab):
