@@ -163,3 +163,12 @@ def test_a_plain_http_word_warns_that_it_needs_the_nodes_name_and_its_advice_wor
     for host in (pod.device.ipv4, "alias.example"):
         assert request(client, pod.device.ipv4, 80, headers={"Host": host}).status == 404
         assert tcp_name(client, pod.device.ipv4, 81, host) == "local"
+
+
+def test_a_client_reaches_a_service_without_accepting_routes(lab, version):
+    backend, client = lab.backend(), lab.node("client", "--accept-routes=false", version=version)
+    pod = lab.sidecar(CONTAINERBOOT_SERVE=f"svc:db:tcp:80={backend.ipv4}:8080")
+    pod.start()
+    lab.control.approve_routes(pod.device, services={"svc:db": SERVICES["svc:db"]})
+    eventually(lambda: tcp_name(client, SERVICES["svc:db"][0], 80) == "backend")
+    assert not client.daemon.prefs["RouteAll"]

@@ -29,7 +29,7 @@ def test_the_stated_limits_are_the_real_ones():
 
 
 def test_every_link_between_pages_leads_somewhere():
-    for page in (CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")):
+    for page in (*CHECKOUT.glob("*.md"), *(CHECKOUT / "docs").glob("*.md")):
         for target in re.findall(r"]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
