@@ -65,6 +65,7 @@ def firewall(request):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "run_of_faults" not in item.name)  # They take minutes, so they must not begin last.
     for item in items:
         uses_parts = item.function.__globals__.get("parts") is parts and "parts" in item.function.__code__.co_names
         uses_image = item.get_closest_marker("image") or item.get_closest_marker("engine")

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from containerboot.commands import proxy_class
+from containerboot.settings import flags
 from tests.lab import parts
 from tests.lab.container import CONTROL
 
@@ -74,7 +75,7 @@ def test_a_file_that_cannot_be_used_is_named(problems, content, said):
 
 def test_we_know_every_flag_of_the_daemon(version):
     usage = subprocess.run([parts.tailscale(version) / "tailscaled", "--help"], capture_output=True, text=True).stderr
-    flags = re.findall(r"(?m)^  -(\S+)( \w+)?$", usage)
-    assert len(flags) > 10
-    for name, value in flags:
+    listed = re.findall(r"(?m)^  -(\S+)( \w+)?$", usage)
+    assert len(listed) > 10
+    for name, value in listed:
         assert name in (flags.WITH_VALUE if value else flags.SWITCHES)

@@ -52,6 +52,6 @@ def test_services_that_were_dropped_are_advertised_again(lab, version):
     serve = {"Services": {"svc:wiki": site("10.43.0.30", "wiki.lab.ts.net")}}
     env = {"TS_SERVE_CONFIG": json.dumps(serve), "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT": "true"}
     container, relay = restarted_with_its_list_turned_away(lab, pod, **env)
-    eventually(lambda: "not advertised yet" in container.get("/readyz").text)
+    eventually(lambda: "not advertised as the serve config says yet" in container.get("/readyz").text)
     relay.fault = lambda call: None
     assert container.await_ready().advertised == ["svc:wiki"]

@@ -175,11 +175,11 @@ def test_https_is_declined_until_the_tailnet_issues_certificates(lab, version):
 
 def test_services_are_advertised_from_the_serve_file_but_not_under_a_config_file(lab, version):
     container = serving(lab, WIKI, version).start().await_log("Now advertising svc:wiki")
-    container.localapi("prefs", "PATCH", {"AdvertiseServices": ["svc:mine"], "AdvertiseServicesSet": True})
-
     replica = lab.ingress_replica(version=version, TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=None)
     replica.proxies.put("serve-config.json", WIKI)
     in_group = replica.start().await_ready()
+    # Not at once: an edit within our check of the write looks like a write that was dropped.
+    container.localapi("prefs", "PATCH", {"AdvertiseServices": ["svc:mine"], "AdvertiseServicesSet": True})
     throughout(lambda: (in_group.advertised, container.advertised) == ([], ["svc:mine"]), 1)
 
 

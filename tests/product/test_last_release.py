@@ -193,7 +193,8 @@ def metrics(container):
     for family in text_string_to_metric_families(container.get("/metrics").text):
         if family.name.startswith("containerboot_"):
             yield f"{family.type} {family.name}"
-            yield from (f"series {sample.name} {sample.labels}" for sample in family.samples)
+            for sample in family.samples:  # To Prometheus, a label that is empty is absent.
+                yield f"series {sample.name} { {name: value for name, value in sample.labels.items() if value} }"
 
 
 def assert_nothing_is_lost(survey, last_release, *samples):

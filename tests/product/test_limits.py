@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from containerboot.base import limits
+from tests.lab import hardships
 from tests.lab.traffic import raw_request
 from tests.support.configs import ingress_entry, site
 from tests.support.waiting import eventually
@@ -134,10 +135,10 @@ def test_a_file_of_700_000_bad_entries_gets_one_line_and_the_last_good_one_stays
 
 def test_descriptors_that_run_out_as_the_daemon_crashes_are_named(lab):
     container = lab.sidecar().start()
-    container.supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, 3))
-    container.daemon.kill()
-    assert container.wait() == 1
-    assert "no file descriptor is left. Raise the limit on open files" in container.last_line
+    with hardships.without_descriptors(container):
+        container.daemon.kill()
+        container.await_log("no file descriptor is left. Raise the limit on open files")
+    container.await_ready()
     assert "Traceback" not in container.log
 
 

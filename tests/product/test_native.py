@@ -30,7 +30,7 @@ def test_a_plain_health_answers_as_pythons_does_and_starts_no_python(lab):
     supervisor.suspend()
     assert answers(1, "did not answer in 5 s")
     supervisor.kill()
-    eventually(lambda: "tailscaled" not in [each.name() for each in shell.processes()])
+    eventually(lambda: "tailscaled" not in shell.exec("ps", "-eo", "comm").stdout)
     start("TS_DEST_IP=one TS_ROUTES=two")
     eventually(lambda: answers(1, ".\ncontainerboot has failed: TS_"))
 
