@@ -4,6 +4,7 @@ A restart cuts every connection, so it takes evidence that traffic is broken, an
 """
 
 import asyncio
+import os
 from typing import NoReturn
 
 from containerboot.base import log, sockets
@@ -42,6 +43,8 @@ class DaemonAudit:
             try:
                 node = tailnet.value.running_node if tailnet.value else None
                 missing = await self._missing(node, tailnet.value.prefs) if node and tailnet.value else set()
+                if missing and not os.path.exists(self._settings.socket):
+                    missing = set()  # A tailscaled that is stopping removes its socket, and then all of these.
                 looks = looks + 1 if missing else 0
                 if not missing:
                     troubles.set(SOURCE, "")
