@@ -166,7 +166,8 @@ def test_a_plain_http_word_warns_that_it_needs_the_nodes_name_and_its_advice_wor
 
 
 def test_a_client_reaches_a_service_without_accepting_routes(lab, version):
-    backend, client = lab.backend(), lab.node("client", "--accept-routes=false", version=version)
+    backend, client = lab.backend(), lab.node(version=version)
+    client.daemon.tailscale("set", "--accept-routes=false")
     pod = lab.sidecar(CONTAINERBOOT_SERVE=f"svc:db:tcp:80={backend.ipv4}:8080")
     pod.start()
     lab.control.approve_routes(pod.device, services={"svc:db": SERVICES["svc:db"]})
