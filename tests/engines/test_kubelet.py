@@ -181,7 +181,7 @@ def test_the_watch_example_puts_changes_in_force_before_any_volume_has_them(lab,
 
     def is_ahead_of_its_volume(number):
         workloads.publish_ingress(kubernetes, ca, client, f"site-{number}", "ingress")
-        return f"site-{number}" not in in_replica("ingress", "cat", "/etc/proxies/serve-config.json")
+        return f"site-{number}" not in in_replica("ingress", "sh", "-c", "cat /etc/proxies/* || true")
 
     assert any(map(is_ahead_of_its_volume, range(3)))  # The kubelet's pass may fall into one attempt.
     workloads.publish_egress(kubernetes, "db", "egress")
