@@ -56,6 +56,7 @@ def build(settings: Settings, architecture: str, arguments: dict[str, str], sour
     """Return the directory that holds the image."""
     exported, id_file = source.with_name(architecture), source.with_name("id")
     options = [
+        "--layers=false",  # No cached step brings back packages of an earlier day.
         *("--format=docker", "--identity-label=false", f"--platform=linux/{architecture}", f"--iidfile={id_file}"),
         f"--timestamp={_output('git', 'show', '--no-patch', '--format=%ct', arguments['COMMIT'])}",
         f"--label=org.opencontainers.image.source={settings.source_url}",

@@ -65,7 +65,7 @@ def _enter_private_binfmt(interpreter):
         os.close(writer)
         os.read(reader, 1)
         for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{os.getppid()}/{name}").write_text("0 0 4294967295")
+            Path(f"/proc/{os.getppid()}/{name}").write_text("0 0 65536")
         os._exit(0)
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNS):
         raise OSError(ctypes.get_errno(), "no user namespace can be made")
