@@ -43,9 +43,7 @@ class DaemonAudit:
             try:
                 node = tailnet.value.running_node if tailnet.value else None
                 missing = await self._missing(node, tailnet.value.prefs) if node and tailnet.value else set()
-                if missing and not os.path.exists(self._settings.socket):
-                    missing = set()  # A tailscaled that is stopping removes its socket, and then all of these.
-                looks = looks + 1 if missing else 0
+                looks = looks + 1 if missing and not _is_stopping(self._settings) else 0
                 if not missing:
                     troubles.set(SOURCE, "")
                     self._fruitless_restarts = 0 if node else self._fruitless_restarts
@@ -96,6 +94,11 @@ class DaemonAudit:
         if not is_stored:
             return "Starting it again would make a new device, since its login is not stored. Restart when you can."
         return ""
+
+
+def _is_stopping(settings: Settings) -> bool:
+    """tailscaled removes its socket first, and then what it put in the kernel."""
+    return not os.path.exists(settings.socket)
 
 
 def _tunnel_marks(node: Node) -> set[str]:
