@@ -16,7 +16,7 @@ import click
 
 from tests.bench import data_path, limits, report, scenarios
 from tests.bench.scenarios import Setup
-from tests.bench.under_a_kubelet import under_a_kubelet
+from tests.bench.under_a_kubelet import under_a_kubelet, with_the_watch
 from tests.engines import registry
 from tests.lab import image, parts
 from tests.lab.cluster import Cluster
@@ -38,7 +38,7 @@ COMPARED = {
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
 IDLE_START_SECONDS = 10
-SECTIONS = (*STACKS, "asking", "data-path", "kubelet", "scale", "rolls", "status", "fleet", "idle", "image")
+SECTIONS = (*STACKS, "asking", "data-path", "kubelet", "watch", "scale", "rolls", "status", "fleet", "idle", "image")
 
 
 def compare(run, stack, names, rounds):
@@ -105,7 +105,8 @@ def rolls(replicas, rounds):
 def main(rounds, sections, names, output):
     """Measure ours beside Tailscale's entrypoint. Exit 1 if a ceiling is not met."""
     parts.prepare()
-    scenarios.image_files()
+    if set(sections) - {"kubelet", "watch", "image"}:
+        scenarios.image_files()
     results = {"machine": f"{os.cpu_count()} cores, {platform.machine()}"}
     with closing(World()) as world, closing(Cluster(world)) as cluster, ThreadPoolExecutor() as pool:
 
@@ -139,9 +140,11 @@ def main(rounds, sections, names, output):
             results.setdefault("main", {}).update(
                 idle=report.comparison(plain, go), both_idle=report.comparison(both, go)
             )
-    if "kubelet" in sections:
-        registry.fill()
-        results["kubelet"] = {key: report.comparison(**each) for key, each in under_a_kubelet(rounds).items()}
+    for section, scenario in (("kubelet", under_a_kubelet), ("watch", with_the_watch)):
+        if section in sections:
+            registry.fill()
+            rows = {key: report.comparison(**each) for key, each in scenario(rounds).items()}
+            results.setdefault("kubelet", {}).update(rows)
     if "image" in sections:
         results["image_mb"] = image.size_bytes(image.build()) / 1e6
     output.parent.mkdir(parents=True, exist_ok=True)

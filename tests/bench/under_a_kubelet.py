@@ -19,11 +19,9 @@ def under_a_kubelet(rounds):
     """{measure: {who: [samples]}}. Each group, its class and its Services are named for whose image it runs."""
     samples = defaultdict(lambda: defaultdict(list))
     with lab_for_a_node() as lab:
-        ca = lab.own(CertificateAuthority(lab))
-        kubernetes, client = Kubernetes(lab, ca), lab.node()
+        kubernetes, client = Kubernetes(lab), lab.node()
         kubernetes.install_operator()
-        kubernetes.apply(workloads.web_pod(), workloads.service("web"))
-        _new_services(kubernetes, ca, client, samples, rounds)
+        kubernetes.apply(workloads.web_pod())
         for who, image in IMAGES.items():
             document = workloads.proxy_class(cpu=CPU_LIMIT)
             document["metadata"]["name"] = who
@@ -55,8 +53,17 @@ def under_a_kubelet(rounds):
     return samples
 
 
-def _new_services(kubernetes, ca, client, samples, rounds):
-    """Ours has CONTAINERBOOT_WATCH. Go waits minutes for each change, so it gets one round."""
+def with_the_watch(rounds):
+    """The same, where ours has CONTAINERBOOT_WATCH. Go waits minutes for each change, so it gets one round."""
+    with lab_for_a_node() as lab:
+        ca = lab.own(CertificateAuthority(lab))
+        kubernetes = Kubernetes(lab, ca)
+        kubernetes.install_operator()
+        kubernetes.apply(workloads.web_pod(), workloads.service("web"))
+        return _new_services(kubernetes, ca, lab.node(), rounds)
+
+
+def _new_services(kubernetes, ca, client, rounds):
     groups = {who: {kind: f"{who}-{kind}" for kind in ("ingress", "egress")} for who in IMAGES}
     kubernetes.apply(*workloads.watching_class("watching", groups["ours"]))
     for who, spec in (("ours", {"proxyClass": "watching"}), ("go", {})):
@@ -74,11 +81,10 @@ def _new_services(kubernetes, ca, client, samples, rounds):
     def egresses(who):
         return [workloads.publish_egress(kubernetes, f"db-{name}", f"{who}-egress") for name in names[who]]
 
-    samples["new_ingress"]["ours"], samples["new_egress"]["ours"] = ingresses("ours"), egresses("ours")
+    ours = {"new_ingress": ingresses("ours"), "new_egress": egresses("ours")}
     with ThreadPoolExecutor() as pool:
         waiting = {"new_ingress": pool.submit(ingresses, "go"), "new_egress": pool.submit(egresses, "go")}
-    for measure, result in waiting.items():
-        samples[measure]["go"] = result.result()
+    return {measure: {"ours": ours[measure], "go": go.result()} for measure, go in waiting.items()}
 
 
 def _log(kubernetes, who):

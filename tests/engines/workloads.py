@@ -77,6 +77,8 @@ def publish_ingress(kubernetes, ca, client, name, group):
     eventually(lambda: f"svc:{name}" in stored_services(state), 400, 0.1)
     address = service_address(lab, name)
     lab.control.approve_routes(lab.control.device(f"{group}-0"), services={f"svc:{name}": [address]})
+    # A connection that begins before the client has its route would wait out its whole timeout.
+    eventually(lambda: client.connect(address, 443, timeout=0.3), 300).close()
     eventually(lambda: ca.fetch(client, address, f"{name}.{DOMAIN}") == "web", 300, 0.1)
     return time.perf_counter() - started
 
