@@ -35,6 +35,10 @@ def of_family(addresses: tuple[Address, ...], wanted: int) -> Address | None:
     return next((address for address in addresses if family(address) == wanted), None)
 
 
+def is_in_tailnet_range(packed_ipv4: bytes) -> bool:
+    return int.from_bytes(packed_ipv4[:2]) >> 6 == 0x6440 >> 6  # The ten bits of 100.64.0.0/10.
+
+
 def host_prefix(address: Address) -> str:
     return f"{address}/128" if ":" in address else f"{address}/32"
 

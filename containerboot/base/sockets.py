@@ -7,7 +7,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from containerboot.base.addresses import Address, Endpoint, family
+from containerboot.base.addresses import Address, Endpoint, family, is_in_tailnet_range
 from containerboot.base.errors import Refused, raise_if_shortage
 
 BACKLOG = 1024
@@ -103,7 +103,7 @@ def other_tunnels(own: str) -> list[str]:
         for _, link in socket.if_nameindex():
             (flags,) = struct.unpack_from("H", _ask_link(link, _SIOCGIFFLAGS))
             if link != own and not link.startswith("cb-") and flags & _UP_AND_POINT_TO_POINT == _UP_AND_POINT_TO_POINT:
-                is_tailnets = lacks_ipv4(link) or int.from_bytes(_ask_link(link, _SIOCGIFADDR)[4:6]) >> 6 == 0x6440 >> 6
+                is_tailnets = lacks_ipv4(link) or is_in_tailnet_range(_ask_link(link, _SIOCGIFADDR)[4:8])
                 found += [link] if is_tailnets else []
     return found
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Set
 from socket import inet_aton
 
-from containerboot.base.addresses import TAILNET_RANGES, family
+from containerboot.base.addresses import TAILNET_RANGES, family, is_in_tailnet_range
 from containerboot.forward.listing import POLICY_DROP, Chains
 
 _FAMILIES = {"4": {4}, "ip": {4}, "6": {6}, "ip6": {6}, "inet": {4, 6}}
@@ -59,7 +59,7 @@ def _may_accept(chains: Chains, table: str, first: str) -> bool:
 def overlaps_tailnet(route: str) -> bool:
     """Return whether this address, or the whole of this route, is in the range of the tailnet's IPv4 addresses."""
     address, _, bits = route.partition("/")
-    return family(address) == 4 and int(bits or 32) >= 10 and int.from_bytes(inet_aton(address)) >> 22 == 0x6440 >> 6
+    return family(address) == 4 and int(bits or 32) >= 10 and is_in_tailnet_range(inet_aton(address))
 
 
 def chains_dropping_tailnet_range(chains: Chains) -> Iterator[str]:
