@@ -42,7 +42,8 @@ class Obstacles(Feature):
         while True:
             plan, prefs = run.firewall.value, run.bus.prefs.value
             if plan and prefs:
-                routes, uplink = prefs.advertise_routes or (), bool(host.ipv6_default_routes())
+                routes = prefs.advertise_routes or ()
+                uplink = bool(routes and host.ipv6_default_routes())
                 families = needs_in_force(self._settings, routes, plan.rules, ipv6_uplink=uplink).keys()
                 with suppress(Transient):
                     chains = await self._tables.read_both() if families else {}
