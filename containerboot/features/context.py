@@ -33,7 +33,7 @@ class Context:
     """What every feature may use, for as long as the container runs."""
 
     def __init__(self, settings: Settings, *, has_wrapper: bool) -> None:
-        self.settings, self.api = settings, LocalApi(settings.socket)
+        self.settings, self.api = settings, LocalApi(settings.socket, settings.state_file)
         self.has_wrapper = has_wrapper  # A script has started us, and may have gone on to change routes or rules.
         self.started = time.time()
         self.troubles = Troubles()  # Those that a restart of tailscaled does not end.

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.base.facts import Fact
+from containerboot.base.files import read_file
 from containerboot.base.http_client import Request, Response, fetch, stream
 from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.generations.news import parse_news
@@ -89,8 +90,8 @@ class Status(Struct, rename="pascal"):
 
 
 class LocalApi:
-    def __init__(self, socket_path: str) -> None:
-        self._socket = socket_path
+    def __init__(self, socket_path: str, state_file: str = "") -> None:
+        self._socket, self._state_file, self._check_lock = socket_path, state_file, asyncio.Lock()
         self._exit_node_address = ""
         self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
         self.services_lock = asyncio.Lock()  # Held from a write of those until it has been checked.
@@ -166,16 +167,21 @@ class LocalApi:
         await self._call("PATCH", "prefs", msgspec.json.encode(prefs | {f"{name}Set": True for name in prefs}))
 
     async def check_prefs_are_stored(self) -> None:
-        """Make tailscaled store its prefs, and raise Transient unless that surely worked.
+        """Make tailscaled store its prefs, by turning an unused one on and off, and raise Transient unless it did.
 
-        It drops a change that it cannot store, and answers 200. Asked again, its file store takes the same change for
-        stored. So only a change back, which is a new write, shows that writes work.
+        It answers 200 either way. Without its Secret it drops the change. On a full disk it keeps the change in
+        memory, so there only the state file tells.
         """
-        for value, times in ((True, 2), (False, 1)):
-            for _ in range(times):
+        contents = set()
+        async with self._check_lock:
+            for value in (False, True, False):  # A check that failed may have left the pref on.
                 await self.set_prefs(NotepadURLs=value)
-            if (await self.prefs()).notepad_urls != value:
-                raise Transient(CANNOT_STORE)
+                if (await self.prefs()).notepad_urls != value:
+                    raise Transient(CANNOT_STORE)
+                with suppress(Refused):
+                    contents.add(self._state_file and await asyncio.to_thread(read_file, self._state_file))
+        if len(contents) == 1 and any(contents):
+            raise Transient(CANNOT_STORE)
 
     async def advertise(self, services: Set[str]) -> None:
         """Advertise these Services and no others, and raise Transient unless that is known to be stored."""

@@ -1,5 +1,7 @@
 """What was set stays set, what closes access is stored, and nothing that works is restarted."""
 
+import base64
+import json
 import shlex
 import time
 from contextlib import suppress
@@ -17,6 +19,11 @@ from tests.support.waiting import eventually, throughout
 
 OWN = f"sidecar.{DOMAIN}"
 SERVICES = "svc:wiki:tcp:80=8080 svc:db:tcp:5432=8080"
+
+
+def prefs_on_disk(container):
+    state = json.loads(container.path("/var/lib/tailscale/tailscaled.state").read_text())
+    return json.loads(base64.b64decode(state[base64.b64decode(state["_current-profile"]).decode()]))
 
 
 def test_services_are_advertised_again_after_the_key_expires_but_not_one_that_a_person_drained(lab, version):
@@ -56,6 +63,17 @@ def test_a_funnel_that_is_removed_on_a_full_disk_is_never_public_again(lab, vers
         eventually(lambda container=container: "AllowFunnel" not in container.serve_config)
         container.kill()
     assert "AllowFunnel" not in pod.start(pod.upstream).serve_config
+
+
+def test_a_route_that_is_removed_on_a_full_disk_keeps_the_node_unready_until_that_is_stored(lab, version):
+    pod = lab.sidecar(version=version)
+    disk = lab.own(hardships.SmallDisk(pod))
+    assert pod.start(env={"TS_ROUTES": "192.0.2.0/24"}).await_ready().stop() == 0
+    with disk.full():
+        container = pod.start(env={"TS_ROUTES": ""}).await_log("cannot store its state")
+        throughout(lambda: container.get("/readyz").status == 503 and not container.prefs["AdvertiseRoutes"], 3)
+        assert prefs_on_disk(container)["AdvertiseRoutes"] == ["192.0.2.0/24"]
+    assert not prefs_on_disk(container.await_ready())["AdvertiseRoutes"]
 
 
 def test_a_full_disk_costs_no_order_of_a_certificate(lab, version):
