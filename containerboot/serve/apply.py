@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
-from containerboot.base.facts import Fact
+from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.serve.model import ServeConfig, parse_stored
 from containerboot.serve.plan import Served, ServePlan, without_changed_ports
@@ -139,7 +139,9 @@ class AdvertiseApplier(Applier[AdvertisePlan]):
         self.inputs, self.refusal_inputs = (target.receipt, withdrawn), (target.loaded_config,)
         self.voided_by = target.bus.profiles, target.bus.logins_by_hand, target.api.reloads
         self._api, self._served, self._withdrawn = target.api, target.receipt, withdrawn
-        self._has_failed_write = False
+        self._taken: AdvertisePlan | None = None  # A retry must not write it again, over what a person did since.
+        self._since_taken = Changes()
+        self._must_be_stored = False  # Only a withdrawal must, since every start advertises the rest again.
 
     async def plan(self) -> AdvertisePlan | None:
         served = self._served.value
@@ -153,15 +155,20 @@ class AdvertiseApplier(Applier[AdvertisePlan]):
         if not (services or dropped):  # Then the pref is not ours to touch.
             return
         async with self._api.services_lock:
-            advertised = (await self._api.prefs()).advertised
-            if advertised == (after := services or advertised - dropped) and not self._has_failed_write:
-                return
-            self._has_failed_write = True
             try:
-                await self._api.advertise(after)
+                if wanted != self._taken or self._since_taken:
+                    self._taken, self._since_taken = None, Changes(*self.voided_by)
+                    advertised = (await self._api.prefs()).advertised
+                    after = services or advertised - dropped
+                    self._must_be_stored |= bool(advertised - after)
+                    await self._api.advertise(after)
+                    self._taken = wanted
+                if self._must_be_stored:
+                    await self._api.check_prefs_are_stored()
+                    self._must_be_stored = False
             except Refused as error:
+                self._must_be_stored = False
                 raise Refused(
                     f"Services cannot be advertised: {error}. Correct their names, or set"
                     " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
                 ) from None
-            self._has_failed_write = False

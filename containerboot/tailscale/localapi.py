@@ -94,7 +94,7 @@ class LocalApi:
         self._socket, self._state_file, self._check_lock = socket_path, state_file, asyncio.Lock()
         self._exit_node_address = ""
         self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
-        self.services_lock = asyncio.Lock()  # Held from a write of those until it has been checked.
+        self.services_lock = asyncio.Lock()  # Held from a read of those until the write that follows has been checked.
 
     async def generation(self) -> Generation:
         """Ask tailscaled which release it is. The CLI on PATH may be of another."""
@@ -184,14 +184,18 @@ class LocalApi:
             raise Transient(CANNOT_STORE)
 
     async def advertise(self, services: Set[str]) -> None:
-        """Advertise these Services and no others, and raise Transient unless that is known to be stored."""
-        for is_repeat in (False, True):  # On a full disk the repeat takes effect, though only until a restart.
+        """Advertise these Services and no others, and raise Transient if tailscaled drops the change.
+
+        Any part of the change shows that it was taken. What differs besides is a person's edit since, which stays.
+        """
+        before = (await self.prefs()).advertised
+        if before == services:
+            return
+        for _ in range(2):  # On a full disk the repeat takes effect, though only until a restart.
             await self.set_prefs(AdvertiseServices=sorted(services))
-            if (await self.prefs()).advertised == services and not is_repeat:
-                break
-        await self.check_prefs_are_stored()
-        if (await self.prefs()).advertised != services:
-            raise Transient(CANNOT_STORE)
+            if ((await self.prefs()).advertised ^ before) & (before ^ services):
+                return
+        raise Transient(CANNOT_STORE)
 
     async def serve_config(self) -> bytes:
         return await self._call("GET", "serve-config")

@@ -115,14 +115,17 @@ class Authenticator:
     async def stay_logged_in(self) -> NoReturn:
         while True:
             log.warning(f"{await await_logout(self._api, self._bus)}. Logging in again.")
-            services, self._bus.login_is_ours = (await self._bus.prefs.known()).advertised, True
-            await self._up(self._plan({}), first=False)
-            self._bus.login_is_ours = False
-            if services:  # `up` has wiped them.
-                with suppress(Refused):
-                    await retry(
-                        self._troubles, "advertise the Services again", partial(self._api.advertise, services), 10
-                    )
+            async with self._api.services_lock:  # A change in between would be wiped, or overwritten with the old list.
+                await self._log_in_again()
+
+    async def _log_in_again(self) -> None:
+        services = (await retry(self._troubles, "read the advertised Services", self._api.prefs)).advertised
+        self._bus.login_is_ours = True
+        await self._up(self._plan({}), first=False)
+        self._bus.login_is_ours = False
+        if services:  # `up` has wiped them.
+            with suppress(Refused):
+                await retry(self._troubles, "advertise the Services again", partial(self._api.advertise, services), 10)
 
     async def await_flags_stored(self, plan: PrefsPlan) -> None:
         """Return once a saved login's changed flags are stored. `set` succeeds even if tailscaled drops them."""

@@ -76,6 +76,21 @@ def test_a_route_that_is_removed_on_a_full_disk_keeps_the_node_unready_until_tha
     assert not prefs_on_disk(container.await_ready())["AdvertiseRoutes"]
 
 
+def test_a_full_disk_keeps_the_node_unready_for_a_withdrawn_service_but_not_for_an_advertised_one(lab, version):
+    pod = lab.sidecar(version=version, CONTAINERBOOT_SERVE=SERVICES)
+    disk = lab.own(hardships.SmallDisk(pod))
+    assert pod.start().await_log("Now advertising").await_ready().stop() == 0
+    with disk.full():
+        container = pod.start().await_log("Now advertising svc:db, svc:wiki").await_ready()
+        throughout(lambda: container.get("/readyz").status == 200, 1)
+    container.tailscale("set", "--accept-routes")  # Any change stores all prefs.
+    container.kill()
+    with disk.full():
+        container = pod.start(env={"CONTAINERBOOT_SERVE": SERVICES.split()[0]}).await_log("not applied yet")
+        throughout(lambda: container.get("/readyz").status == 503, 2)
+    assert prefs_on_disk(container.await_ready())["AdvertiseServices"] == ["svc:wiki"]
+
+
 def test_a_full_disk_costs_no_order_of_a_certificate(lab, version):
     ca = lab.own(CertificateAuthority(lab))
     pod = lab.sidecar(version=version, **ca.env)

@@ -7,6 +7,7 @@ import pytest
 from tests.fakes import wire
 from tests.fakes.entrypoint import soon
 from tests.support.configs import site
+from tests.support.waiting import throughout
 
 BACKEND = "10.43.0.30"
 WIKI = {"Services": {"svc:wiki": site(BACKEND, "wiki.lab.ts.net")}}
@@ -77,3 +78,45 @@ def test_a_locked_config_file_is_named_as_the_cause(sandbox):
     entrypoint = sandbox.use_config_file(Locked=True).start(TS_SERVE_CONFIG=json.dumps(WIKI))
     entrypoint.await_trouble('"Locked": false')
     assert sandbox.tailscaled.serve_config == {}
+
+
+def drain_right_after(daemon, pref, service):
+    """Take a Service out as a person does, at the first moment after that pref is edited."""
+    edit_prefs = daemon.edit_prefs
+
+    def edit_and_drain(changes, **options):
+        edit_prefs(changes, **options)
+        if pref in changes:
+            daemon.edit_prefs = edit_prefs
+            edit_prefs({"AdvertiseServices": [each for each in daemon.prefs["AdvertiseServices"] if each != service]})
+
+    daemon.edit_prefs = edit_and_drain
+
+
+def with_services(*names):
+    return {"Services": {f"svc:{name}": site(BACKEND, f"{name}.lab.ts.net") for name in names}}
+
+
+@pytest.mark.parametrize("pref", ["AdvertiseServices", "NotepadURLs"], ids=["written", "checked"])
+def test_a_persons_drain_while_the_services_are_being_advertised_stays(sandbox, files, pref):
+    files.put("serve.json", with_services("old"))
+    entrypoint = sandbox.start().await_log("Now advertising svc:old")
+    drain_right_after(sandbox.tailscaled.daemon, pref, "svc:db")
+    files.put("serve.json", with_services("db", "wiki"))
+    entrypoint.await_log("No longer advertising svc:db")
+    throughout(lambda: sandbox.tailscaled.advertised == ["svc:wiki"], 1)
+    assert "cannot store" not in entrypoint.await_ready().log
+
+
+def test_a_persons_drain_stays_while_a_withdrawal_waits_to_be_stored(sandbox, files):
+    files.put("serve.json", with_services("old", "db", "wiki"))
+    entrypoint = sandbox.start().await_log("Now advertising")
+    daemon = sandbox.tailscaled.daemon
+    daemon.failing_writes = 1000
+    files.put("serve.json", with_services("db", "wiki"))
+    entrypoint.await_trouble("cannot store its state")
+    with daemon.lock:
+        daemon.edit_prefs({"AdvertiseServices": ["svc:wiki"]})
+        daemon.failing_writes = 0
+    entrypoint.await_ready()
+    assert sandbox.tailscaled.advertised == ["svc:wiki"]

@@ -59,6 +59,7 @@ class ServeWordsApplier(ServeApplier):
         if (served := self._receipt.value) and served.dropped and self._advertises:
             async with self._api.services_lock:  # Only the record tells a later start that these must go.
                 await self._api.advertise((await self._api.prefs()).advertised - served.dropped)
+                await self._api.check_prefs_are_stored()
         await self._record(ours)
 
     async def _record(self, listed: list[Entry]) -> None:
