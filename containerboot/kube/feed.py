@@ -59,9 +59,9 @@ class Feed:
         while True:
             asked, renewal, began = self._renewals_asked.value, Changes(self._renewals_asked), time.monotonic()
             try:
-                await self._read()
+                version = await self._read()
                 self._renewals_done.set(asked)
-                await first_to_end(self._watch(), renewal.wait())
+                await first_to_end(self._watch(version), renewal.wait())
             except Transient as error:
                 self._set(Link.AWAY, f"{str(error).rstrip('.')}. Check the API server, and this Pod's network policy")
             except Refused as error:
@@ -80,12 +80,14 @@ class Feed:
         self.link.set(link)
         self.why_down.set(why_down)
 
-    async def _read(self) -> None:
+    async def _read(self) -> str:
+        """Pass the newest version on, and return its resourceVersion."""
         path = self._server.path(self._resource, self._name)
         status, found = await self._server.request("GET", path, accepted=(403, 404))
         self.exists = status == 200
         self._check(status)
         self._on_keys(self._keys_of(found))
+        return _version_of(found)
 
     def _check(self, status: int) -> None:
         if status == 403:
@@ -102,8 +104,8 @@ class Feed:
             key: text.encode() for key, text in (texts or {}).items()
         }
 
-    async def _watch(self) -> None:
-        """Pass each version on, until the server ends the watch."""
+    async def _watch(self, version: str) -> None:
+        """Pass each version after this one on, until the server ends the watch."""
         loop, is_wanted, client = asyncio.get_running_loop(), True, None
 
         def deliver(keys: Keys | None) -> None:
@@ -113,14 +115,18 @@ class Feed:
                     self._on_keys(keys)
 
         def read_events(client: "Client") -> None:
-            # With no resourceVersion, a watch begins at the newest version, so there is none that could expire.
-            query = f"watch=true&fieldSelector=metadata.name%3D{self._name}&timeoutSeconds={WATCH_SECONDS}"
+            # Version 0 begins at what the server's cache holds. The object's own version may have expired, and with
+            # none the server waits for its cache to catch up, which on an older etcd fails while nothing changes.
+            query = f"watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{self._name}"
+            path = f"{self._server.path(self._resource)}?{query}&timeoutSeconds={WATCH_SECONDS}"
             try:
-                for status, line in client.lines(f"{self._server.path(self._resource)}?{query}", WATCH_SECONDS):
+                for status, line in client.lines(path, WATCH_SECONDS):
                     self._check(status)
                     event = msgspec.json.decode(line, type=_Event) if line.strip() else None
                     if not is_wanted or (event and event.type not in ("ADDED", "MODIFIED")):
                         return  # An error, such as 410, or a deletion. The next reading tells how things are.
+                    if event and event.type == "ADDED" and _version_of(event.object) != version:
+                        return  # The cache may be behind our reading, or ahead of it.
                     loop.call_soon_threadsafe(deliver, self._keys_of(event.object) if event else None)
             finally:
                 client.close()
@@ -136,3 +142,7 @@ class Feed:
             is_wanted = False
             if client:
                 client.interrupt()
+
+
+def _version_of(found: dict[str, Any]) -> str:
+    return str(found.get("metadata", {}).get("resourceVersion"))

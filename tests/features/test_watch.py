@@ -135,6 +135,26 @@ def test_a_watch_that_has_expired_is_opened_again_with_a_back_off(lab, pod, stat
     assert times()[4] - times()[0] > 2
 
 
+def test_a_watch_of_an_object_that_does_not_change_stays_open(lab, pod):
+    Sources(pod)
+    relay = lab.own(ApiRelay(lab, pod))
+    lab.namespace.create("serviceaccounts", "newer-than-any-config-map")
+    pod.start()
+    eventually(lambda: any("configmaps?watch" in call.path for call in relay.calls))
+    throughout(lambda: sum("configmaps?watch" in call.path for call in relay.calls) == 1, 6)
+
+
+def test_a_watch_from_a_cache_that_lags_takes_nothing_back(lab, pod):
+    sources, relay = Sources(pod), lab.own(ApiRelay(lab, pod))
+    sources.put(FILE, to(2))
+    stale = {"metadata": {"resourceVersion": "1"}, "data": {FILE: json.dumps(to(3))}}
+    lines = "".join(json.dumps({"type": kind, "object": stale}) + "\n" for kind in ("ADDED", "MODIFIED"))
+    relay.fault = lambda call: (200, {}, lines) if "configmaps?watch" in call.path else None
+    container = pod.start()
+    throughout(lambda: in_force(pod) == [2], 3)
+    assert "10.43.0.3" not in container.log
+
+
 def test_the_variable_has_no_effect_in_another_pod(lab):
     container = lab.proxy(CONTAINERBOOT_WATCH="true").start().await_ready()
     assert "WATCH" not in container.log and "watch" not in container.status()["extras"]
