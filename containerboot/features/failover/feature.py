@@ -25,7 +25,7 @@ from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.plan import Served
 from containerboot.serve.probe import probe
 
-ROUND_SECONDS = 4
+ROUND_SECONDS = 6  # Rounds are the largest part of an idle replica's CPU. Every second one shares the audits' wake-up.
 SECOND_TRY_SECONDS = 1
 MOST_PROBES_A_SECOND = 50
 
