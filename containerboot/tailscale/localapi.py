@@ -178,8 +178,9 @@ class LocalApi:
                 await self.set_prefs(NotepadURLs=value)
                 if (await self.prefs()).notepad_urls != value:
                     raise Transient(CANNOT_STORE)
-                with suppress(Refused):
-                    contents.add(self._state_file and await asyncio.to_thread(read_file, self._state_file))
+                if self._state_file:
+                    with suppress(Refused):
+                        contents.add(await asyncio.to_thread(read_file, self._state_file))
         if len(contents) == 1 and any(contents):
             raise Transient(CANNOT_STORE)
 
