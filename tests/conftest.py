@@ -14,6 +14,8 @@ from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.world import World
 
+LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute")  # They must not begin last.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit.
 settings.load_profile("seeded")
@@ -36,7 +38,8 @@ def get_cluster(world):
 
 @pytest.fixture
 def lab(world, get_cluster):
-    with closing(Lab(world, get_cluster)) as lab:
+    # Each tailscaled would otherwise list the open ports every second, which costs CPU and tests nothing of ours.
+    with closing(Lab(world, get_cluster, {"TS_PORTLIST": "false"})) as lab:
         yield lab
 
 
@@ -65,7 +68,7 @@ def firewall(request):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "run_of_faults" not in item.name)  # They take minutes, so they must not begin last.
+    items.sort(key=lambda item: not any(words in item.name for words in LONGEST))
     for item in items:
         uses_parts = item.function.__globals__.get("parts") is parts and "parts" in item.function.__code__.co_names
         uses_image = item.get_closest_marker("image") or item.get_closest_marker("engine")

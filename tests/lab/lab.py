@@ -13,8 +13,9 @@ from tests.support.waiting import eventually
 
 
 class Lab:
-    def __init__(self, world, get_cluster):
-        self.world, self._get_cluster = world, get_cluster
+    def __init__(self, world, get_cluster, env=None):
+        """Every Pod gets the variables in `env`."""
+        self.world, self._get_cluster, self.env = world, get_cluster, env or {}
         self.directory = world.directory / f"lab-{world.number()}"
         self.directory.mkdir()
         self.cleanup = ExitStack()

@@ -69,6 +69,7 @@ class Pod(Host):
         self.env = {
             "PATH": f"{self.programs}:{Path(OURS).parent}:{parts.tailscale(version)}:{lab.world.path}",
             "TS_NO_LOGS_NO_SUPPORT": "true",
+            **lab.env,
         }
 
     @property
