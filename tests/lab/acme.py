@@ -30,6 +30,10 @@ class _Relay(BaseHTTPRequestHandler):
                 return self.answer(400, [("Content-Type", "application/problem+json")], json.dumps(problem).encode())
         reply = ca.ask(self.command, self.path, body, dict(self.headers))
         headers = [pair for pair in reply.headers.items() if pair[0] not in ("Content-Length", "Transfer-Encoding")]
+        if self.path.startswith("/chalZ/") and b"with status valid" in reply.body:
+            # tailscaled accepts a reused authorization's challenge again, which Pebble refuses.
+            nonce = [pair for pair in headers if pair[0] == "Replay-Nonce"]
+            return self.answer(200, nonce, json.dumps({"type": "dns-01", "status": "valid"}).encode())
         if self.path.startswith("/finalize-order/"):
             headers.append(("Location", f"https://{self.headers['Host']}/my-order/{self.path.rpartition('/')[2]}"))
         is_chain = self.path.startswith("/certZ/") and reply.status == 200
@@ -63,7 +67,7 @@ class CertificateAuthority:
             json.dumps({"pebble": {**addresses, "certificate": str(self._certificate), "privateKey": str(key)}})
         )
         lenient = {"PEBBLE_VA_ALWAYS_VALID": "1", "PEBBLE_VA_NOSLEEP": "1", "PEBBLE_WFE_NONCEREJECT": "0"}
-        lenient["PEBBLE_AUTHZREUSE"] = "0"
+        lenient["PEBBLE_AUTHZREUSE"] = "100"  # At 0 it still reuses one authorization in a hundred.
         self._process = world.spawn([parts.pebble(), "-config", config], lab.directory / "pebble.log", lenient)
         self.root = eventually(lambda: self.ask("GET", "/roots/0", port=self._admin_port).text)
 
