@@ -12,6 +12,7 @@ from tests.fakes.seams import marked_code
 from tests.lab import parts
 from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
+from tests.lab.tailnet import MANNERS
 from tests.lab.world import World
 
 LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute")  # They must not begin last.
@@ -58,6 +59,19 @@ def version(request):
 @pytest.fixture(params=[(parts.OLD, "iptables"), (parts.NEW, "nftables")], ids="-".join)
 def stack(request):
     """Each daemon and each backend once, for tests in which the two do not interact."""
+    return request.param
+
+
+@pytest.fixture(params=[(parts.OLD, "test"), (parts.NEW, "headscale")], ids="-".join)
+def version_and_manner(request, lab):
+    """Each daemon, and each manner of the control server, once. It gives the version."""
+    version, lab.manner = request.param
+    return version
+
+
+@pytest.fixture(params=MANNERS)
+def manner(request, lab):
+    lab.manner = request.param
     return request.param
 
 

@@ -20,6 +20,7 @@ class Lab:
         self.directory.mkdir()
         self.cleanup = ExitStack()
         self.pods, self.sources_of_logs = [], []
+        self.manner = "test"  # Of its control servers.
 
     def close(self):
         self.cleanup.close()
@@ -29,7 +30,10 @@ class Lab:
 
     @cached_property
     def control(self):
-        return self.own(Control(self.world, self.directory / "control.log"))
+        return self.another_control()
+
+    def another_control(self, **options):
+        return self.own(Control(self.world, self.directory / "control.log", self.manner, **options))
 
     @cached_property
     def namespace(self):

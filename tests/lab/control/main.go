@@ -38,10 +38,22 @@ type lab struct {
 	magicDNS    bool
 	apiCalls    []string
 	busy        map[string]*busy
+	headscale   *headscale // Nil in the test server's own manner.
+	highestID   tailcfg.NodeID
+	keysSeen    map[tailcfg.NodeID][]string
+	mapRequests map[tailcfg.NodeID]int
+}
+
+func (l *lab) cutConnections() {
+	for _, conn := range l.hijacked {
+		conn.Close()
+	}
 }
 
 func main() {
 	listen := flag.String("listen", "", "IP:port")
+	manner := flag.String("manner", "test", "test or headscale")
+	baseDomain := flag.String("domain", domain, "what follows a node's name; may be empty")
 	flag.Parse()
 	host, _, err := net.SplitHostPort(*listen)
 	if err != nil {
@@ -51,10 +63,14 @@ func main() {
 		Logf:            logger.Discard,
 		ExplicitBaseURL: "http://" + *listen,
 		DERPMap:         integration.RunDERPAndSTUN(outsideTests{}, logger.Discard, host),
-		MagicDNSDomain:  domain,
+		MagicDNSDomain:  *baseDomain,
 		DNSConfig:       &tailcfg.DNSConfig{},
 		AllOnline:       true,
 	}}
+	l.keysSeen, l.mapRequests = map[tailcfg.NodeID][]string{}, map[tailcfg.NodeID]int{}
+	if *manner == "headscale" {
+		l.behaveAsHeadscale()
+	}
 	mux := http.NewServeMux()
 	for _, path := range []string{"/key", "/ts2021", "/machine/", "/generate_204"} {
 		mux.Handle(path, l.control)
@@ -62,7 +78,9 @@ func main() {
 	l.addSteering(mux)
 	l.addAdminAPI(mux)
 	l.addBusy(mux)
+	l.addHeadscaleSteering(mux)
 	l.wrapRegistration()
+	l.wrapMaps()
 	server := &http.Server{Addr: *listen, Handler: mux, ConnState: func(conn net.Conn, state http.ConnState) {
 		if state == http.StateHijacked {
 			l.mu.Lock()

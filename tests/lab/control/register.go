@@ -29,24 +29,54 @@ func (l *lab) wrapRegistration() {
 	mux := *private[*http.ServeMux](l, "mux")
 	register, _ := mux.Handler(httptest.NewRequest("POST", "/machine/register", nil))
 	mux.HandleFunc("POST /machine/register", func(w http.ResponseWriter, r *http.Request) {
-		if !l.turnsAway(w, "register") {
-			body, _ := io.ReadAll(r.Body)
-			r.Body = io.NopCloser(bytes.NewReader(l.replaceKey(body)))
-			register.ServeHTTP(w, r)
-			l.nameLoginsAfterNodes()
-			if l.replacesKeys.Load() {
-				l.control.SetMasqueradeAddresses(nil) // It sends every node a new map.
+		if l.turnsAway(w, "register") {
+			return
+		}
+		var request tailcfg.RegisterRequest
+		json.NewDecoder(r.Body).Decode(&request)
+		var tags []string
+		if l.headscale != nil {
+			var answer *tailcfg.RegisterResponse
+			if answer, tags = l.judgeAsHeadscale(r, &request); answer != nil {
+				json.NewEncoder(w).Encode(answer)
+				return
 			}
+			request.Followup = ""
+		}
+		l.replaceKey(&request)
+		body, _ := json.Marshal(request)
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		if request.Followup != "" { // It waits for a person, and its node exists already.
+			register.ServeHTTP(w, r)
+		} else {
+			l.registerAtOnce(register, w, r, &request, tags)
+		}
+		l.nameLoginsAfterNodes()
+		if l.replacesKeys.Load() {
+			l.control.SetMasqueradeAddresses(nil) // It sends every node a new map.
 		}
 	})
 }
 
+// registerAtOnce holds the mutex, so that no test sees a new node before it has its own ID.
+func (l *lab) registerAtOnce(
+	register http.Handler, w http.ResponseWriter, r *http.Request, request *tailcfg.RegisterRequest, tags []string,
+) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	isNew := l.control.Node(request.NodeKey) == nil && l.control.Node(request.OldNodeKey) == nil
+	register.ServeHTTP(w, r)
+	l.finishNode(request.NodeKey, isNew, tags)
+	if node := l.control.Node(request.NodeKey); node != nil && request.Auth != nil {
+		l.keysSeen[node.ID] = append(l.keysSeen[node.ID], request.Auth.AuthKey)
+	}
+}
+
 // replaceKey does what the real service does when a node logs in again: the new key takes the old one's place, with its
-// approvals and no expiry. The test server would keep both keys. It returns the request to pass on.
-func (l *lab) replaceKey(body []byte) []byte {
-	var request tailcfg.RegisterRequest
-	if !l.replacesKeys.Load() || json.Unmarshal(body, &request) != nil {
-		return body
+// approvals and no expiry. The test server would keep both keys.
+func (l *lab) replaceKey(request *tailcfg.RegisterRequest) {
+	if !l.replacesKeys.Load() {
+		return
 	}
 	mu := private[sync.Mutex](l, "mu")
 	mu.Lock()
@@ -61,8 +91,6 @@ func (l *lab) replaceKey(body []byte) []byte {
 		move[tailcfg.NodeCapMap](l, "nodeCapMaps", old, now)
 	}
 	request.OldNodeKey = key.NodePublic{} // While there is one, the test server never says that a key has expired.
-	body, _ = json.Marshal(request)
-	return body
 }
 
 func move[T any](l *lab, name string, old, now key.NodePublic) {

@@ -80,6 +80,10 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Interactive, Approval, NoHTTPS bool
 		ReplacesKeys                   bool
 	}) any {
+		if l.headscale != nil { // It asks for a person whenever a new node has no key.
+			l.headscale.onlyKey, c.RequireMachineAuth = in.AuthKey, in.Approval
+			return nil
+		}
 		c.RequireAuthKey, c.RequireAuth, c.RequireMachineAuth = in.AuthKey, in.Interactive, in.Approval
 		l.replacesKeys.Store(in.ReplacesKeys)
 		c.DNSConfig = &tailcfg.DNSConfig{}
@@ -89,7 +93,13 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		l.publish()
 		return nil
 	})
-	route(l, mux, "complete-login", func(url string) any { return c.CompleteAuth(url) })
+	route(l, mux, "complete-login", func(url string) any { return l.completeLogin(url) })
+	route(l, mux, "keys-seen", func(id tailcfg.NodeID) any { return l.keysSeen[id] })
+	route(l, mux, "map-requests", func(id tailcfg.NodeID) any { return l.mapRequests[id] })
+	route(l, mux, "forget", func(id tailcfg.NodeID) any {
+		l.forget(l.node(id))
+		return nil
+	})
 	route(l, mux, "edit", func(in struct {
 		ID                tailcfg.NodeID
 		Name              string
@@ -101,6 +111,10 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		KeySecondsLeft    time.Duration
 	}) any {
 		n := l.node(in.ID)
+		if in.Deleted && l.headscale != nil {
+			l.forget(n)
+			return nil
+		}
 		if in.Name != "" {
 			n.Name = in.Name + "." + domain + "."
 		}
@@ -134,9 +148,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		}
 		c.UpdateNode(n)
 		if in.Deleted {
-			for _, conn := range l.hijacked {
-				conn.Close()
-			}
+			l.cutConnections()
 		}
 		l.publish()
 		return nil
@@ -153,6 +165,9 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Services map[string][]netip.Addr
 	}) any {
 		k := l.node(in.ID).Key
+		if l.headscale != nil { // Only its peers are told.
+			l.silence(l.node(in.ID))
+		}
 		hosted, _ := json.Marshal(in.Services)
 		if len(in.Services) > 0 {
 			grant(k, tailcfg.NodeAttrServiceHost, tailcfg.RawMessage(hosted))
