@@ -1,7 +1,7 @@
 # Serves `app` at https://app.<your tailnet>.ts.net. Run: TS_AUTHKEY=tskey-auth-... docker compose up
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: app

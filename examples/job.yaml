@@ -10,7 +10,7 @@ spec:
       restartPolicy: OnFailure
       initContainers:
         - name: tailscale
-          image: registry.example.com/containerboot:0.1.0
+          image: registry.example.com/containerboot:0.2.0
           restartPolicy: Always  # A native sidecar: the kubelet stops it when the job has ended.
           env:
             - {name: TS_AUTHKEY, valueFrom: {secretKeyRef: {name: job-tailscale, key: authkey}}}

@@ -8,6 +8,6 @@ spec:
   statefulSet:
     pod:
       tailscaleContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0
       tailscaleInitContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0

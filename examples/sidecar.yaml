@@ -38,7 +38,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: tailscale
-      image: registry.example.com/containerboot:0.1.0
+      image: registry.example.com/containerboot:0.2.0
       restartPolicy: Always  # A native sidecar: it starts before the app, and stops after it.
       env:
         - {name: TS_KUBE_SECRET, value: app-tailscale}

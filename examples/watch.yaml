@@ -8,11 +8,11 @@ spec:
   statefulSet:
     pod:
       tailscaleContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0
         env:
           - {name: CONTAINERBOOT_WATCH, value: "true"}
       tailscaleInitContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -3,7 +3,7 @@
 # components:
 #   - containerboot  # A copy of this folder.
 # images:
-#   - {name: containerboot-image, newName: registry.example.com/containerboot, newTag: 0.1.0}
+#   - {name: containerboot-image, newName: registry.example.com/containerboot, newTag: 0.2.0}
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configurations:

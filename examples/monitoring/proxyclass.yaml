@@ -11,10 +11,10 @@ spec:
   statefulSet:
     pod:
       tailscaleContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0
         debug:
           enable: false  # Otherwise metrics bring tailscaled's debug routes with them.
         env:
           - {name: TS_ENABLE_HEALTH_CHECK, value: "true"}
       tailscaleInitContainer:
-        image: registry.example.com/containerboot:0.1.0
+        image: registry.example.com/containerboot:0.2.0

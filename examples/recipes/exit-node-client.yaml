@@ -1,7 +1,7 @@
 # `app` reaches the internet through the exit node `gate` or not at all. It still reaches other containers by name.
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: fetcher

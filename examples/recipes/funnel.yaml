@@ -1,7 +1,7 @@
 # PUBLIC: anyone on the internet reaches https://blog.<your tailnet>.ts.net. The node needs the attribute "funnel".
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: blog

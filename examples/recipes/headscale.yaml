@@ -1,7 +1,7 @@
 # Headscale issues no certificates, so this serves plain HTTP, which the tunnel encrypts: http://app
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: app

@@ -1,7 +1,7 @@
 # One node for two containers that keep their own networks: https://shop.<your tailnet>.ts.net, and /api below it.
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: shop

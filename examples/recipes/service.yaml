@@ -2,7 +2,7 @@
 # approve this host there. Only a tagged node can host a Service.
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: wiki-host

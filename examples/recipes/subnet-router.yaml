@@ -1,7 +1,7 @@
 # Gives the tailnet a route to 192.168.1.0/24. Approve that route in the admin console.
 services:
   tailscale:
-    image: registry.example.com/containerboot:0.1.0
+    image: registry.example.com/containerboot:0.2.0
     environment:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: router
