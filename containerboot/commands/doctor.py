@@ -116,12 +116,6 @@ def _firewall(settings: Settings, report: Report | None) -> str:
     if report and report.firewall == firewall.other.name:
         firewall = choose_firewall(settings._replace(firewall_mode=report.firewall))
     name = firewall.backend.name
-    if name == "iptables" and "legacy" not in programs.run(["iptables", "--version"]):
-        raise Refused(
-            "tailscaled runs `iptables`, which here is not the legacy one, so its rules and ours would be in different"
-            " backends. Run `update-alternatives --set iptables /usr/sbin/iptables-legacy`, or set"
-            " TS_DEBUG_FIREWALL_MODE=nftables."
-        )
     if (
         report
         and report.rules
@@ -131,6 +125,8 @@ def _firewall(settings: Settings, report: Report | None) -> str:
         raise Refused(
             f"Some of our {name} rules are missing or changed. They are put back within 15 s: find what removes them."
         )
+    if name == "iptables" and "legacy" not in programs.run(["iptables", "--version"]):
+        return "iptables works. tailscaled's own rules are in nftables, and are repaired only if `nft` is on PATH"
     return f"{name} works"
 
 

@@ -15,6 +15,8 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
+from containerboot.features.restarts import why_restart_must_wait
+from containerboot.features.state import StateStore
 from containerboot.forward.daemon_audit import DaemonAudit
 from containerboot.forward.flows import FlowsApplier
 from containerboot.forward.ruleset import Commit
@@ -35,12 +37,13 @@ class KernelMode(Feature):
         commit: Fact[Commit | None],
         backends: Fact[frozenset[Address] | None],
         tables: Tables | None,
+        state: StateStore,
         *,
         limits_tcp: bool,
     ) -> None:
         """A plain node may run with no working firewall, and so with no `tables`."""
         self._context, self._commit, self._backends, self._tables = context, commit, backends, tables
-        self._limits_tcp = limits_tcp
+        self._state, self._limits_tcp = state, limits_tcp
         self._flows_moved_to: Fact[Commit | None] = Fact(None)
         self._audit = DaemonAudit(context.settings, tables, has_wrapper=context.has_wrapper) if tables else None
 
@@ -59,7 +62,8 @@ class KernelMode(Feature):
 
         async def audit(daemon_audit: DaemonAudit) -> None:
             await run.firewall.known()
-            await daemon_audit.run(run.bus.tailnet, run.stored_id, run.troubles)
+            why_wait = partial(why_restart_must_wait, self._state, run)
+            await daemon_audit.run(run.bus.tailnet, self._commit, why_wait, run.troubles)
 
         yield context.keep(SysctlApplier(settings, run.bus.prefs, self._commit), run.troubles)
         if settings.has_rules:

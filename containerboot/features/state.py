@@ -84,6 +84,14 @@ class StateStore(Feature):
         """Return "current", "behind" or "read-only", or nothing without a Secret."""
         return ""
 
+    async def is_reachable(self) -> bool:
+        """Return whether a tailscaled that started now could open the store."""
+        return True
+
+    async def holds_login_of(self, node_id: str) -> bool:
+        stored = await self._login_store().read()
+        return stored is None or holds_login(stored, node_id)
+
     async def replace_auth_key(self, why: str, path: str, failed_key: str, troubles: Troubles) -> NoReturn:
         """End the container, since the key in the config file at `path` cannot log the node in."""
         raise Fatal(f"{why}. Put a valid AuthKey in {path}.")

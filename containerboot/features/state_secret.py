@@ -124,6 +124,9 @@ class SecretStore(StateStore):
             return "read-only" if self.secret.is_checked else "behind"
         return "current" if self._claimed.value == self._claims(run) else "behind"
 
+    async def is_reachable(self) -> bool:
+        return await self.secret.keys_for_audit() is not None
+
     async def replace_auth_key(self, why: str, path: str, failed_key: str, troubles: Troubles) -> NoReturn:
         """Ask the operator for a new key, and exit with 0 once it is in the config file.
 

@@ -5,6 +5,7 @@ A restart cuts every connection, so it takes evidence that traffic is broken, an
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from containerboot.base import log, sockets
@@ -15,6 +16,7 @@ from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.listing import daemon_rule_marks, marks_for_forwarding, marks_for_input
 from containerboot.forward.routing_rules import has_tailscale_routes
+from containerboot.forward.ruleset import Commit
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.process import DaemonEnded
@@ -23,33 +25,52 @@ from containerboot.tailscale.watchdog import tunnel_is_bare
 
 SOURCE = Source(Topic.DAEMON, "rules")
 SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.
-PATIENT_LOOKS = 4  # For a tunnel that is bare again after a restart: on a slow machine it may only be late.
-MOST_BARE_RESTARTS = 3  # A bare tunnel comes from a race, so a restart may help though the last one did not.
+MOST_LOOKS = 25  # Five minutes, between restarts for parts that something else keeps removing.
 _BARE, _ROUTES = "tunnel address", "routes"
 _ALWAYS_ROUTED = Address("100.100.100.100")
+
+
+def looks_before_restart(fruitless_restarts: int, *, has_worked: bool) -> int:
+    """Return how many audits in a row must miss a part. Restarts that do not help grow rare, but never end.
+
+    `has_worked` means that tailscaled can make that part here, so that something else must have removed it.
+    """
+    if not fruitless_restarts:
+        return 2
+    looks: int = 3**fruitless_restarts
+    return min(looks, MOST_LOOKS) if has_worked else looks * MOST_LOOKS
 
 
 class DaemonAudit:
     def __init__(self, settings: Settings, tables: Tables, *, has_wrapper: bool) -> None:
         self._settings, self._tables, self._has_wrapper = settings, tables, has_wrapper
         self._fruitless_restarts = 0  # Since the last time that nothing was missing.
-        self._seen: set[str] = set()
+        self._seen: set[str] = set()  # It outlives tailscaled: a flush may come before our first look at the next.
         self._seen_under: object = None
 
-    async def run(self, tailnet: Fact[Tailnet | None], stored_id: Fact[str | None], troubles: Troubles) -> NoReturn:
+    async def run(
+        self,
+        tailnet: Fact[Tailnet | None],
+        commit: Fact[Commit | None],
+        why_restart_must_wait: Callable[[], Awaitable[str]],
+        troubles: Troubles,
+    ) -> NoReturn:
         """Audit one tailscaled, until DaemonEnded asks for another."""
-        self._seen_under, looks = None, 0
+        looks = 0
         while True:
             try:
                 node = tailnet.value.running_node if tailnet.value else None
-                missing = await self._missing(node, tailnet.value.prefs) if node and tailnet.value else set()
+                has_forwards = bool(commit.value and commit.value.rules.forwards)
+                missing = set()
+                if node and tailnet.value:
+                    missing = await self._missing(node, tailnet.value.prefs, has_forwards=has_forwards)
                 looks = looks + 1 if missing and not _is_stopping(self._settings) else 0
                 if not missing:
                     troubles.set(SOURCE, "")
                     self._fruitless_restarts = 0 if node else self._fruitless_restarts
                 elif looks > 1:
                     lost = ", ".join(sorted(missing))
-                    if not (why_not := await self._why_no_restart(missing, looks, is_stored=bool(stored_id.value))):
+                    if not (why_not := await self._why_no_restart(missing, looks) or await why_restart_must_wait()):
                         self._fruitless_restarts += 1
                         how = f"has lost part of what it put in the kernel ({lost})"
                         raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
@@ -58,7 +79,7 @@ class DaemonAudit:
                 log.debug(f"tailscaled's rules cannot be read: {error}")
             await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
 
-    async def _missing(self, node: Node, prefs: Prefs) -> set[str]:
+    async def _missing(self, node: Node, prefs: Prefs, *, has_forwards: bool) -> set[str]:
         """Name what this node's traffic needs of tailscaled's, and the kernel lacks."""
         settings = self._settings
         if self._seen_under != (under := (node.addresses, prefs.netfilter_mode, prefs.no_snat)):
@@ -67,17 +88,20 @@ class DaemonAudit:
         addresses = {_address_mark(address) for address in node.addresses}
         present = daemon_rule_marks(chains, settings.tunnel) | _tunnel_marks(node)
         self._seen |= present
-        forwards = settings.has_rules or prefs.advertise_routes
+
+        forwards = has_forwards or prefs.advertise_routes
         needed = self._seen & (addresses | marks_for_input(chains))
         if forwards:
             needed |= {mark for mark in self._seen if "ts-input" not in mark} | set(marks_for_forwarding(prefs))
+        if self._tables.has_unread_rules:  # Rules that we cannot see are not missing.
+            needed &= addresses | {_ROUTES}
         # Nodes on one network share a routing table. A node that only serves gets its traffic without that.
         if forwards or prefs.has_exit_node or not has_neighbour:
             needed |= {_ROUTES} if _address_mark(of_family(node.addresses, 4) or Address("")) in self._seen else set()
         is_bare = self._seen.isdisjoint(addresses) and tunnel_is_bare(settings, node)
         return needed - present | ({_BARE} if is_bare else set())
 
-    async def _why_no_restart(self, missing: set[str], looks: int, *, is_stored: bool) -> str:
+    async def _why_no_restart(self, missing: set[str], looks: int) -> str:
         settings, is_bare = self._settings, _BARE in missing
         if others := sockets.other_tunnels(settings.tunnel):
             return (
@@ -88,11 +112,13 @@ class DaemonAudit:
             return "They are there, but another program's routing rule comes first. Look at `ip rule`."
         if self._has_wrapper and not is_bare:
             return "The script that started containerboot may have removed them. If it has not, restart the container."
-        may_try_again = is_bare and looks >= PATIENT_LOOKS and self._fruitless_restarts < MOST_BARE_RESTARTS
-        if self._fruitless_restarts and not may_try_again:
-            return f"Starting it again did not bring them. For the cause, read {settings.daemon_log}."
-        if not is_stored:
-            return "Starting it again would make a new device, since its login is not stored. Restart when you can."
+        # A bare tunnel comes from a race at tailscaled's start, which the next start may not lose.
+        has_worked = is_bare or not missing.isdisjoint(self._seen | {_ROUTES})
+        if looks < looks_before_restart(self._fruitless_restarts, has_worked=has_worked):
+            return (
+                "They were missing after its last start too, so the next one waits. Find what flushes them, or read"
+                f" {settings.daemon_log}."
+            )
         return ""
 
 

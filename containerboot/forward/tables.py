@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
-from containerboot.base import log
+from containerboot.base import log, programs
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.converge import TICK_SECONDS, retry
 from containerboot.base.errors import Transient
@@ -30,6 +30,7 @@ class Tables:
         self._last: tuple[float, Chains] | None = None
         self._connections = Connections() if counts_connections else None  # It costs a reading before each write.
         self._tunnel = ""
+        self.has_unread_rules = False  # At the last reading, tailscaled's may have been where we cannot look.
 
     @property
     def connections(self) -> Mapping[str, int]:
@@ -94,10 +95,25 @@ class Tables:
         if self._last is None or time.monotonic() - self._last[0] > _FRESH_SECONDS:
             chains = self._firewall.backend.read()
             if isinstance(self._firewall.other, Nftables):
-                with suppress(Transient):  # Its rules can come ahead of the legacy ones, but it need not work here.
+                try:  # Its rules can come ahead of the legacy ones, but it need not work here.
                     chains = chains | self._firewall.other.read()
+                    self.has_unread_rules = False
+                except Transient:
+                    # With iptables-nft as `iptables`, tailscaled's rules are in nftables whichever backend it is told.
+                    self.has_unread_rules = _iptables_writes_nftables()
             self._last = time.monotonic(), chains
         return self._last[1]
+
+
+def _iptables_writes_nftables() -> bool:
+    with suppress(Transient):
+        return "nf_tables" in _iptables_version()
+    return False
+
+
+@cache
+def _iptables_version() -> str:
+    return programs.run(["iptables", "--version"])
 
 
 def _has_legacy_tables() -> bool:

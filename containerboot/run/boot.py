@@ -112,7 +112,8 @@ class Boot:
         run, api, bus, settings = self._run, self._api, self._bus, self._settings
         tasks.create_task(follow_bus(api, bus, run.troubles, keep_peers=settings.follows_peers))
         tasks.create_task(self._kill_without_state(daemon))
-        tasks.create_task(self._context.until_stopping(partial(watch_daemon, api, run.status_call, bus, run.troubles)))
+        watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
+        tasks.create_task(self._context.until_stopping(watchdog))
         tasks.create_task(watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.needs_exit_node))
 
     async def _kill_without_state(self, daemon: SupervisedDaemon) -> NoReturn:

@@ -113,7 +113,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
         small_mtu = groundwork.small_mtu
-        features.append(KernelMode(context, shared.commit, shared.backends, tables, limits_tcp=bool(small_mtu)))
+        features.append(KernelMode(context, shared.commit, shared.backends, tables, state, limits_tcp=bool(small_mtu)))
         features += [Obstacles(context, tables)] if tables else []
         if small_mtu and tables:
             from containerboot.features.small_mtu import SmallMtuCure  # With ctypes.

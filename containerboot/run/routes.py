@@ -92,7 +92,7 @@ class Routes:
                     await asyncio.wait_for(self._tables.count_connections(), ANSWER_SECONDS)
 
         theirs, status, _ = await asyncio.gather(relayed(), self._noticer.look_now(), count_connections())
-        is_online = bool(status and status.own and status.own.online)
+        is_online = bool(status and status.is_online)
         connections = self._tables.connections if self._tables else {}
         figures = Figures(dict(self._context.tallies), connections, bool(status), is_online)
         ours = await asyncio.to_thread(late.own_metrics, self._health.report(), figures)

@@ -88,6 +88,11 @@ class Status(Struct, rename="pascal"):
     auth_url: str = field(name="AuthURL", default="")
     own: _Self | None = field(name="Self", default=None)
 
+    @property
+    def is_online(self) -> bool:
+        """Whether the control server has taken the login, and is streaming maps to the node."""
+        return bool(self.own and self.own.online)
+
 
 class LocalApi:
     def __init__(self, socket_path: str, state_file: str = "") -> None:

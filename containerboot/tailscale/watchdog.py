@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NoReturn
@@ -70,18 +71,24 @@ class StatusCall:
             return str(error)
 
 
-async def watch_daemon(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> NoReturn:
+async def watch_daemon(
+    api: LocalApi,
+    status_call: StatusCall,
+    bus: Bus,
+    troubles: Troubles,
+    store_is_reachable: Callable[[], Awaitable[bool]],
+) -> NoReturn:
     failures = offline = 0
     while True:
         await asyncio.sleep(RECHECK_SECONDS if 0 < max(failures, offline) < MISSES else until_tick(POLL_SECONDS))
-        status = await _await_answer(api, status_call, troubles)
+        status = await _await_answer(api, status_call, troubles, store_is_reachable)
         failures = failures + 1 if isinstance(status, str) else 0
         troubles.set(
             DAEMON, f"{status}. If this lasts, restart the container." if failures >= MISSES else "", gist="fails"
         )
         if isinstance(status, str):
             continue
-        offline = offline + 1 if bus.node.value and not (status.own and status.own.online) else 0
+        offline = offline + 1 if bus.node.value and not status.is_online else 0
         troubles.set(CONTROL, _why_offline(bus) if offline >= MISSES else "")
 
 
@@ -130,13 +137,16 @@ async def await_socket(path: str, is_overdue: Fact[bool], *, has_deadline: bool)
         delay_seconds = min(delay_seconds * 1.2, 0.1)
 
 
-async def _await_answer(api: LocalApi, status_call: StatusCall, troubles: Troubles) -> Status | str:
+async def _await_answer(
+    api: LocalApi, status_call: StatusCall, troubles: Troubles, store_is_reachable: Callable[[], Awaitable[bool]]
+) -> Status | str:
     silences = 0
     while (status := await status_call.result(ANSWER_SECONDS)) is None:
         silences = 0 if await api.is_responsive(ANSWER_SECONDS) else silences + 1
         if silences or status_call.waited_seconds > CALL_SECONDS:
             troubles.set(DAEMON, "tailscaled does not answer. If this lasts, it is started again.")
-        is_stuck = silences >= MISSES or status_call.waited_seconds > DEADLOCK_SECONDS
+        # One that only waits for the API server still forwards packets, and could not be started again.
+        is_stuck = silences >= MISSES or (status_call.waited_seconds > DEADLOCK_SECONDS and await store_is_reachable())
         # A log that nobody reads blocks it too, and would block the next one at its start.
         if is_stuck and await asyncio.to_thread(log.flush, 1):
             raise DaemonEnded("stopped answering")

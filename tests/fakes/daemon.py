@@ -55,7 +55,7 @@ def parse_config(text):
 
 
 class Daemon:
-    """NoPlan `lock` for any call. A test that holds it sees what a slow write of state does."""
+    """Hold `lock` for any call. A test that holds it sees what a slow write of state does."""
 
     def __init__(self, version, tailnet, store, read_config=None):
         self.version, self.tailnet, self._store, self._read_config = version, tailnet, store, read_config

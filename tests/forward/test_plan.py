@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal
+from containerboot.forward.daemon_audit import MOST_LOOKS, looks_before_restart
 from containerboot.forward.flows_plan import Flow, stale_flows
 from containerboot.forward.plan import FirewallInputs, NoPlan, plan_firewall, spread
 from containerboot.forward.ruleset import Forward, Ruleset, Target
@@ -146,3 +147,10 @@ def test_a_rule_for_all_traffic_spares_wireguards_own_flows():
     wireguard = Flow("10.42.0.9", 5, "10.42.0.8", 41641, "10.42.0.8", 41641, "10.42.0.9", answered=True)
     old_source = Flow("10.42.0.9", 5, "10.42.0.8", 53, "100.64.0.5", 53, "100.64.0.77", answered=True)
     assert list(stale_flows([wireguard, old_source], None, rules, NODE.addresses, lambda _: False)) == [old_source]
+
+
+@given(st.integers(0, 40), st.booleans())
+def test_restarts_that_do_not_help_grow_rarer_and_those_for_a_flush_never_end(restarts, has_worked):
+    now, later = (looks_before_restart(each, has_worked=has_worked) for each in (restarts, restarts + 1))
+    assert 2 <= now <= later
+    assert later <= MOST_LOOKS or not has_worked
