@@ -125,6 +125,7 @@ func (l *lab) finishNode(nodeKey key.NodePublic, isNew bool, tags []string) {
 	if !isNew {
 		return
 	}
+	node.Capabilities = append(node.Capabilities, tailcfg.CapabilitySSH) // As both real servers grant.
 	node.ID = max(node.ID, l.highestID+1)
 	l.highestID = node.ID
 	node.StableID = tailcfg.StableNodeID(fmt.Sprintf("TESTCTRL%08x", int(node.ID)))
@@ -173,12 +174,7 @@ func (l *lab) wrapMaps() {
 		r.Body = io.NopCloser(bytes.NewReader(body))
 		var request tailcfg.MapRequest
 		json.Unmarshal(body, &request)
-		l.mu.Lock()
 		node := l.control.Node(request.NodeKey)
-		if node != nil {
-			l.mapRequests[node.ID]++
-		}
-		l.mu.Unlock()
 		if node == nil {
 			http.Error(w, "node not found", http.StatusNotFound)
 			return

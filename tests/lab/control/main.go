@@ -41,7 +41,7 @@ type lab struct {
 	headscale   *headscale // Nil in the test server's own manner.
 	highestID   tailcfg.NodeID
 	keysSeen    map[tailcfg.NodeID][]string
-	mapRequests map[tailcfg.NodeID]int
+	refusedKey  string // Even from a known node.
 }
 
 func (l *lab) cutConnections() {
@@ -67,7 +67,7 @@ func main() {
 		DNSConfig:       &tailcfg.DNSConfig{},
 		AllOnline:       true,
 	}}
-	l.keysSeen, l.mapRequests = map[tailcfg.NodeID][]string{}, map[tailcfg.NodeID]int{}
+	l.keysSeen = map[tailcfg.NodeID][]string{}
 	if *manner == "headscale" {
 		l.behaveAsHeadscale()
 	}

@@ -64,6 +64,10 @@ func (l *lab) registerAtOnce(
 ) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if request.Auth != nil && request.Auth.AuthKey == l.refusedKey {
+		json.NewEncoder(w).Encode(tailcfg.RegisterResponse{Error: "invalid authkey"})
+		return
+	}
 	isNew := l.control.Node(request.NodeKey) == nil && l.control.Node(request.OldNodeKey) == nil
 	register.ServeHTTP(w, r)
 	l.finishNode(request.NodeKey, isNew, tags)

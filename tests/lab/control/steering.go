@@ -95,7 +95,10 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 	})
 	route(l, mux, "complete-login", func(url string) any { return l.completeLogin(url) })
 	route(l, mux, "keys-seen", func(id tailcfg.NodeID) any { return l.keysSeen[id] })
-	route(l, mux, "map-requests", func(id tailcfg.NodeID) any { return l.mapRequests[id] })
+	route(l, mux, "refuse-key", func(text string) any {
+		l.refusedKey = text
+		return nil
+	})
 	route(l, mux, "forget", func(id tailcfg.NodeID) any {
 		l.forget(l.node(id))
 		return nil
