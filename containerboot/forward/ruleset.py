@@ -41,6 +41,14 @@ class Ruleset(Struct, frozen=True):
     # The ports that our own connections come from, if a forward takes every port. After a flush of conntrack, the
     # next packet from the control server would otherwise count as a new connection, and be forwarded.
     own_ports: tuple[int, int] | None = None
+    # After a stop, the families that had forwards. Their targets keep their drop, and their open connections are
+    # still tracked, so that they survive a restart.
+    parked_families: frozenset[int] = frozenset()
+
+    def parked(self) -> "Ruleset":
+        """Return rules that send no new connection anywhere, since the next container may have another backend."""
+        families = frozenset(family(rule.to) for rule in self.forwards)
+        return Ruleset(self.tunnel, targets=self.targets, parked_families=families)
 
     def spares_own_ports(self, wanted: int) -> bool:
         return bool(self.own_ports) and any(family(rule.to) == wanted for rule in self.forwards)

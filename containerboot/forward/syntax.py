@@ -57,6 +57,9 @@ def iptables_rules(rules: Ruleset, wanted: int) -> dict[str, list[str]]:
         # Every forwarded packet passes here, so healthy traffic leaves before the long list.
         forward += [f"-o {tunnel} -j RETURN", f"-i {tunnel} -j RETURN"]
         forward += [f"-d {target.address} -j DROP" for target in targets]
+    if wanted in rules.parked_families:
+        # The kernel stops tracking connections once no rule asks about them.
+        return {"FORWARD": [*forward, "-m conntrack --ctstate DNAT -j RETURN"], "POSTROUTING": [], "PREROUTING": []}
     spared = []
     if rules.own_ports and rules.spares_own_ports(wanted):
         spared.append("-p tcp -m tcp --dport {}:{} ! --syn -j RETURN".format(*rules.own_ports))
@@ -99,6 +102,8 @@ def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
     if rules.targets:
         forward += [f"oifname {tunnel} return", f"iifname {tunnel} return"]
         forward += [f"{_ip(target.address)} daddr {target.address} drop" for target in rules.targets]
+    if rules.parked_families:
+        return {"FORWARD": [*forward, "ct status dnat return"], "POSTROUTING": [], "PREROUTING": []}
     spared = (
         ["tcp dport {}-{} tcp flags & (syn | ack) != syn return".format(*rules.own_ports)] if rules.own_ports else []
     )

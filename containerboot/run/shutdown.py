@@ -27,6 +27,7 @@ KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
 LOGOUT_SECONDS = RESET_SECONDS = 5
+PARK_SECONDS = 0.5  # Past the time for tailscaled's SIGKILL.
 LOOK_SECONDS = 0.2
 QUIET_SECONDS = 1
 SETTLE_SECONDS = 1  # A sibling stores its prefs a moment before the control server and its clients know of them.
@@ -35,7 +36,7 @@ SHORTEST_FAILOVER_SECONDS = 3
 
 
 class Shutdown:
-    """The steps of a stop. Rules stay in place and HTTP keeps answering. A step that fails is logged and skipped."""
+    """The steps of a stop. HTTP keeps answering. A step that fails is logged and skipped."""
 
     def __init__(
         self, settings: Settings, api: LocalApi, secret: "StateSecret | None", current: Fact[DaemonRun]
@@ -78,6 +79,12 @@ class Shutdown:
         daemon = self._current.value.live_daemon
         if daemon and not await daemon.stop(self._started + self._kill_seconds - time.monotonic()):
             log.warning("tailscaled did not stop in time, so it was killed.")
+
+    async def park_rules(self, tables: "Tables", rules: Ruleset) -> None:
+        """End our forwards. They come ahead of others' rules, so they would take the traffic of another image."""
+        if rules.forwards:
+            seconds = self._kill_seconds + PARK_SECONDS
+            await self._step("end the forwards", tables.replace(rules.parked(), afresh=True), seconds)
 
     async def _step(self, what: str, step: Awaitable[None], seconds_from_start: float) -> None:
         try:

@@ -34,7 +34,7 @@ class Supervisor:
         self._prepared = prepared
         self._context = context = Context(prepared.settings, has_wrapper=prepared.has_wrapper)
         self._current = Fact(DaemonRun(context.api, None))
-        shared = Shared(prepared.config)
+        self._shared = shared = Shared(prepared.config)
         features = late.make_features(context, shared, prepared.groundwork)
         noticer = Noticer(context, shared, self._current, features.state.secret, prepared.dns_notices)
         self._features = features._replace(all=(*features.all, noticer))
@@ -80,6 +80,8 @@ class Supervisor:
         if settings.logs_out and (is_asked_for or settings.state_is_in_memory):
             await shutdown.log_out()
         await shutdown.stop_daemon()
+        if is_asked_for and self._features.tables and (commit := self._shared.commit.value):
+            await shutdown.park_rules(self._features.tables, commit.rules)
         if failure:
             raise failure
 
