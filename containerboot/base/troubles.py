@@ -113,6 +113,7 @@ class Troubles:
 class Kind(StrEnum):
     """What a notice is about. Each is a metric's label and an Event's reason, so none may be renamed."""
 
+    AUTH_KEY = auto()
     BACKEND = auto()
     CERTIFICATE = auto()
     CERTIFICATE_EXPIRY = auto()

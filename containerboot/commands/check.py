@@ -79,7 +79,7 @@ def _login_commands(settings: Settings) -> list[list[str]]:
         flag: credential.reference or f"file:<{credential.source}>"
         for flag, credential in settings.login.credentials.items()
     }
-    return [cli_argv(settings, "up", {**plan.up, **secrets}), cli_argv(settings, "set", plan.set)]
+    return [cli_argv(settings.socket, "up", {**plan.up, **secrets}), cli_argv(settings.socket, "set", plan.set)]
 
 
 def _print(verdict: Verdict) -> None:

@@ -55,9 +55,7 @@ def _examine() -> Iterator[Finding]:
     mounted = Inputs(settings)
     problems = [*mounted.problems, *preflight.missing_programs(), *preflight.cert_dir_problems(settings)]
     problems += network_problems(settings)
-    warnings = [
-        each for each in (*settings.warnings, *mounted.warnings) if each != inputs.memory_state_warning(settings)
-    ]
+    warnings = [each for each in (*settings.warnings, *mounted.warnings) if each != inputs.why_state_is_lost(settings)]
     yield from [Finding("settings", FAIL, problem) for problem in problems] or [Finding("settings", OK, "valid")]
     yield from (Finding("settings", WARN, warning) for warning in warnings)
     if not settings.userspace:
@@ -190,13 +188,6 @@ def _state(settings: Settings) -> str:
     tests = preflight.socket_problems, preflight.state_problems, preflight.state_owner_problems
     if problems := [problem for test in tests for problem in test(settings)]:
         raise Refused(" ".join(problems))
-    if settings.state_is_in_memory and not settings.logs_out:
-        raise Refused(inputs.memory_state_warning(settings))
-    if settings.state_dir and not (settings.kube_secret or settings.logs_out):
-        mount_point, kind = host.mount_of(settings.state_dir)
-        if mount_point == "/" or kind in ("tmpfs", "ramfs"):
-            raise Refused(
-                f"TS_STATE_DIR={settings.state_dir} is not on a volume, so the device is lost with the container."
-                " Mount a volume there."
-            )
+    if why := inputs.why_state_is_lost(settings):
+        raise Refused(why)
     return f"kept in {describe_state(settings)}"

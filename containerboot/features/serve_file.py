@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NoReturn
 
 from containerboot.base import log
+from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job
@@ -12,7 +14,9 @@ from containerboot.base.troubles import Source, Topic
 from containerboot.base.watch import MakeWatcher
 from containerboot.features import Feature
 from containerboot.features.context import Context
+from containerboot.features.serve_record import ServeRecord
 from containerboot.serve.apply import ServeApplier, ServeTarget
+from containerboot.serve.entries import entries_of_file
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import foreign_hosts, likely_mistakes
 from containerboot.serve.model import ServeConfig
@@ -21,8 +25,10 @@ from containerboot.tailscale.tailnet import Node
 
 
 class ServeFile(Feature):
-    def __init__(self, context: Context, loaded: Fact[Loaded[ServeConfig]], watch: MakeWatcher) -> None:
-        self._context, self._loaded, self._watcher = context, loaded, None
+    def __init__(
+        self, context: Context, loaded: Fact[Loaded[ServeConfig]], watch: MakeWatcher, record: ServeRecord | None
+    ) -> None:
+        self._context, self._loaded, self._watcher, self._record = context, loaded, None, record
         if context.settings.serve_config_is_inline:
             loaded.set(inline_serve(context.settings))
         else:
@@ -34,14 +40,14 @@ class ServeFile(Feature):
             yield _explain_blank(self._context.settings.serve_config, self._loaded)
 
     async def write(self, target: ServeTarget) -> None:
-        await self._context.keep(ServeFileApplier(target, self._loaded), target.troubles)
+        await self._context.keep(ServeFileApplier(target, self._loaded, self._record), target.troubles)
 
 
 class ServeFileApplier(ServeApplier):
-    def __init__(self, target: ServeTarget, file: Fact[Loaded[ServeConfig]]) -> None:
+    def __init__(self, target: ServeTarget, file: Fact[Loaded[ServeConfig]], record: ServeRecord | None) -> None:
         super().__init__(target)
         self.inputs = file, target.bus.tailnet
-        self._file = file
+        self._file, self._record = file, record
         self._planned_for: object = None
 
     async def plan(self) -> ServePlan | None:
@@ -61,6 +67,16 @@ class ServeFileApplier(ServeApplier):
             return planned
 
         return await asyncio.to_thread(plan, node) if loaded.value else plan(node)  # A config may be large.
+
+    async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
+        if wanted.config is None or self._record is None:
+            await self._put_in_force(wanted)
+            return
+        ours = entries_of_file(wanted.config)
+        with suppress(Transient):  # The file may close access, which must not wait. The second write raises again.
+            await self._record.add(ours)
+        await self._put_in_force(wanted)
+        await self._record.replace(ours)
 
 
 async def _explain_blank(path: str, file: Fact[Loaded[ServeConfig]]) -> NoReturn:

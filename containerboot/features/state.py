@@ -6,7 +6,6 @@ This file is for a directory and for memory. state_secret.py extends it for a Ku
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
@@ -21,9 +20,11 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Topic, Trouble, Troubles
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
-from containerboot.settings.flags import daemon_flag
+from containerboot.features.record_files import RecordFiles
 from containerboot.settings.model import Settings
+from containerboot.tailscale.flag_prefs import SOME_VALUE, flags_in_prefs
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.saved_login import KEY_CHECKSUM
 from containerboot.tailscale.state import FLAGS_RECORD, MACHINE_KEY, holds_login, parse_state_file
 from containerboot.tailscale.tailnet import Node
 
@@ -40,7 +41,10 @@ class Record(NamedTuple):
     """A note of what we have set, so that a later start can undo it: a key of the state Secret, or else a file."""
 
     secret_key: str
-    path: str  # Empty if there is no place for the file.
+    file_name: str
+
+
+FLAGS = Record(FLAGS_RECORD, "containerboot-flags.json")
 
 
 class LoginStore(NamedTuple):
@@ -58,10 +62,9 @@ class StateStore(Feature):
     secret: StateSecret | None = None
 
     def __init__(self, context: Context) -> None:
-        self._context, settings = context, context.settings
-        in_directory = settings.state_dir and not settings.kube_secret and not settings.state_is_in_memory
-        path = os.path.join(settings.state_dir, "containerboot-flags.json") if in_directory else ""
-        self._flags = Record(FLAGS_RECORD, path)
+        self._context, self._files = context, RecordFiles(context.settings)
+        self._flags: Mapping[str, str] | None = None  # Once it has been read.
+        self._flags_were_lost = False
 
     def start_reset(self, run: DaemonRun, tasks: asyncio.TaskGroup) -> None:
         """Begin to remove the last run's claims from the Secret."""
@@ -96,32 +99,35 @@ class StateStore(Feature):
         """End the container, since the key in the config file at `path` cannot log the node in."""
         raise Fatal(f"{why}. Put a valid AuthKey in {path}.")
 
-    async def read_record(self, record: Record) -> bytes | None:
-        def read() -> bytes | None:
+    async def recall(self, record: Record) -> bytes | None:
+        """Return a record, which is empty if nothing was set. None means that none could be kept."""
+        if self._context.settings.state_is_in_memory:
+            return b""
+        return await asyncio.to_thread(self._files.read, record.file_name)
+
+    async def remember(self, record: Record, content: bytes) -> None:
+        """Replace a record, if there is a place for it. Raises Refused if that place has no room."""
+        if not self._context.settings.state_is_in_memory:
+            await asyncio.to_thread(self._files.write, record.file_name, content)
+
+    async def read_flags(self) -> Mapping[str, str]:
+        """Return the flags that the settings last gave. With no record, every pref that is set counts as theirs."""
+        if self._flags is None and (raw := await self.recall(FLAGS)) is not None:
             try:
-                return files.read_file(record.path)
-            except Refused:
-                return b"?" if os.path.exists(record.path) else None  # The caller then names the record as damaged.
+                self._flags = msgspec.json.decode(raw or b"{}", type=dict[str, str])
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                log.warning("The record of the last start's flags is damaged, so the settings alone decide the prefs.")
+        if self._flags is None:
+            found = flags_in_prefs(await self._context.api.all_prefs())
+            self._flags, self._flags_were_lost = dict.fromkeys((*found, KEY_CHECKSUM), SOME_VALUE), True
+        return self._flags
 
-        return await asyncio.to_thread(read) if record.path else None
-
-    async def write_record(self, record: Record, content: bytes | None) -> None:
-        """Replace a record, or remove it if `content` is None. Raises Refused if there is no room for it."""
-        if record.path and (content or await self.read_record(record)):
-            await asyncio.to_thread(files.replace_file, record.path, content)
-
-    async def read_flags(self) -> dict[str, str]:
-        """Return the CLI flags that the environment gave at the last start."""
+    async def write_flags(self, flags: Mapping[str, str]) -> None:
+        if flags == self._flags and not self._flags_were_lost:
+            return
+        self._flags, self._flags_were_lost = flags, False
         try:
-            return msgspec.json.decode(await self.read_record(self._flags) or b"{}", type=dict[str, str])
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            log.warning("The record of the last start's flags is damaged, so flags dropped since then stay in force.")
-            return {}
-
-    async def write_flags(self, flags: Mapping[str, str], recorded: Mapping[str, str]) -> None:
-        try:
-            if flags != recorded:
-                await self.write_record(self._flags, msgspec.json.encode(flags) if flags else None)
+            await self.remember(FLAGS, msgspec.json.encode(flags) if flags else b"")
         except Refused as error:
             log.warning(f"{error}. A flag that is dropped later will stay in force.")
 
@@ -140,19 +146,16 @@ class StateStore(Feature):
             yield Lack(Topic.IDENTITY, "the login is not known to be stored yet")
 
     def _login_store(self) -> LoginStore:
-        settings = self._context.settings
-        path = os.path.join(settings.state_dir, "tailscaled.state")
-        is_moved = any(daemon_flag(settings.daemon_args, flag) is not None for flag in ("state", "statedir"))
-        is_known = not (is_moved or settings.kube_secret)
+        path = self._context.settings.state_file
 
         async def read() -> Stored | None:
             with suppress(Refused):
-                if is_known:
+                if path:
                     raw = await asyncio.to_thread(files.read_file, path)
                     return parse_state_file(raw or b"")
             return None
 
-        return LoginStore(path if is_known else "its state", read, read, AUDIT_SECONDS)
+        return LoginStore(path or "its state", read, read, AUDIT_SECONDS)
 
 
 class StoredLoginApplier(Applier[str]):

@@ -1,11 +1,10 @@
 """The state Secret: resetting it at a start, keeping our claims in it, and asking the operator for a new auth key."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
-
-import msgspec
 
 from containerboot.base import log
 from containerboot.base.converge import Applier, retry
@@ -16,7 +15,7 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Trouble, Troubles
 from containerboot.features import Lack
 from containerboot.features.context import Context, DaemonRun
-from containerboot.features.state import LoginStore, Record, StateStore, Stored
+from containerboot.features.state import FLAGS, LoginStore, Record, StateStore, Stored
 from containerboot.kube.api import ApiServer
 from containerboot.kube.plan import (
     REISSUE_MARKER,
@@ -58,6 +57,7 @@ class SecretStore(StateStore):
         self._was_reset = Fact(False)
         self._flags_record: Fact[bytes | None] = Fact(None)
         self._claimed: Fact[Claims | None] = Fact(None)
+        self._unwritten: dict[str, bytes | None] = {}  # The records that wait for the Role to grant `patch`.
 
     def start_reset(self, run: DaemonRun, tasks: asyncio.TaskGroup) -> None:
         # A tailscaled that was launched early has the address already. Behind an exit node, the cluster's DNS is away.
@@ -84,7 +84,8 @@ class SecretStore(StateStore):
             auth_key = config.value.value.auth_key if config.value.value else ""
             await secret.patch(plan_reset(self._settings, self._capability, stored, auth_key))
         log.debug("State Secret prepared")
-        self._flags_record.set((stored or {}).get(FLAGS_RECORD))
+        if not self._was_reset.value:
+            self._flags_record.set((stored or {}).get(FLAGS_RECORD))
         self._was_reset.set(True)
         return stored or {}
 
@@ -157,15 +158,26 @@ class SecretStore(StateStore):
         log.info("A new auth key has arrived. Exiting, so that the restarted container logs in with it.")
         raise CleanExit
 
-    async def read_record(self, record: Record) -> bytes | None:
-        return (await self.await_reset()).get(record.secret_key)
+    async def read_key(self, key: str) -> bytes | None:
+        """Return a key of the Secret as the reset found it."""
+        return (await self.await_reset()).get(key)
 
-    async def write_record(self, record: Record, content: bytes | None) -> None:
+    async def write_key(self, key: str, content: bytes | None) -> None:
         await self.await_reset()
-        await self.secret.patch({record.secret_key: content})
+        await self.secret.patch({key: content})
 
-    async def write_flags(self, flags: Mapping[str, str], recorded: Mapping[str, str]) -> None:
-        self._flags_record.set(msgspec.json.encode(flags) if flags else None)  # It is written with the claims.
+    async def recall(self, record: Record) -> bytes | None:
+        content = await self.read_key(record.secret_key)
+        return (content or b"") if self.secret.writable else None
+
+    async def remember(self, record: Record, content: bytes) -> None:
+        if record is FLAGS:
+            self._flags_record.set(content or None)  # It is written with the claims.
+        elif self.secret.writable:
+            self._unwritten.pop(record.secret_key, None)
+            await self.write_key(record.secret_key, content or None)
+        else:
+            self._unwritten[record.secret_key] = content or None
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield from super().daemon_loops(run)
@@ -198,6 +210,10 @@ class SecretStore(StateStore):
             readiness_asked_at=self._context.readiness_asked_at,
         )
         await self.secret.await_patch_permission(self._context.readiness_asked_at)
+        if self._unwritten:
+            with suppress(Refused):
+                await retry(run.troubles, "write our records", partial(self.secret.patch, self._unwritten))
+            self._unwritten.clear()
         await self._context.keep(applier, run.troubles)  # Its first patch has all our keys, and so is a reset too.
 
     def _claims(self, run: DaemonRun) -> Claims:

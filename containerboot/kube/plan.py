@@ -85,8 +85,7 @@ def plan_secret(settings: Settings, capability: int, claims: Claims, usage: Usag
         fields["device_fqdn"], fields["device_ips"] = node.fqdn.encode(), msgspec.json.encode(node.addresses)
     if claims.https_endpoint:
         fields["https_endpoint"] = claims.https_endpoint.encode()
-    if not settings.config_dir:
-        fields[FLAGS_RECORD] = claims.flags_record
+    fields[FLAGS_RECORD] = claims.flags_record
     room_bytes = usage.room_bytes(claims.serve_bytes)
     left_out: dict[str, list[str]] = {}
     for kind, key, services, encode in (

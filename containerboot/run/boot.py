@@ -10,6 +10,7 @@ from containerboot.base import host, log, sockets
 from containerboot.base.converge import Stopwatch, retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.tasks import forever, task_group
+from containerboot.base.troubles import Source, Topic
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.routing_rules import has_tailscale_rules
 from containerboot.kube.service_account import check_token_for_daemon
@@ -21,6 +22,7 @@ from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.generations import KNOWN_RELEASES
 from containerboot.tailscale.localapi import Status
 from containerboot.tailscale.login import Authenticator, await_config_login
+from containerboot.tailscale.membership import watch_membership
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
 from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import SupervisedDaemon, await_socket, watch_daemon, watch_exit_node
@@ -28,6 +30,7 @@ from containerboot.tailscale.watchdog import SupervisedDaemon, await_socket, wat
 EXIT_GRACE_SECONDS = 0.2
 RECORD_SECONDS = 1  # If changed flags take longer to store, boot goes on, and the node is not ready meanwhile.
 POLL_SECONDS = 1  # How often the deadline asks whether the login waits for a person.
+AWAITED = Source(Topic.CONTROL, "at the start")
 
 
 class Boot:
@@ -73,6 +76,7 @@ class Boot:
         if not run.has_booted:
             await state.write_device_id(await self._bus.node.known(), run.troubles)
         deadline.cancel()
+        run.troubles.set(AWAITED, "")
         run.is_logged_in = run.has_booted = True
 
         for feature in self._features.all:
@@ -82,8 +86,8 @@ class Boot:
 
     async def _launch(self) -> None:
         run, secret, config_file = self._run, self._state.secret, self._features.config_file
-        config, from_copy = await config_file.for_launch() if config_file else (None, False)
-        started = self._prepared.launch(config, secret.server.daemon_environ if secret else {}, from_copy=from_copy)
+        config = await config_file.for_launch() if config_file else None
+        started = self._prepared.launch(config, secret.server.daemon_environ if secret else {})
         if run.daemon:
             run.daemon.process.release()
         run.daemon = SupervisedDaemon(started)
@@ -114,6 +118,7 @@ class Boot:
         tasks.create_task(self._kill_without_state(daemon))
         watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
         tasks.create_task(self._context.until_stopping(watchdog))
+        tasks.create_task(self._context.until_stopping(partial(watch_membership, api, run.status_call, bus)))
         tasks.create_task(watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.needs_exit_node))
 
     async def _kill_without_state(self, daemon: SupervisedDaemon) -> NoReturn:
@@ -153,16 +158,19 @@ class Boot:
                 deadline.cancel()  # The wait for a new key has a limit of its own.
                 await config_file.replace_auth_key(why_not, run.loaded_config.value, run.troubles)
             return
-        stored, recorded = await state.await_reset(), await state.read_flags()
-        authenticator = Authenticator(self._settings, self._api, self._bus, run.troubles, run.login_is_put_off, stored)
+        stored = await state.await_reset()
+        recorded = await retry(run.troubles, "read the last start's flags", state.read_flags)
+        authenticator = Authenticator(
+            self._settings, self._api, self._bus, run.troubles, self._context.notices, run.login_is_put_off, stored
+        )
         plan = await authenticator.log_in(
             recorded, tasks, is_first=not run.has_booted, keeps_prefs=run.flags_are_in_force
         )
 
         async def record_flags() -> None:
-            if plan.record != recorded and not run.flags_are_in_force:
+            if plan.differs_from(recorded) and not run.flags_are_in_force:
                 await authenticator.await_flags_stored(plan)  # Until then the old record says what must be undone.
-            await state.write_flags(plan.record, recorded)
+            await state.write_flags(plan.record)
 
         async def await_all_flags() -> None:
             await asyncio.wait([recording, *authenticator.unfinished])
@@ -186,30 +194,30 @@ class Boot:
         log.info("Startup complete, waiting for shutdown signal")
 
     async def _enforce_deadline(self) -> NoReturn:
-        """Raise Fatal at TS_BOOT_TIMEOUT. The default's time does not run while a person or a rate limit is awaited."""
+        """Raise Fatal at TS_BOOT_TIMEOUT. The default's time does not run while an exit would only do harm."""
         settings, run = self._settings, self._run
         seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
         waited, has_said = Stopwatch(5 * POLL_SECONDS), False
         while (left := seconds - waited.read()) > 0:
             await asyncio.sleep(min(left, POLL_SECONDS))
-            needs_person, tailnet = await self._needs_person(), self._bus.tailnet.value
+            # Only the status has the login URL: the bus gives that to the client that asked for it, and not to us.
+            answer = await run.status_call.result(POLL_SECONDS) if self._bus.tailnet.value else None
+            status, tailnet = answer if isinstance(answer, Status) else Status(), self._bus.tailnet.value
+            needs_person = bool(status.auth_url) or status.backend_state == State.NeedsMachineAuth.name
+            # Under Docker, an exit strands each app that shares this network. A Pod's network outlives its containers.
+            awaits_control = status.have_node_key and not (status.is_online or settings.api_server)
             if needs_person and not has_said:
                 log.info(f"Waiting for a person: {why_not_running(settings, tailnet)}")
                 has_said = True
+            failure = tailnet.health.login_failure if tailnet and awaits_control and not tailnet.refusal else ""
+            run.troubles.set(AWAITED, failure and f"The control server cannot be reached yet: {failure}", gist="away")
             is_put_off = run.login_is_put_off.value or (tailnet and tailnet.rate_limit)
-            if settings.boot_seconds is None and (needs_person or is_put_off):
+            if settings.boot_seconds is None and (needs_person or is_put_off or awaits_control):
                 waited = Stopwatch(5 * POLL_SECONDS)
         raise Fatal(
             f"Start-up did not finish within TS_BOOT_TIMEOUT ({seconds:g} s): {self._why_stuck()}."
             " Correct that, or raise TS_BOOT_TIMEOUT."
         )
-
-    async def _needs_person(self) -> bool:
-        # Only the status tells: the bus gives the login URL to the client that asked for it, and not to us.
-        status = await self._run.status_call.result(POLL_SECONDS) if self._bus.tailnet.value else None
-        if not isinstance(status, Status):
-            return False
-        return bool(status.auth_url) or status.backend_state == State.NeedsMachineAuth.name
 
     def _why_stuck(self) -> str:
         settings, secret, tailnet = self._settings, self._state.secret, self._bus.tailnet.value

@@ -58,7 +58,7 @@ def _refuse_second_start() -> int:
 
 def _boot() -> int:
     files.leave_note(failure_note(socket_path(os.environ)), None)
-    settings = load_settings(os.environ)
+    settings = load_settings(os.environ, to_run=True)
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
     for warning in settings.warnings:
         log.warning(warning)

@@ -89,22 +89,23 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     # Every mode has these. They need asyncio, so they wait until tailscaled is launched.
     from containerboot.features.forwarding import Forwarding
     from containerboot.features.relay import Relay
+    from containerboot.features.serve_record import ServeRecord
     from containerboot.features.serve_words.feature import ServeWords
     from containerboot.features.serving import ServeWriter, Serving
     from containerboot.features.state import StateStore
 
     settings, state = context.settings, StateStore(context)
-    config_file = tables = egress_hook = None
+    config_file = tables = egress_hook = secret_store = None
     if settings.state_secret:
         from containerboot.features.state_secret import SecretStore  # With hashlib, which loads OpenSSL.
 
-        state = SecretStore(context, shared.config, groundwork.capability)
+        state = secret_store = SecretStore(context, shared.config, groundwork.capability)
     features: list[Feature] = [Relay(context.api, context.notices)]
     watch: MakeWatcher = _volume_watcher
-    if settings.watches:
+    if settings.watches and secret_store:
         from containerboot.features.watch.feature import Watch  # With asyncinotify.
 
-        features.append(watches := Watch(settings, state, context.notices))
+        features.append(watches := Watch(settings, secret_store, context.notices))
         watch = watches.watcher
     if not settings.userspace:
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
@@ -129,14 +130,15 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         features.append(CertDir(context, shared.schedules, shared.exported))
 
-    words = ServeWords(context, shared.targets, state)
-    # The record of the words would be in the Secret, and the operator's sites must not wait for that to be read.
-    is_operators = settings.serve_config and settings.config_dir and settings.state_secret
-    writers: list[ServeWriter] = [] if is_operators else [words.write]
+    record = ServeRecord(state)
+    words = ServeWords(context, shared.targets, record)
+    # The operator never takes a Pod's serve file away, and its sites must not wait for a record in the Secret.
+    has_record = not (settings.serve_config and (settings.operator_app or settings.ingress_path))
+    writers: list[ServeWriter] = [words.write] if has_record else []
     if settings.serve_config:
         from containerboot.features.serve_file import ServeFile  # 1 MiB, and asyncinotify: 19 ms and 1.9 MiB.
 
-        features.append(serve_file := ServeFile(context, shared.serve, watch))
+        features.append(serve_file := ServeFile(context, shared.serve, watch, record if has_record else None))
         writers.append(serve_file.write)
     features += [Serving(context, writers, shared.withdrawn), words]
     if settings.serves or settings.cert_dir:
@@ -153,10 +155,10 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         config_file = ConfigFile(context, groundwork.config_file, shared.config, shared.withdrawn, state, watch)
         features.append(config_file)
-    if settings.fails_over:
+    if settings.fails_over and secret_store:
         from containerboot.features.failover.feature import Failover  # With forward/flows and the probes.
 
-        features.append(Failover(context, state, shared.withdrawn))
+        features.append(Failover(context, secret_store, shared.withdrawn))
     return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu)
 
 

@@ -53,11 +53,10 @@ class Prepared(NamedTuple):
             return None
         return self.launch(self.config, environ_for(server))
 
-    def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str], *, from_copy: bool = False) -> Daemon:
-        """Start tailscaled. It gets a copy of `config` if it could not read the file, or must load other content."""
+    def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str]) -> Daemon:
+        """Start tailscaled. It reads our copy of `config`, so it loads just what we have checked."""
         environ = {**os.environ, **environ}
-        firewall, config_file = self.groundwork.firewall, self.groundwork.config_file
-        if firewall:
+        if firewall := self.groundwork.firewall:
             environ["TS_DEBUG_FIREWALL_MODE"] = firewall.backend.name
         elif self.groundwork.small_mtu:
             environ.setdefault(NO_GSO, "true")
@@ -66,10 +65,8 @@ class Prepared(NamedTuple):
         if self.settings.cluster_traffic_ip:
             # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
-        from_copy = from_copy or self.settings.watches or self.settings.fails_over
-        copy = files.MemoryFile(config.plain) if config and (from_copy or not config.daemon_can_read) else None
-        source = copy or config_file
-        argv = daemon_argv(self.settings, source.path if source else "")
+        copy = files.MemoryFile(config.plain) if config else None
+        argv = daemon_argv(self.settings, copy.path if copy else "")
         # tailscaled logs its control server's URL whole.
         server = config.plain.decode() if config else self.settings.login.flags.get("login-server", "")
         output = None

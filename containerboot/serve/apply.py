@@ -77,7 +77,7 @@ class ServeApplier(Applier[ServePlan]):
                 last = Served(await self._stored())
             encoded = config.encode()
             self._stored_bytes.set(max(len(encoded), self._stored_bytes.value or 0))
-            await self._replace(config, encoded)
+            await self._replace(config)
             self._stored_bytes.set(len(encoded))
             self._accepted.set(plan)
             if config.document:
@@ -94,8 +94,9 @@ class ServeApplier(Applier[ServePlan]):
                 return (await asyncio.to_thread(parse_stored, raw)).with_site(_NO_SITE, None)
         return ServeConfig({})
 
-    async def _replace(self, config: ServeConfig, encoded: bytes) -> None:
+    async def _replace(self, config: ServeConfig) -> None:
         """Replace the stored config, in one step if tailscaled allows it, so that no Service meets an empty config."""
+        encoded = config.encode()
         try:
             await self._write(config, encoded)
         except Refused:

@@ -16,9 +16,7 @@ _TARGETS = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP
 def check_conflicts(env: Environment, settings: Settings) -> None:
     if settings.cert_dir and settings.cert_share:
         env.problems.append("CONTAINERBOOT_CERT_DIR cannot be used with TS_EXPERIMENTAL_CERT_SHARE. Remove one.")
-    # A PeerRelay's Pod is not told that it is the operator's.
-    is_operators = settings.operator_app.startswith("k8s-operator") or (settings.config_dir and settings.state_secret)
-    if settings.logs_out and is_operators:
+    if settings.logs_out and settings.is_operators:
         env.problems.append(
             "CONTAINERBOOT_LOGOUT cannot be used in a Pod of the operator's, which would have no key to log in again."
             " Remove it."

@@ -1,21 +1,23 @@
-"""The settings of this process, and the secrets that they name. Nothing here changes anything."""
+"""The settings of this process, and the secrets that they name."""
 
 import os
 from collections.abc import Iterator, Mapping
 
 from containerboot.base import files, host, limits, log, programs
 from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.settings import state_volume
 from containerboot.settings.flags import Flag, daemon_flag, parse_help
 from containerboot.settings.login import Credential
 from containerboot.settings.model import Settings
 from containerboot.settings.read import parse_settings
 from containerboot.settings.values import GO_BOOLEANS, Hidden
 
-USUAL_STATE_DIR = "/var/lib/tailscale"
 
+def load_settings(environ: Mapping[str, str], *, for_login: bool = False, to_run: bool = False) -> Settings:
+    """Return this process's settings, or raise Fatal. `for_login` also refuses what only a saved login gets past.
 
-def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Settings:
-    """Return this process's settings, or raise Fatal. `for_login` also refuses what only a saved login gets past."""
+    `to_run` locks a volume for state that no variable names.
+    """
 
     def may_have_login(settings: Settings) -> bool:
         return not for_login and may_have_saved_login(_with_real_state(settings, environ))
@@ -32,8 +34,13 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False) -> Set
         if credential.given:
             log.hide(credential.given.value)
     settings = _with_real_state(settings, environ)
-    if settings.state_is_in_memory and not settings.logs_out:
-        settings = settings._replace(warnings=(*settings.warnings, memory_state_warning(settings)))
+    if to_run and settings.state_dir == state_volume.DIRECTORY:
+        if settings.adopts_volume and (why := state_volume.claim(settings)):
+            settings = settings._replace(state_dir="", adopts_volume=False, why_volume_is_unused=why)
+        elif not settings.adopts_volume and os.path.exists(state_volume.MARKER):
+            state_volume.claim(settings)  # So that a container with no variable leaves it alone.
+    if warning := why_state_is_lost(settings):
+        settings = settings._replace(warnings=(*settings.warnings, warning))
     return settings
 
 
@@ -57,6 +64,10 @@ def _with_real_state(settings: Settings, environ: Mapping[str, str]) -> Settings
     if settings.kube_secret and not settings.api_server and not os.path.exists(f"{host.SERVICE_ACCOUNT}/token"):
         warning = "TS_KUBE_SECRET has no effect outside Kubernetes. Remove it, and keep state with TS_STATE_DIR."
         settings = settings._replace(kube_secret="", warnings=(*settings.warnings, warning))
+    if state_volume.is_unnamed_volume(settings):
+        if why := state_volume.why_unusable(settings):
+            return settings._replace(why_volume_is_unused=why)
+        return settings._replace(state_dir=state_volume.DIRECTORY, adopts_volume=True)
     return settings
 
 
@@ -64,25 +75,43 @@ def may_have_saved_login(settings: Settings) -> bool:
     """Return False only if there is surely no saved login. A Secret is not read this early."""
     if settings.state_is_in_memory:
         return False
-    if settings.kube_secret or any(daemon_flag(settings.daemon_args, flag) for flag in ("state", "statedir")):
+    if not settings.state_file:
         return True
     try:
-        state = files.read_file(os.path.join(settings.state_dir, "tailscaled.state")) or b""
+        state = files.read_file(settings.state_file) or b""
     except Refused:
         return True
     return b'"profile-' in state or b'"nonce"' in state  # The second is state that a TPM has sealed.
 
 
-def memory_state_warning(settings: Settings | None = None) -> str:
-    if settings and daemon_flag(settings.daemon_args, "state"):
-        fix = "To keep one device, remove --state from TS_TAILSCALED_EXTRA_ARGS."
-    elif settings and settings.api_server:
-        fix = "To keep one device, name a Secret in TS_KUBE_SECRET, or set TS_STATE_DIR to a directory on a volume."
-    elif host.mount_of(USUAL_STATE_DIR)[0] == USUAL_STATE_DIR:
-        fix = f"A volume is mounted on {USUAL_STATE_DIR} but not used: set TS_STATE_DIR={USUAL_STATE_DIR}."
-    else:
-        fix = "To keep one device, set TS_STATE_DIR to a directory on a volume."
-    return f"State is kept in memory, so every restart makes a new device. {fix}"
+def why_state_is_lost(settings: Settings) -> str:
+    """Return a warning if the node's identity will not outlive this container, and should."""
+    if settings.logs_out:
+        return ""
+    if settings.state_is_in_memory:
+        return f"State is kept in memory, so every restart makes a new device. {_how_to_keep_state(settings)}"
+    if not settings.state_file:
+        return ""
+    mount_point, kind = host.mount_of(os.path.dirname(os.path.abspath(settings.state_file)))
+    if mount_point != "/" and kind not in ("tmpfs", "ramfs"):
+        return ""
+    is_named = settings.state_file.startswith(f"{settings.state_dir}/") and settings.state_dir
+    place = f"TS_STATE_DIR={settings.state_dir}" if is_named else settings.state_file
+    return f"{place} is not on a volume, so the device is lost with the container. Mount a volume there."
+
+
+def _how_to_keep_state(settings: Settings) -> str:
+    directory = state_volume.DIRECTORY
+    if daemon_flag(settings.daemon_args, "state"):
+        return "To keep one device, remove --state from TS_TAILSCALED_EXTRA_ARGS."
+    if settings.why_volume_is_unused:
+        return (
+            f"The volume on {directory} {settings.why_volume_is_unused}, so it is not used. Give this container a"
+            f" volume of its own; or, if that one is, set TS_STATE_DIR={directory}."
+        )
+    if settings.api_server:
+        return "To keep one device, name a Secret in TS_KUBE_SECRET, or set TS_STATE_DIR to a directory on a volume."
+    return f"To keep one device, mount a volume on {directory}, or set TS_STATE_DIR to a directory on one."
 
 
 def read_credential(credential: Credential) -> Hidden:

@@ -72,6 +72,8 @@ class Settings(NamedTuple):
     logs_out: bool = False
     watches: bool = False
     fails_over: bool = False
+    adopts_volume: bool = False  # `state_dir` is a volume that no variable names.
+    why_volume_is_unused: str = ""
 
     @property
     def state_secret(self) -> str:
@@ -83,6 +85,11 @@ class Settings(NamedTuple):
         """Whether this Pod is a replica of a ProxyGroup, whose Secrets are named as its Pods are."""
         is_numbered = re.fullmatch(r".+-[0-9]{1,4}", self.state_secret)
         return self.operator_app.startswith("k8s-operator-proxygroup") and bool(is_numbered)
+
+    @property
+    def is_operators(self) -> bool:
+        """Whether the operator made this Pod. A PeerRelay's is not told so, and is known by its files."""
+        return self.operator_app.startswith("k8s-operator") or bool(self.config_dir and self.state_secret)
 
     @property
     def has_rules(self) -> bool:
@@ -110,9 +117,7 @@ class Settings(NamedTuple):
     @property
     def daemon_directory(self) -> str:
         """Where tailscaled keeps its files, unless they are in the state Secret."""
-        state = daemon_flag(self.daemon_args, "state") or ""
-        beside_state = state.rpartition("/")[0] if state.startswith("/") else ""
-        return daemon_flag(self.daemon_args, "statedir") or self.state_dir or beside_state or "/tmp"
+        return daemon_flag(self.daemon_args, "statedir") or self.state_dir or "/tmp"
 
     @property
     def state_file(self) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from containerboot.base.addresses import maybe_address
+from containerboot.base.addresses import EXIT_ROUTES, maybe_address
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.login import Login
 from containerboot.settings.model import Settings
+from containerboot.tailscale.flag_prefs import SOME_VALUE
+from containerboot.tailscale.saved_login import KEY_CHECKSUM, SERVER, without_login
 
 TAGS = "advertise-tags"
 # It changes how `set` behaves, and is no pref.
@@ -42,13 +44,10 @@ def _bracket_debug_address(settings: Settings) -> list[str]:
     return [f"--debug={settings.debug_listener}" if word == bare else word for word in settings.daemon_args]
 
 
-def cli_argv(settings: Settings, command: str, flags: Mapping[str, str]) -> list[str]:
-    return [
-        "tailscale",
-        f"--socket={settings.socket}",
-        command,
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
+def cli_argv(socket: str, command: str, flags: Mapping[str, str]) -> list[str]:
+    """No command line holds the password of a login server: see password_relay.py."""
+    shown = {name: without_login(value) if name == SERVER else value for name, value in flags.items()}
+    return ["tailscale", f"--socket={socket}", command, *(f"--{name}={value}" for name, value in shown.items())]
 
 
 class PrefsPlan(NamedTuple):
@@ -60,6 +59,11 @@ class PrefsPlan(NamedTuple):
     skipped: tuple[str, ...]  # What only `up` would have used.
     record: Mapping[str, str]  # What the environment sets, for the next start to compare with.
     changes: tuple[str, ...]
+
+    def differs_from(self, recorded: Mapping[str, str]) -> bool:
+        """Whether any pref is to be set otherwise than at the last start."""
+        names = (self.record.keys() | recorded.keys()) - {SERVER, KEY_CHECKSUM}
+        return any(self.record.get(name) != recorded.get(name) for name in names)
 
     @property
     def before_exit_node(self) -> dict[str, str]:
@@ -77,12 +81,14 @@ def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
     # accept-dns is given at every start, so it can never be dropped.
     record = {name: value for name, value in login.flags.items() if is_pref(name) and name != "accept-dns"}
     dropped = {name: known[name].default for name in recorded if is_pref(name) and name not in login.flags}
+    changes = [f"{_as_recorded(name, recorded)} is no longer set, so it goes back to its default" for name in dropped]
     flags = {**login.flags, **dropped}
-    changes = [f"--{name}={recorded[name]} is no longer set, so it goes back to its default" for name in dropped]
+    if EXIT_ROUTES[1] in recorded.get("advertise-routes", "").split(",") and "advertise-routes" in flags:
+        flags.setdefault("advertise-exit-node", "false")  # `set` would keep those two routes, whatever list it gets.
     changes += [
         f"--{name} changes from {recorded[name]!r} to {value!r}"
         for name, value in record.items()
-        if recorded.get(name, value) != value
+        if recorded.get(name, value) not in (value, SOME_VALUE)
     ]
     exit_node = flags.get("exit-node", "")
     # Before the node runs, `up` takes an address but cannot look a name up.
@@ -98,3 +104,7 @@ def plan_prefs(login: Login, recorded: Mapping[str, str]) -> PrefsPlan:
         record=record,
         changes=tuple(changes),
     )
+
+
+def _as_recorded(name: str, recorded: Mapping[str, str]) -> str:
+    return f"--{name}" if recorded[name] == SOME_VALUE else f"--{name}={recorded[name]}"

@@ -33,11 +33,21 @@ class Bus:
         self.profiles = Fact(0)  # After `tailscale logout`, or as another node: the serve config is gone too.
         self.logins_by_hand = Fact(0)  # After a person's `tailscale up` with a key, which wipes advertised Services.
         self.login_is_ours = False  # Then whoever logs in puts the Services back.
+        # Running proves nothing of the login, since tailscaled may run on an old map. membership.py sets this.
+        self.login_is_accepted = Fact(False)
+        self._is_forgotten = False
         self._ran_as = ""
         self._has_logged_out = self._has_begun_login = False
 
+    def set_forgotten(self, is_forgotten: bool) -> None:
+        self._is_forgotten = is_forgotten
+        if self.tailnet.value:
+            self.publish(self.tailnet.value)
+
     def publish(self, tailnet: Tailnet) -> None:
         before = self.tailnet.value or Tailnet()
+        if tailnet.is_forgotten != self._is_forgotten:
+            tailnet = replace(tailnet, is_forgotten=self._is_forgotten)
         if tailnet.state is not before.state:
             log.info(f"Node state: {tailnet.state.name}")
         if tailnet.prefs is not before.prefs:

@@ -11,24 +11,25 @@ from containerboot.base.addresses import EXIT_ROUTES
 from containerboot.base.documents import Fields, parse_document, type_name
 from containerboot.base.errors import Refused, shown
 from containerboot.settings.values import closest
+from containerboot.tailscale.flag_prefs import flags_in_config, undoing_fields
 from containerboot.tailscale.generations import Generation
 
 
 class DaemonConfig(Struct, frozen=True):
-    raw: bytes
-    plain: bytes  # The same as strict JSON.
+    plain: bytes  # As strict JSON, for the copy that tailscaled reads.
     auth_key: str
     locked: bool
     routes: tuple[str, ...]
     has_exit_node: bool = False
     accepts_dns: bool = False
     services: frozenset[str] = frozenset()
+    flags: frozenset[str] = frozenset()  # Those of the CLI that its fields stand for.
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
 
     def without(self, services: frozenset[str]) -> "DaemonConfig":
-        """Return the config with these Services not advertised. Only a copy can give that to tailscaled."""
+        """Return the config with these Services not advertised."""
         if self.services.isdisjoint(services):
             return self
         kept, document = self.services - services, msgspec.json.decode(self.plain)
@@ -37,11 +38,12 @@ class DaemonConfig(Struct, frozen=True):
         }
         return msgspec.structs.replace(self, plain=msgspec.json.encode(fields), services=kept)
 
-    @property
-    def daemon_can_read(self) -> bool:
-        """Whether tailscaled can read the file itself. It takes no byte order mark, UTF-16 or unended last comment."""
-        ends_well = self.raw.endswith(b"\n") or self.raw.rstrip().endswith(b"}")
-        return self.raw.lstrip()[:1] in (b"{", b"/") and b"\0" not in self.raw and ends_well
+    def undoing(self, flags: Iterable[str]) -> bytes:
+        """Return the config with a field for each of these flags that it leaves out, which gives that its default."""
+        document = {name: value for name, value in msgspec.json.decode(self.plain).items() if value is not None}
+        present = {name.lower() for name in document}
+        absent = {name: value for name, value in undoing_fields(flags).items() if name.lower() not in present}
+        return msgspec.json.encode(document | absent)
 
 
 def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
@@ -62,7 +64,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
     is_locked = fields.get("Locked") not in (False, "false")
     wishes = _routes(fields), bool(fields.get("ExitNode")), fields.get("AcceptDNS") in (True, "true")
     services = frozenset(name if isinstance(name, str) else "" for name in fields.get("AdvertiseServices") or ())
-    return DaemonConfig(raw, msgspec.json.encode(document), fields.get("AuthKey") or "", is_locked, *wishes, services)
+    plain, flags = msgspec.json.encode(document), flags_in_config(fields, _routes(fields))
+    return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags)
 
 
 def _routes(fields: dict[str, Any]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, Set
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -26,6 +26,7 @@ METRICS_SECONDS = 2.5  # Well within a scrape's timeout, so that our own series 
 CANNOT_STORE = "tailscaled cannot store its state. Look for a full disk, or at the API server"
 _HOST = [(b"Host", b"local-tailscaled.sock")]
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
+_UNKNOWN_NODE = b"initial fetch failed 404"
 _NO_CERTIFICATE = r"no state with given ID|read-only mode.*<nil>"  # The second is v1.94's, also for an expired one.
 _ORDER_IS_LOST = r"error writing TLS cert|no space left on device|disk quota exceeded"
 _CA_SAID_NO = r"\b4\d\d urn:ietf:params:acme|status: invalid|authorization error"
@@ -66,6 +67,8 @@ class PeerStatus(Struct, gc=False, rename="pascal"):
     id: str = field(name="ID", default="")
     addresses: tuple[str, ...] | None = field(name="TailscaleIPs", default=None)
     name: str = field(name="DNSName", default="")
+    system: str = field(name="OS", default="")
+    online: bool = False
     active: bool = False
     cur_addr: str = ""  # Of a direct path.
     peer_relay: str = ""
@@ -97,7 +100,7 @@ class Status(Struct, rename="pascal"):
 class LocalApi:
     def __init__(self, socket_path: str, state_file: str = "") -> None:
         self._socket, self._state_file, self._check_lock = socket_path, state_file, asyncio.Lock()
-        self._exit_node_address = ""
+        self._exit_node_address = self._push_token = ""
         self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
         self.services_lock = asyncio.Lock()  # Held from a read of those until the write that follows has been checked.
 
@@ -164,6 +167,9 @@ class LocalApi:
 
     async def prefs(self) -> Prefs:
         return _decode(await self._call("GET", "prefs"), Prefs)
+
+    async def all_prefs(self) -> dict[str, Any]:
+        return _decode(await self._call("GET", "prefs"), dict[str, Any])
 
     async def dns(self) -> Dns:
         return _decode(await self._call("GET", "dns-config"), Dns)
@@ -251,6 +257,38 @@ class LocalApi:
     async def disconnect_control(self) -> None:
         await self._call("POST", "disconnect-control")
 
+    async def register_again(self) -> None:
+        """Have tailscaled offer its saved login to the control server anew, with no auth key. The tunnel stays up."""
+        await self._call("POST", "start", b"{}")
+
+    async def forget_cached_map(self) -> None:
+        with suppress(Refused, Transient):  # Releases before v1.98 have no cache.
+            await self._call("POST", "debug?action=clear-netmap-cache")
+
+    async def send_update(self) -> None:
+        """Make tailscaled send the control server one small request, by changing a field that only phones use."""
+        self._push_token = "" if self._push_token else "containerboot"
+        await self._call("POST", "set-push-device-token", msgspec.json.encode({"PushDeviceToken": self._push_token}))
+
+    async def logs_that_it_is_unknown(self, seconds: float, *, sends_update: bool) -> bool:
+        """Return whether the control server answers a map request with 404 within that time. Only the log tells."""
+        with suppress(TimeoutError):
+            request = Request("GET", "/localapi/v0/logtap", _HOST)
+            async with asyncio.timeout(seconds), stream(self._socket, request) as (response, chunks):
+                if sends_update and response.status == 200:
+                    await self.send_update()
+                async for chunk in chunks:  # A line that is cut in two is missed, but tailscaled tries again.
+                    if _UNKNOWN_NODE in chunk:
+                        return True
+        return False
+
+    async def peer_answers(self, address: str, timeout_seconds: float) -> bool:
+        """Return whether a peer's tailscaled answers a ping, which it does only for a node that is in its map."""
+        with suppress(Refused, Transient):
+            answer = await self._call("POST", f"ping?ip={_quoted(address)}&type=disco", timeout_seconds=timeout_seconds)
+            return not _decode(answer, dict[str, object]).get("Err")
+        return False
+
     async def tune_udp_gro(self) -> None:
         if warning := _decode(await self._call("GET", "set-udp-gro-forwarding"), dict[str, object]).get("Warning"):
             raise Refused(str(warning))
@@ -262,6 +300,10 @@ class LocalApi:
         """Return the bytes that tailscaled has sent to and received from all peers."""
         labels = rb'\{path="derp"\}' if only_relayed else rb"\S*"
         pattern = rb"(?m)^tailscaled_(?:in|out)bound_bytes_total%b ([0-9.e+]+)$" % labels
+        return sum(map(float, re.findall(pattern, await self.metrics())))
+
+    async def bytes_received(self) -> float:
+        pattern = rb"(?m)^tailscaled_inbound_bytes_total\S* ([0-9.e+]+)$"
         return sum(map(float, re.findall(pattern, await self.metrics())))
 
     async def stun_counts(self) -> tuple[int, int]:

@@ -47,6 +47,7 @@ class Prefs(Struct, frozen=True, rename="pascal"):
     exit_node_id: str = field(name="ExitNodeID", default="")
     exit_node_ip: str = field(name="ExitNodeIP", default="")
     netfilter_mode: int = 0  # 0 is off; 1 has chains, but no jumps to them; 2 is on.
+    accepts_routes: bool = field(name="RouteAll", default=False)
     no_snat: bool = field(name="NoSNAT", default=False)
     want_running: bool = True
     logged_out: bool = False
@@ -119,6 +120,11 @@ class Tailnet(Struct, frozen=True):
     refusal: str = ""  # What the control server said to a login. An outage leaves this empty.
     refusals: int = 0  # It tells a new refusal from an old one in the same words.
     rate_limit: str = ""  # The control server has put the login off, and tailscaled tries again by itself.
+    is_forgotten: bool = False  # It runs on an old map, while the control server wants a new login.
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.health.is_deleted or self.is_forgotten
 
     @property
     def login_is_refused(self) -> bool:
@@ -127,12 +133,12 @@ class Tailnet(Struct, frozen=True):
 
     @property
     def is_logged_out(self) -> bool:
-        return self.state is State.NeedsLogin or self.login_is_refused
+        return self.state is State.NeedsLogin or self.login_is_refused or self.is_forgotten
 
     @property
     def running_node(self) -> Node | None:
         """The node, but only in Running: a tailscaled that has lost its state store can show another identity."""
-        return self.node if self.state is State.Running and not self.login_is_refused else None
+        return self.node if self.state is State.Running and not self.is_logged_out else None
 
 
 def addresses_of(peer: Peer) -> tuple[Address, ...]:

@@ -157,8 +157,8 @@ def _why_offline(bus: Bus) -> str:
     if (generation := bus.generation.value) and generation.reports_deletion:
         return "The control server is not talking to this node: it cannot be reached. Check the way to it."
     return (
-        "The control server is not talking to this node: it cannot be reached, or the device was deleted from the"
-        " tailnet. Look for the device in the admin console; if it is gone, restart with a new auth key."
+        "The control server is not talking to this node. Check the way to it. If it answers that the device was"
+        " deleted, the node logs in again by itself."
     )
 
 

@@ -147,7 +147,7 @@ class Daemon:
     def log_in(self, auth_key, *, again=False):
         """Begin a login, unless the saved one works. With no key, a person must finish it."""
         device = self.tailnet.find(self.stable_id)
-        self.last_error, self._next_attempt = "", 0.0
+        self.last_error, self._next_attempt, self.is_connected = "", 0.0, True
         self._login = auth_key if again or not device or device.expired else None
 
     def log_out(self):

@@ -99,6 +99,11 @@ def _disconnect_control(daemon, request):
     return Answer(200)
 
 
+def _start(daemon, request):
+    daemon.log_in("")
+    return Answer(204)
+
+
 def _whois(daemon, request):
     peer = next((each for each in daemon.map.peers if request.query["addr"] in each.addresses), None)
     return Answer(200, {"Node": wire.node(peer) | {"Online": True}}) if peer else Answer(404, "no match for IP:port\n")
@@ -122,6 +127,7 @@ _ROUTES = {
     ("GET", "cert"): _certificate,
     ("GET", "cert-status"): _certificate_status,
     ("POST", "disconnect-control"): _disconnect_control,
+    ("POST", "start"): _start,
     ("GET", "set-udp-gro-forwarding"): lambda daemon, _: Answer(200, {"Warning": ""}),
     ("GET", "whois"): _whois,
     ("GET", "usermetrics"): _metrics,

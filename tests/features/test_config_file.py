@@ -51,6 +51,6 @@ def test_a_good_config_that_was_broken_before_its_reload_loads_when_it_is_back(l
     eventually(lambda: "has not loaded" in container.get("/readyz").text)
     pod.config.put("cap-106.hujson", "{")
     container.daemon.resume()
-    container.await_log("changed again")
+    eventually(lambda: "cannot be used" in container.get("/readyz").text)
     pod.configure()
     container.await_log("Now advertising svc:a").await_ready()

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
-from containerboot.features.serve_words.plan import as_config, entries, lay_over, plan_words
+from containerboot.features.serve_words.plan import as_config, lay_over, plan_words
+from containerboot.serve.entries import entries
 from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig

@@ -27,13 +27,12 @@ def test_an_unknown_field_is_refused_unless_the_daemon_is_newer_than_we_know():
     raw = b'{"Version": "alpha0", "Hostnme": "a"}'
     with pytest.raises(Refused, match=r"'Hostnme'.*Write Hostname"):
         parse_daemon_config(raw, Generation(142))
-    assert parse_daemon_config(raw, Generation(999)).raw == raw
+    assert b"Hostnme" in parse_daemon_config(raw, Generation(999)).plain
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "can_read"),
-    [("", "", True), ("// a\n", " // b\n", True), ("\ufeff", "", False), ("", " // b", False)],
-)
-def test_only_a_config_that_tailscaled_cannot_read_needs_a_copy(before, after, can_read):
-    text = f'{before}{{"Version": "alpha0", "ServerURL": "https://a", "Locked": false}}{after}'
-    assert parse_daemon_config(text.encode(), Generation(131)).daemon_can_read == can_read
+def test_a_dropped_field_gets_its_default_and_no_field_of_the_file_is_overruled():
+    before = b'{"Version": "alpha0", "RunSSHServer": true, "AdvertiseRoutes": ["10.0.0.0/8"], "ShieldsUp": "false"}'
+    flags = parse_daemon_config(before, Generation(142)).flags
+    assert flags == {"ssh", "advertise-routes"}
+    after = parse_daemon_config(b'{"Version": "alpha0", "advertiseRoutes": ["10.1.0.0/16"]}', Generation(142))
+    assert after.undoing(flags) == b'{"Version":"alpha0","advertiseRoutes":["10.1.0.0/16"],"RunSSHServer":false}'

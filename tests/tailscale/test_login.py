@@ -10,14 +10,8 @@ from tests.lab import parts
 from tests.lab.container import AS_USER_1000, OURS
 from tests.lab.tailnet import AUTH_KEY
 from tests.lab.traffic import Repeating
+from tests.support.command_lines import record_command_lines
 from tests.support.waiting import eventually, throughout
-
-
-def record_command_lines(pod):
-    path = pod.directory / "argv"
-    for name in ("tailscale", "tailscaled"):
-        pod.shim(name, f'echo {name} "$@" >>{path}; exec {parts.tailscale(pod.version)}/{name} "$@"')
-    return path
 
 
 @pytest.mark.parametrize("user", [0, 1000])

@@ -20,7 +20,7 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.features.failover.plan import Say, Sibling, Standing, say, step
 from containerboot.features.failover.ports import Ports, backend_at
 from containerboot.features.failover.siblings import RECORD, Siblings
-from containerboot.features.state import StateStore
+from containerboot.features.state_secret import SecretStore
 from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.plan import Served
 from containerboot.serve.probe import probe
@@ -31,8 +31,7 @@ MOST_PROBES_A_SECOND = 50
 
 
 class Failover(Feature):
-    def __init__(self, context: Context, state: StateStore, withdrawn: Fact[frozenset[str]]) -> None:
-        assert state.secret
+    def __init__(self, context: Context, state: SecretStore, withdrawn: Fact[frozenset[str]]) -> None:
         self._context, self._state, self._withdrawn = context, state, withdrawn
         self._siblings, self._ports = Siblings(state.secret), Ports()
         self._standings: dict[str, Standing] = {}
@@ -131,7 +130,7 @@ class SayApplier(Applier[Say]):
     failure = "The other replicas cannot be told which backends this one reaches"
     longest_retry_seconds = 5
 
-    def __init__(self, state: StateStore, said: Fact[Say]) -> None:
+    def __init__(self, state: SecretStore, said: Fact[Say]) -> None:
         self.inputs = (said,)
         self._state, self._said, self._has_written = state, said, False
 
@@ -140,6 +139,6 @@ class SayApplier(Applier[Say]):
 
     async def apply(self, wanted: Say, done: Say | None) -> None:
         content = msgspec.json.encode(wanted) if wanted.asks or wanted.vouches else None
-        if content or self._has_written or await self._state.read_record(RECORD):
+        if content or self._has_written or await self._state.read_key(RECORD):
             self._has_written = True
-            await self._state.write_record(RECORD, content)
+            await self._state.write_key(RECORD, content)

@@ -9,12 +9,11 @@ import msgspec
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import forever, task_group
 from containerboot.features.failover.plan import Say, Sibling
-from containerboot.features.state import Record
 from containerboot.kube.feed import SECRETS, Feed, Keys, Link
 from containerboot.kube.secret import MOST_REPLICAS, StateSecret
 from containerboot.tailscale.state import stored_prefs
 
-RECORD = Record("containerboot_failover", "")
+RECORD = "containerboot_failover"
 
 
 class Siblings:
@@ -39,7 +38,7 @@ class Siblings:
     def _on_keys(self, name: str, keys: Keys) -> None:
         prefs, say = stored_prefs(keys) if keys.get("device_fqdn") else None, Say()
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            say = msgspec.json.decode(keys.get(RECORD.secret_key, b"{}"), type=Say)
+            say = msgspec.json.decode(keys.get(RECORD, b"{}"), type=Say)
         is_current = prefs and say.pod_uid.encode() == keys.get("pod_uid", b"")
         sibling = Sibling(prefs.advertised if prefs else frozenset(), say if is_current else Say())
         self.known.set(self.known.value | {name: sibling})

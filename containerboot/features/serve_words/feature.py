@@ -1,7 +1,6 @@
 """The loops of CONTAINERBOOT_SERVE. They also run without the setting, to undo what an earlier start has set."""
 
 import asyncio
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NoReturn
@@ -9,15 +8,15 @@ from typing import NoReturn
 from containerboot.base import log, sockets
 from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
-from containerboot.base.errors import Refused, Shortage, Transient
+from containerboot.base.errors import Shortage, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
-from containerboot.features import Feature
+from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
+from containerboot.features.serve_record import ServeRecord
 from containerboot.features.serve_words.apply import ServeWordsApplier
-from containerboot.features.state import Record, StateStore
 from containerboot.serve.apply import ServeTarget
 from containerboot.settings.model import Settings
 from containerboot.settings.serve_words import SETTING, Word
@@ -30,12 +29,11 @@ UNRESOLVED, OWN = Source(Topic.DNS, "target"), Source(Topic.SERVE, "target")
 
 
 class ServeWords(Feature):
-    def __init__(self, context: Context, targets: Fact[Mapping[str, frozenset[Address]] | None], state: StateStore):
-        self._context, self._targets, self._state = context, targets, state
+    def __init__(self, context: Context, targets: Fact[Mapping[str, frozenset[Address]] | None], record: ServeRecord):
+        self._context, self._targets, self._record = context, targets, record
+        self._has_leftovers = not context.settings.serves  # Until that is known. Other nodes await their own config.
         words = context.settings.serve_words
         self.certificate_labels = {word.service.removeprefix("svc:") for word in words if word.needs_certificate}
-        path = os.path.join(context.settings.daemon_directory, "containerboot-serve.json")
-        self._record = Record("containerboot_serve", path)
         if word := next((word for word in words if word.kind == "http" and not word.service), None):
             log.warning(
                 f"{SETTING} has {word}, which tailscaled serves only to requests for this node's tailnet name. To"
@@ -47,25 +45,19 @@ class ServeWords(Feature):
         if any(word.target_name for word in (*settings.serve_words, *settings.udp_words)):
             yield _follow_targets(settings, run.bus.node, self._targets, run.troubles, self._context.notices)
 
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        if self._has_leftovers:
+            yield Lack(Topic.SERVE, "what earlier settings served is not known to have ended yet")
+
     async def write(self, target: ServeTarget) -> None:
         """Keep the words in force. With no words, remove what an earlier start has recorded, and return."""
-        words, is_undone = self._context.settings.serve_words, asyncio.Event()
-
-        async def write_record(content: bytes | None) -> None:
-            try:
-                await self._state.write_record(self._record, content)
-            except Refused as error:
-                raise Transient(f"what it sets must be recorded first, but {error}") from None
-            if not (content or words):
-                is_undone.set()
-
-        recorded = await self._state.read_record(self._record)
-        if words or recorded:
-            applier = ServeWordsApplier(
-                target, words, recorded, write_record, advertises=self._context.settings.auto_advertise
-            )
-            await first_to_end(self._context.keep(applier, target.troubles), is_undone.wait())
+        applier = ServeWordsApplier(target, self._context.settings, self._record)
+        if self._context.settings.serve_words:
+            await self._context.keep(applier, target.troubles)
+        if await applier.to_undo():
+            await first_to_end(self._context.keep(applier, target.troubles), applier.has_applied.wait())
             target.troubles.set(Source(applier.topic), "")
+        self._has_leftovers = False
 
 
 async def _follow_targets(

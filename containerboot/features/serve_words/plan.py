@@ -2,18 +2,17 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from containerboot.serve.entries import Entry, entries
 from containerboot.serve.model import ServeConfig, add_listener
 from containerboot.serve.plan import NO_HTTPS, ServePlan
 from containerboot.settings.serve_words import SETTING, WEB, Word
 from containerboot.tailscale.tailnet import Dns, Node
-
-Entry = tuple[tuple[str, ...], Any]  # A port, a handler or a Funnel switch: the keys that lead to it, and its value.
 
 
 def as_config(words: Sequence[Word]) -> ServeConfig:
@@ -51,16 +50,6 @@ def plan_words(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:
     return ServePlan(
         as_config([word for word in words if not word.needs_certificate]).for_domain(name), NO_HTTPS, declined
     )
-
-
-def entries(config: ServeConfig) -> Iterator[Entry]:
-    for name, scope in config.scopes():
-        keys = ("Services", name) if name else ()
-        yield from (((*keys, "TCP", port), entry) for port, entry in scope.get("TCP", {}).items())
-        for host, site in scope.get("Web", {}).items():
-            for path, handler in site.get("Handlers", {}).items():
-                yield (*keys, "Web", host, "Handlers", path), handler
-    yield from ((("AllowFunnel", host), True) for host in sorted(config.funnel))
 
 
 def lay_over(stored: ServeConfig, recorded: Sequence[Entry], ours: ServeConfig) -> tuple[ServeConfig, str]:
@@ -106,8 +95,8 @@ def _put(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
 
 
 def _remove(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
-    """Remove the entry at `keys` if it has that value, and with it the objects that this leaves empty."""
+    """Remove the entry at `keys` if it has that value or None is given, and with it the objects left empty."""
     with suppress(KeyError, TypeError):
-        while keys and _at(document, keys) == value:
+        while keys and value in (None, _at(document, keys)):
             del _at(document, keys[:-1])[keys[-1]]
             keys, value = keys[:-1], {}

@@ -18,12 +18,12 @@ from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Kind, Notices, Source, Troubles
 from containerboot.base.watch import Watcher
 from containerboot.features import Feature
-from containerboot.features.state import Record, StateStore
+from containerboot.features.state_secret import SecretStore
 from containerboot.features.watch.plan import History
 from containerboot.kube.feed import CONFIG_MAPS, SECRETS, Feed, Keys, Link
 from containerboot.settings.model import Settings
 
-RECORD = Record("containerboot_watch", "")
+RECORD = "containerboot_watch"
 RECORD_SECONDS = 1  # A change waits this long at most for its record.
 LAG_SECONDS = 300  # While the API server answers, the kubelet has caught up by then.
 GROUP_DIRECTORY = "/etc/proxies"  # Where the operator mounts the group's ConfigMap.
@@ -105,8 +105,7 @@ class LiveWatcher(Watcher[T]):
 
 
 class Watch(Feature):
-    def __init__(self, settings: Settings, state: StateStore, notices: Notices) -> None:
-        assert state.secret
+    def __init__(self, settings: Settings, state: SecretStore, notices: Notices) -> None:
         self._settings, self._state, self._secret, self._notices = settings, state, state.secret, notices
         group, kind = settings.state_secret.rpartition("-")[0], "egress" if settings.egress_dir else "ingress"
         objects = {
@@ -132,7 +131,7 @@ class Watch(Feature):
 
     async def _follow(self) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            record = msgspec.json.decode(await self._state.read_record(RECORD) or b"{}", type=_Histories)
+            record = msgspec.json.decode(await self._state.read_key(RECORD) or b"{}", type=_Histories)
             for file in self._files if record.pod_uid == self._settings.pod_uid else ():
                 file.history.set(History(None, record.digests.get(file.path, ())))
                 file.changed = record.changed
@@ -158,7 +157,7 @@ class Watch(Feature):
         async def write() -> None:
             wanted = self._wanted.value
             if self._secret.writable:
-                await self._state.write_record(RECORD, msgspec.json.encode(wanted))
+                await self._state.write_key(RECORD, msgspec.json.encode(wanted))
             self._recorded.set(wanted)
 
         while True:

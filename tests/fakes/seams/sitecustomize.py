@@ -71,6 +71,11 @@ TIMERS = {
     "lab firewall audit": {"containerboot.forward.tables:AUDIT_SECONDS": 1},
     "lab state audit": {"containerboot.features.state:AUDIT_SECONDS": 1},
     "lab watchdog": {"containerboot.tailscale.watchdog:POLL_SECONDS": 0.5},
+    "lab membership": {
+        "containerboot.tailscale.membership:LOOK_SECONDS": 0.5,
+        "containerboot.tailscale.membership:QUESTION_SECONDS": 2,
+    },
+    "lab boot timeout": {"containerboot.run.boot:DEFAULT_BOOT_SECONDS": 5},
     "lab deadlock": {
         "containerboot.tailscale.watchdog:ANSWER_SECONDS": 1,
         "containerboot.tailscale.watchdog:DEADLOCK_SECONDS": 10,
