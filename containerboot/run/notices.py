@@ -149,8 +149,6 @@ class Noticer(Feature):
                 if backends:
                     with suppress(Shortage), naming_shortages():  # The prober may have yet to be imported.
                         await self._prober.look_at(backends)
-                # A database may count empty connections against us, so only web servers are tried again and again.
-                backends = {each for each in backends if not each.startswith("tcp://")}
                 await changes.wait(until_tick(PROBE_SECONDS) if backends else None)
 
     def _backends(self) -> set[str]:

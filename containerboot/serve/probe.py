@@ -1,13 +1,18 @@
 """Whether the backends of a serve config take connections."""
 
 import asyncio
+import errno
 import os
 import socket
 import struct
 import time
+from array import array
 from collections.abc import Callable, Collection, Mapping, Set
+from contextlib import suppress
+from functools import partial
 from urllib.parse import urlsplit
 
+from containerboot.base.addresses import Address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.resolver import resolve
@@ -17,6 +22,10 @@ AT_ONCE = 32
 CONNECT_SECONDS = 1.5
 CACHE_SECONDS = 10
 RECHECK_SECONDS = 60  # For those that are down, so that their notices end.
+_SO_ATTACH_FILTER, _SO_MEMINFO = 26, 55
+# In classic BPF: load the flags of the TCP header; if SYN is set, drop the packet; otherwise keep it.
+_INSTRUCTIONS = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFF))
+_NO_SYN = array("B", b"".join(struct.pack("HBBI", *each) for each in _INSTRUCTIONS))
 
 
 class Prober:
@@ -58,29 +67,23 @@ class Prober:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._look_at_the_dead)
 
 
-async def probe(backends: Collection[str], *, as_daemon: bool = False, is_unseen: bool = False) -> dict[str, str]:
-    """Return why each backend is down, or nothing for one that is up.
+async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[str, str]:
+    """Return why each backend is down, or nothing for one that is up. One that cannot be judged is left out.
 
+    No handshake is finished, so a backend's program sees no connection: a database would count that against us.
     In kernel mode tailscaled reaches backends around its tunnel, and with `as_daemon` so does the probe.
-    With `is_unseen` the handshake is never completed, so the backend's program gets no empty connection.
     """
     found, waiting = {}, iter(backends)
-
-    def prepare(connection: socket.socket) -> None:
-        if as_daemon:
-            mark_as_daemons(connection)
-        if is_unseen:  # The handshake's last ACK is held back, and closing sends a reset in its place.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     async def take_turns() -> None:
         for backend in waiting:
             try:
-                async with asyncio.timeout(CONNECT_SECONDS):
-                    await _connect(backend, prepare)
+                await _try_backend(backend, as_daemon=as_daemon)
                 found[backend] = ""
             except TimeoutError:
                 found[backend] = f"no answer in {CONNECT_SECONDS:g} s"
+            except _WouldBeSeen:
+                continue
             except OSError as error:
                 if not shortage(error):  # That would say nothing of the backend.
                     found[backend] = os.strerror(error.errno) if error.errno else str(error)
@@ -91,26 +94,67 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False, is_unseen
     return found
 
 
-async def _connect(backend: str, prepare: Callable[[socket.socket], None]) -> None:
-    """Connect to a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
+class _WouldBeSeen(Exception):
+    """This kernel cannot leave a handshake unfinished, and the backend is no web server, which would not mind."""
+
+
+async def _try_backend(backend: str, *, as_daemon: bool) -> None:
+    """Try a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
     if (path := backend.removeprefix("tcp://")).startswith("unix:"):
-        return await _open(socket.AF_UNIX, path.removeprefix("unix:"), lambda _: None)
+        return _try_unix_socket(path.removeprefix("unix:"))
     url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme.startswith("https") else 80)
+    attempt = partial(_try_port, as_daemon=as_daemon, may_be_seen=parts.scheme != "tcp")
     *others, last = sorted(await resolve(parts.hostname or "127.0.0.1", CONNECT_SECONDS))
     for address in others:
-        try:
-            return await asyncio.wait_for(_open(socket_family(address), (address, port), prepare), CONNECT_SECONDS / 2)
-        except OSError:  # Many servers listen in only one of a name's families.
-            continue
-    return await _open(socket_family(last), (last, port), prepare)
+        with suppress(OSError):  # Many servers listen in only one of a name's families.
+            return await attempt(address, port, CONNECT_SECONDS / 2 / len(others))
+    return await attempt(last, port, CONNECT_SECONDS)
 
 
-async def _open(
-    family: socket.AddressFamily, address: str | tuple[str, int], prepare: Callable[[socket.socket], None]
-) -> None:
-    with socket.socket(family) as connection:
+def _try_unix_socket(path: str) -> None:
+    """A socket of the wrong type is refused for that reason only if a server is there."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+        if (code := connection.connect_ex(path)) not in (0, errno.EPROTOTYPE):
+            raise OSError(code, os.strerror(code))
+
+
+async def _try_port(address: Address, port: int, seconds: float, *, as_daemon: bool, may_be_seen: bool) -> None:
+    """Return once the backend has answered our SYN. Our socket drops that answer, and counts it."""
+    with socket.socket(socket_family(address)) as connection:
         connection.setblocking(False)
-        prepare(connection)
-        await asyncio.get_running_loop().sock_connect(connection, address)
+        if as_daemon:
+            mark_as_daemons(connection)
+        if not _drop_answers(connection):
+            if not may_be_seen:
+                raise _WouldBeSeen
+            return await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, (address, port)), seconds)
+        deadline, delay_seconds = time.monotonic() + seconds, 0.001
+        code = connection.connect_ex((address, port))
+        while code in (0, errno.EINPROGRESS):
+            if _dropped(connection):
+                return None
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            await asyncio.sleep(delay_seconds)
+            delay_seconds = min(delay_seconds * 2, 0.25)
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        raise OSError(code, os.strerror(code))
+
+
+def _drop_answers(connection: socket.socket) -> bool:
+    """Have the kernel drop each SYN for this socket, and return whether it can also say so, as from Linux 4.12."""
+    try:
+        _dropped(connection)
+        program = struct.pack("HP", len(_NO_SYN) // 8, _NO_SYN.buffer_info()[0])
+        connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    except OSError as error:
+        if shortage(error):
+            raise
+        return False
+    return True
+
+
+def _dropped(connection: socket.socket) -> bool:
+    return any(connection.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36)[32:])

@@ -70,7 +70,7 @@ class Failover(Feature):
             await self._ports.learn(rules)
         own, asked = self._backends(served, rules, (advertised & shared) | self._withdrawn.value, siblings)
         wanted = asked.union(*own.values())
-        results = await probe(wanted, as_daemon=not self._context.settings.userspace, is_unseen=True)
+        results = await probe(wanted, as_daemon=not self._context.settings.userspace)
         if len(results) < len(wanted):
             raise Shortage("a probe could not be made")
         reached, now = frozenset(backend for backend, why in results.items() if not why), time.monotonic()
