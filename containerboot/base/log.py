@@ -14,7 +14,8 @@ LEVELS = ("debug", "info", "warning", "error")
 MOST_QUEUED_LINES = 2000
 MOST_NAMED = 5
 _SHORTEST_SECRET = 6  # Hiding "a" would garble every line, and show where the secret is.
-_TOKENS = r"tskey-[\w-]+|\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # Tailscale's keys, and JSON web tokens.
+# Tailscale's and Headscale's keys, and JSON web tokens. Headscale's login URL is for people to see.
+_TOKENS = r"tskey-[\w-]+|hskey-(?!authreq-)[\w-]+|\beyJ[\w-]+\.[\w-]+\.[\w-]*"
 _URL_PASSWORD = r'(://[^\s/:@"]*):[^\s/"]*@'
 
 _threshold = LEVELS.index("info")
@@ -65,7 +66,7 @@ def clean(text: str) -> str:
     """Return the text as one printable line with no secret."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "<hidden>")
-    if "tskey-" in text or "eyJ" in text:
+    if "skey-" in text or "eyJ" in text:
         text = re.sub(_TOKENS, "<hidden>", text)
     text = without_passwords(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,5 +1,6 @@
 """The settings that become flags of `tailscale up` and `tailscale set`."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 from typing import NamedTuple
@@ -16,6 +17,7 @@ CREDENTIAL_VARIABLES = {
     "id-token": ("TS_ID_TOKEN",),
 }
 FLAG_VARIABLES = {"client-id": "TS_CLIENT_ID", "audience": "TS_AUDIENCE", "hostname": "TS_HOSTNAME"}
+_KEY = r"[th]skey-.*|[0-9a-f]{48}"  # The last is a key of Headscale before v0.28.
 _OAUTH_PREFIX = "tskey-client-"
 
 AskCli = Callable[[], Mapping[str, Flag]]
@@ -117,6 +119,8 @@ def _add_flag(env: Environment, given: dict[str, Given], typed: Given, unusable:
 
 
 def as_credential(source: str, value: str) -> Credential:
+    if value.startswith("file:") and re.fullmatch(_KEY, key := value.removeprefix("file:")):
+        return Credential(source, Hidden(key))  # As a path it would be on the CLI's command line.
     if value.startswith("file:"):
         return Credential(source, path=value.removeprefix("file:"), reference=value)
     return Credential(source, reference=value) if value.startswith("arn:aws") else Credential(source, Hidden(value))
@@ -147,7 +151,7 @@ def _credentials(env: Environment, refusals: list[str]) -> dict[str, Credential]
     else:
         ways = list(in_files.values())
         for flag, name in in_files.items():
-            if env.text(name).startswith("tskey-"):
+            if re.fullmatch(_KEY, env.text(name).removeprefix("file:")):
                 refusals.append(f"{name} holds a key, not a path. Put it in {name.removesuffix('_FILE')}.")
             else:
                 credentials[flag] = Credential(name, path=env.text(name).removeprefix("file:"))
