@@ -12,6 +12,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "become.h"
+
 #ifndef PYTHON_COMMANDS
 #define PYTHON_COMMANDS "/opt/containerboot/bin/containerbootctl"
 #endif
@@ -44,6 +46,7 @@ static int print_failure(const char *socket_path) {
     return note != NULL;
 }
 
+/* Returns the exit code, or -1 if Python is to look for an entrypoint whose socket a wrapper script has chosen. */
 static int health(const char *socket_path) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
@@ -67,7 +70,11 @@ static int health(const char *socket_path) {
         printf("%s belongs to another user. Run this as the user that the container runs as.\n", address.sun_path);
     else if (errno == EAGAIN)
         printf("containerboot did not answer in %d s. Read the container's log.\n", TIMEOUT_SECONDS);
-    else if (!print_failure(socket_path))
+    else if (print_failure(socket_path))
+        return 1;
+    else if (!getenv("TS_SOCKET") || !*getenv("TS_SOCKET"))
+        return -1;
+    else
         printf("containerboot is not running here: nothing answers on %s."
                " Run this inside its container, with the same TS_SOCKET.\n", address.sun_path);
     return 1; /* Docker reserves every other code. */
@@ -75,9 +82,6 @@ static int health(const char *socket_path) {
 
 int main(int argc, char **argv) {
     const char *socket_path = daemon_socket();
-    if (argc == 2 && !strcmp(argv[1], "health") && socket_path)
-        return health(socket_path);
-    execv(PYTHON_COMMANDS, argv);
-    perror(PYTHON_COMMANDS);
-    return 1;
+    int code = argc == 2 && !strcmp(argv[1], "health") && socket_path ? health(socket_path) : -1;
+    return code >= 0 ? code : become(PYTHON_COMMANDS, argv);
 }

@@ -3,9 +3,10 @@
  * not 3. It also blocks the stop signals before Python starts: the kernel drops one that PID 1 is not ready for.
  */
 #include <signal.h>
-#include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "become.h"
 
 #ifndef PYTHON_ENTRYPOINT
 #define PYTHON_ENTRYPOINT "/opt/containerboot/bin/containerboot"
@@ -39,7 +40,5 @@ int main(int argc, char **argv) {
         if (supervisor > 0)
             return reap_until_exit_of(supervisor, &awaited);
     }
-    execv(PYTHON_ENTRYPOINT, argv);
-    perror(PYTHON_ENTRYPOINT);
-    return 1;
+    return become(PYTHON_ENTRYPOINT, argv);
 }
