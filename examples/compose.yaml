@@ -6,15 +6,12 @@ services:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: app
       TS_STATE_DIR: /var/lib/tailscale
-      CONTAINERBOOT_SERVE: 8080
+      CONTAINERBOOT_SERVE: app:8080
     volumes:
       - state:/var/lib/tailscale
     restart: unless-stopped
   app:
     image: nginxinc/nginx-unprivileged:stable
-    network_mode: service:tailscale
-    depends_on:
-      tailscale: {condition: service_started, restart: true}  # A sidecar that restarts has a new network.
     restart: unless-stopped
 volumes:
   state:

@@ -33,6 +33,7 @@ metadata:
   name: app
 spec:
   serviceAccountName: app
+  automountServiceAccountToken: false  # The token reads the node's keys, so only the sidecar gets it.
   securityContext:
     runAsNonRoot: true
     seccompProfile: {type: RuntimeDefault}
@@ -57,6 +58,7 @@ spec:
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: socket, mountPath: /var/run/tailscale}  # So that a plain `tailscale` command finds the daemon.
+        - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
   containers:
     - name: app
       image: nginxinc/nginx-unprivileged:stable
@@ -65,3 +67,9 @@ spec:
         capabilities: {drop: [ALL]}
   volumes:
     - {name: socket, emptyDir: {}}
+    - name: token
+      projected:
+        sources:
+          - serviceAccountToken: {path: token}
+          - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+          - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
