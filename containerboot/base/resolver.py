@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from functools import partial
+from typing import NamedTuple
 
 from containerboot.base.addresses import Address, maybe_address
 from containerboot.base.errors import Transient
@@ -10,6 +11,29 @@ from containerboot.base.tasks import Threads
 
 # Not the loop's own threads, which a silent DNS server would take from the planners.
 _threads = Threads(max_workers=8, thread_name_prefix="DNS")
+DENIALS = 5  # A DNS server that has just started may deny a name that exists.
+
+
+class NoSuchName(Transient):
+    """DNS has answered, and says that the name has no address."""
+
+
+class Lookup(NamedTuple):
+    """What is known of a name that is looked up again and again."""
+
+    addresses: frozenset[Address] | None = None  # The last answer outlives an outage. Empty once the name is gone.
+    failure: str = ""
+    denials: int = 0  # In a row.
+
+
+async def look_up_again(name: str, before: Lookup, timeout_seconds: float) -> Lookup:
+    try:
+        return Lookup(await resolve(name, timeout_seconds))
+    except NoSuchName as error:
+        denials = before.denials + 1
+        return Lookup(frozenset() if denials >= DENIALS else before.addresses, str(error), denials)
+    except Transient as error:
+        return Lookup(before.addresses, str(error))
 
 
 async def resolve(name: str, timeout_seconds: float) -> frozenset[Address]:
@@ -22,7 +46,8 @@ async def resolve(name: str, timeout_seconds: float) -> frozenset[Address]:
     except TimeoutError:
         raise Transient(f"DNS gave no answer in {timeout_seconds:g} s") from None
     except OSError as error:
-        raise Transient(error.strerror or str(error)) from None
+        kind = NoSuchName if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA) else Transient
+        raise kind(error.strerror or str(error)) from None
     if addresses := frozenset(filter(None, (maybe_address(str(answer[4][0])) for answer in answers))):
         return addresses
     raise Transient("it has no usable address")

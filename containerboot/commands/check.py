@@ -12,7 +12,7 @@ from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
 from containerboot.commands.inputs import STAND_INS, Inputs, rules_of_features, with_stand_ins
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
-from containerboot.forward.plan import FirewallPlan, plan_firewall
+from containerboot.forward.plan import plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
 from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings import load as inputs
@@ -61,9 +61,9 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]
     verdict.serve = mounted.serve and msgspec.json.decode(log.without_passwords(mounted.serve.encode().decode()))
     plan = plan_firewall(settings, set(FAMILIES), with_stand_ins(settings, mounted))
-    if isinstance(plan, FirewallPlan):
+    if plan:
         verdict.problems += plan.problems.values()
-    if settings.has_rules and isinstance(plan, FirewallPlan):
+    if settings.has_rules and plan:
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
     verdict.rules += rules_of_features(settings)

@@ -13,14 +13,14 @@ from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
-from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, NoPlan, plan_firewall
+from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
     from containerboot.forward.tables import Tables
 
-NO_PLAN, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
+TARGET, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
 
 
 class Forwarding(Feature):
@@ -68,9 +68,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         families = self._tables.nat_families if self._tables else frozenset()
         arguments = self._settings, families, known, self._commit.value.rules if self._commit.value else None
         # A file of services may be large.
-        planned = await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
-        self._troubles.set(NO_PLAN, planned.reason if isinstance(planned, NoPlan) else "")
-        return None if isinstance(planned, NoPlan) else planned
+        return await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
 
     async def apply(self, wanted: FirewallPlan, done: FirewallPlan | None) -> None:
         tables = self._tables if done is None or wanted.rules != done.rules else None
@@ -80,8 +78,11 @@ class FirewallApplier(Applier[FirewallPlan]):
             _log_change(done.rules if done else None, wanted.rules)
             number = self._commit.value.number + 1 if self._commit.value else 1
             self._commit.set(Commit(number, wanted.rules, wanted.node.addresses))
-        self._troubles.report(SERVICES, wanted.problems)
-        self._receipt.set(wanted)  # The plan that went in: the config may have moved on meanwhile.
+        self._troubles.report(SERVICES, {} if wanted.lacks_target else wanted.problems)
+        self._troubles.set(TARGET, " ".join(wanted.problems.values()) if wanted.lacks_target else "")
+        # A proxy is not healthy before it has had its target. A target that goes later is only a trouble.
+        if self._receipt.value or not wanted.lacks_target:
+            self._receipt.set(wanted)  # The plan that went in: the config may have moved on meanwhile.
 
     async def is_intact(self, done: FirewallPlan) -> bool:
         assert self._tables

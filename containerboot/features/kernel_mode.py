@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from containerboot.base import host, log
 from containerboot.base.addresses import Address
-from containerboot.base.converge import Applier, Backoff
-from containerboot.base.errors import Refused, Transient
+from containerboot.base.converge import TICK_SECONDS, Applier, Backoff, until_tick
+from containerboot.base.errors import Refused
 from containerboot.base.facts import Fact
-from containerboot.base.resolver import resolve
+from containerboot.base.resolver import Lookup, look_up_again
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features import Feature
@@ -25,7 +25,7 @@ from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Prefs
 
-REFRESH_SECONDS = 600
+REFRESH_SECONDS = 2 * TICK_SECONDS  # With the 30 s for which a cluster's DNS keeps an answer, under a minute.
 LOOKUP_SECONDS = 30
 EXTERNAL_NAME = Source(Topic.DNS)
 
@@ -117,20 +117,19 @@ def _turn_on(needed: int) -> None:
 
 async def _follow_backends(name: str, backends: Fact[frozenset[Address] | None], troubles: Troubles) -> NoReturn:
     """Keep `backends` at the addresses of an ExternalName Service's name."""
-    backoff = Backoff(first_seconds=1)
+    backoff, lookup = Backoff(first_seconds=1, longest_seconds=REFRESH_SECONDS), Lookup()
     while True:
-        try:
-            found = await resolve(name, LOOKUP_SECONDS)
-        except Transient as error:
+        lookup = await look_up_again(name, lookup, LOOKUP_SECONDS)
+        if lookup.addresses is not None and lookup.addresses != backends.value:
+            before = backends.value or frozenset()
+            log.change(f"{name} resolves to", f"{name} no longer resolves to", before, lookup.addresses)
+            backends.set(lookup.addresses)
+        if lookup.failure:
             fix = "Check the name and the Pod's DNS." + (" The last answer stays in force." if backends.value else "")
-            troubles.set(
-                EXTERNAL_NAME, f"TS_EXPERIMENTAL_DEST_DNS_NAME={name} does not resolve: {error}. {fix}", gist=name
-            )
-            await asyncio.sleep(backoff.delay(str(error)))
-            continue
-        backoff.reset()
-        troubles.set(EXTERNAL_NAME, "")
-        if found != backends.value:
-            log.change(f"{name} resolves to", f"{name} no longer resolves to", backends.value or frozenset(), found)
-            backends.set(found)
-        await asyncio.sleep(REFRESH_SECONDS)
+            why = f"TS_EXPERIMENTAL_DEST_DNS_NAME={name} does not resolve: {lookup.failure}. {fix}"
+            troubles.set(EXTERNAL_NAME, why, gist=name)
+            await asyncio.sleep(backoff.delay(lookup.failure))
+        else:
+            troubles.set(EXTERNAL_NAME, "")
+            backoff.reset()
+            await asyncio.sleep(until_tick(REFRESH_SECONDS))

@@ -22,14 +22,15 @@ T = TypeVar("T")
 
 CALL_SECONDS = 120  # A full table takes long to list.
 _SEEN_REPLY = 2
+_PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "udp": socket.IPPROTO_UDP}
 
 
 def list_flows(protocol: str) -> list[Flow]:
-    return _run("listed", _dump(socket.IPPROTO_TCP if protocol == "tcp" else socket.IPPROTO_UDP))
+    return _run("listed", _dump(_PROTOCOLS[protocol]))
 
 
-def forget_flows(flows: Sequence[Flow]) -> None:
-    _run("changed", _delete(flows))
+def forget_flows(flows: Sequence[Flow], protocol: str = "udp") -> None:
+    _run("changed", _delete(flows, _PROTOCOLS[protocol]))
 
 
 def _run(what: str, call: Coroutine[Any, Any, T]) -> T:
@@ -59,13 +60,11 @@ def _flow(entry: Any) -> Flow:
     )
 
 
-async def _delete(flows: Sequence[Flow]) -> None:
+async def _delete(flows: Sequence[Flow], protocol: int) -> None:
     for kind in {socket_family(flow.source) for flow in flows}:
         async with AsyncConntrack(nfgen_family=kind) as conntrack:
             for flow in (flow for flow in flows if socket_family(flow.source) == kind):
-                sent = NFCTAttrTuple(
-                    kind, flow.source, flow.destination, socket.IPPROTO_UDP, flow.source_port, flow.port
-                )
+                sent = NFCTAttrTuple(kind, flow.source, flow.destination, protocol, flow.source_port, flow.port)
                 try:
                     await conntrack.entry("del", tuple_orig=sent)
                 except NetlinkError as error:

@@ -32,6 +32,8 @@ class FlowsApplier(Applier[Commit]):
         before = self._receipt.value.rules if self._receipt.value else None
         if moved := await self._worker.run(_forget_stale_flows, before, wanted):
             log.info(f"Moved {moved} UDP flows to the current rules")
+        if before and (ended := await self._worker.run(_forget_connections_to_old_targets, before, wanted.rules)):
+            log.info(f"Ended {ended} connections to tailnet targets that are gone")
         self._receipt.set(wanted)
 
 
@@ -39,6 +41,15 @@ def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
     """Delete the stale flows, and return their number. Most proxies never have one, and so never load pyroute2."""
     if stale := list(stale_flows(list_flows("udp"), before, now.rules, now.own, cache(sockets.is_local))):
         _conntrack().forget_flows(stale)
+    return len(stale)
+
+
+def _forget_connections_to_old_targets(before: Ruleset, now: Ruleset) -> int:
+    """Such an address may be another device's next, and no rule keeps its packets in the tunnel any more."""
+    gone = {target.address for target in before.targets} - {target.address for target in now.targets}
+    flows = list_flows("tcp") if gone else []
+    if stale := [flow for flow in flows if flow.reply_source in gone and flow.destination != flow.reply_source]:
+        _conntrack().forget_flows(stale, "tcp")
     return len(stale)
 
 

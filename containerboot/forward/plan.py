@@ -49,17 +49,12 @@ class FirewallPlan(Struct, frozen=True):
     ingress: Mapping[str, IngressService] | None = None
     egress: Mapping[str, EgressClaim] | None = None
     problems: Mapping[str, str] = {}  # By service.
-
-
-class NoPlan(Struct, frozen=True):
-    """There can be no plan for now, for a reason that people should see."""
-
-    reason: str
+    lacks_target: bool = False  # The one target of this proxy is not there, so nothing is forwarded.
 
 
 def plan_firewall(
     settings: Settings, nat_families: Set[int], known: FirewallInputs, in_force: Ruleset | None = None
-) -> FirewallPlan | NoPlan | None:
+) -> FirewallPlan | None:
     """Plan the rules, or None until every source has reported: rules outlive a restart, and unknown is not empty."""
     unknown = (
         (settings.ingress_path and known.ingress is None)
@@ -80,8 +75,10 @@ def plan_firewall(
     if settings.dest_ip:
         own = draft.own_address_for("TS_DEST_IP", settings.dest_ip)
         draft.add([Forward("TS_DEST_IP", settings.dest_ip, own)])
-    if known.backends is not None and not draft.add_backends(settings.dest_dns_name, known.backends):
-        return NoPlan(f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(known.backends)}.")
+    lacks_target = known.backends is not None and not draft.add_backends(settings.dest_dns_name, known.backends)
+    if lacks_target and known.backends:
+        why = f"TS_EXPERIMENTAL_DEST_DNS_NAME={settings.dest_dns_name} {_only_unusable(known.backends)}."
+        draft.problems[settings.dest_dns_name] = why
     ingress = egress = None
     if known.ingress is not None:
         ingress = draft.add_ingress(_forwardable(settings, known.ingress))
@@ -94,12 +91,13 @@ def plan_firewall(
     if name := settings.target_fqdn:
         directory = Directory(known.peers, known.dns)
         found = directory.lookup(name)
-        if not found:
-            return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} is not found: {directory.why_not_found(name)}.")
         if not draft.usable(found):
-            return NoPlan(f"TS_TAILNET_TARGET_FQDN={name} {_only_unusable(found)}.")
+            why = _only_unusable(found) if found else f"is not found: {directory.why_not_found(name)}"
+            draft.problems[name] = f"TS_TAILNET_TARGET_FQDN={name} {why}."
+            lacks_target = True
         draft.add([Forward(name, address) for address in draft.usable(found)])
-    return FirewallPlan(draft.ruleset(settings.tunnel, known.own_ports), known.node, ingress, egress, draft.problems)
+    rules = draft.ruleset(settings.tunnel, known.own_ports)
+    return FirewallPlan(rules, known.node, ingress, egress, draft.problems, lacks_target)
 
 
 def _forwardable(settings: Settings, services: Services[S]) -> Services[S]:

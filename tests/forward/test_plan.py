@@ -14,7 +14,7 @@ from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal
 from containerboot.forward.daemon_audit import MOST_LOOKS, looks_before_restart
 from containerboot.forward.flows_plan import Flow, stale_flows
-from containerboot.forward.plan import FirewallInputs, NoPlan, plan_firewall, spread
+from containerboot.forward.plan import FirewallInputs, plan_firewall, spread
 from containerboot.forward.ruleset import Forward, Ruleset, Target
 from containerboot.forward.services import parse_egress, parse_ingress
 from containerboot.forward.syntax import iptables_listing, nft_script
@@ -123,11 +123,10 @@ def test_unknown_is_not_empty():
         assert plan_firewall(GROUP, {4}, replace(known, **unknown)) is None
 
 
-def test_a_single_target_that_is_not_visible_holds_and_one_of_a_missing_family_is_fatal():
+def test_a_single_target_that_is_not_visible_gets_no_forward_and_one_of_a_missing_family_is_fatal():
     known = FirewallInputs(replace(NODE, addresses=("fd7a::1",)), dns=Dns())
-    assert isinstance(
-        plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, known), NoPlan
-    )
+    plan = plan_firewall(parse_settings(KERNEL | {"TS_TAILNET_TARGET_FQDN": "db.ts.net"}), {4, 6}, known)
+    assert (plan.lacks_target, plan.rules.forwards) == (True, ())
     with pytest.raises(Fatal, match="no usable IPv4 address"):
         plan_firewall(parse_settings(KERNEL | {"TS_DEST_IP": "10.0.0.1"}), {4, 6}, known)
 

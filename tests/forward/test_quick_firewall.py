@@ -105,7 +105,7 @@ def test_an_egress_proxy_waits_for_its_target_and_then_follows_it(proxy, release
     soon(lambda: proxy.firewall.backends("fd00:42::7", by="eth0") == [])
 
 
-def test_a_dns_name_is_spread_over_its_addresses_and_the_last_answer_outlives_an_outage(proxy):
+def test_a_dns_name_is_spread_over_its_addresses_and_the_last_answer_outlives_an_outage_but_not_the_name(proxy):
     proxy.kernel.set_hosts({"db.example": ["10.43.0.31", BACKEND]})
     entrypoint = proxy.shorten("dns").start(TS_EXPERIMENTAL_DEST_DNS_NAME="db.example")
     own = proxy.tailnet.device.ipv4
@@ -117,9 +117,16 @@ def test_a_dns_name_is_spread_over_its_addresses_and_the_last_answer_outlives_an
     entrypoint.await_log("Moved 1 UDP flows")
     assert proxy.kernel.flow_clients == ["100.64.7.2"]
 
-    proxy.kernel.set_hosts({})
+    proxy.kernel.set_hosts({"db.example": None})
     entrypoint.await_trouble("db.example does not resolve")
-    assert proxy.firewall.backends(own) == ["10.43.0.31"]
+    throughout(lambda: proxy.firewall.backends(own) == ["10.43.0.31"], 1)
+
+    proxy.kernel.set_hosts({})
+    soon(lambda: proxy.firewall.backends(own) == [])
+    entrypoint.await_trouble("db.example does not resolve")
+    proxy.kernel.set_hosts({"db.example": [BACKEND]})
+    entrypoint.await_ready()
+    assert proxy.firewall.backends(own) == [BACKEND]
 
 
 def test_a_flush_of_everyones_rules_restarts_the_daemon_and_brings_all_back(proxy, firewall):

@@ -8,9 +8,9 @@ from typing import NoReturn
 from containerboot.base import log, sockets
 from containerboot.base.addresses import Address
 from containerboot.base.converge import until_tick
-from containerboot.base.errors import Shortage, Transient
+from containerboot.base.errors import Shortage
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.resolver import resolve
+from containerboot.base.resolver import Lookup, look_up_again
 from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
 from containerboot.features import Feature, Lack
@@ -73,14 +73,18 @@ async def _follow_targets(
     """
     words = {word.target_name: word for word in (*settings.serve_words, *settings.udp_words) if word.target_name}
     for_udp = {word.target_name for word in settings.udp_words if word.target_name}
+    lookups = dict.fromkeys(words, Lookup())
     while True:
         own, changes = set((await node.known()).addresses), Changes(node)
-        answers = dict(zip(words, await asyncio.gather(*map(_look_up, words)), strict=True))
-        found = {name: answer for name, answer in answers.items() if not isinstance(answer, str)}
-        targets.set({**(targets.value or {}), **{name: found[name] for name in for_udp & found.keys()}})
+        answers = await asyncio.gather(*(look_up_again(name, lookups[name], LOOKUP_SECONDS) for name in words))
+        lookups = dict(zip(words, answers, strict=True))
+        found = {name: each.addresses for name, each in lookups.items() if each.addresses and not each.failure}
+        known = {name: addresses for name in for_udp if (addresses := lookups[name].addresses) is not None}
+        targets.set({**(targets.value or {}), **known})
+
         fix = "Start that container, on a network that this one is on."
         unresolved = {
-            name: f"{SETTING} has {words[name]}, but {name} does not resolve: {answers[name]}. {fix}"
+            name: f"{SETTING} has {words[name]}, but {name} does not resolve: {lookups[name].failure}. {fix}"
             for name in for_udp - found.keys()
         }
         troubles.report(UNRESOLVED, unresolved, gist="unresolved")
@@ -90,13 +94,6 @@ async def _follow_targets(
             local = {name for name in found.keys() - looped if any(map(sockets.is_local, found[name]))}
             notices.report(Kind.TARGET, {name: _own_name(words[name], "this container's host name") for name in local})
         await changes.wait(until_tick(FOLLOW_SECONDS if for_udp or looped else LOOK_SECONDS))
-
-
-async def _look_up(name: str) -> frozenset[Address] | str:
-    try:
-        return await resolve(name, LOOKUP_SECONDS)
-    except Transient as error:
-        return str(error)
 
 
 def _own_name(word: Word, why: str) -> str:

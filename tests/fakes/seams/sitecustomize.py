@@ -75,6 +75,22 @@ TIMERS = {
         "containerboot.tailscale.membership:LOOK_SECONDS": 0.5,
         "containerboot.tailscale.membership:QUESTION_SECONDS": 2,
     },
+    "lab names": {
+        "containerboot.features.kernel_mode:REFRESH_SECONDS": 0.5,
+        "containerboot.features.serve_words.feature:FOLLOW_SECONDS": 0.3,
+    },
+    "lab own routes": {"containerboot.features.own_routes.feature:AUDIT_SECONDS": 1},
+    "lab closed ports": {"containerboot.features.closed_ports:AUDIT_SECONDS": 1},
+    "lab uplink": {
+        "containerboot.features.uplink:LOOK_SECONDS": 0.5,
+        "containerboot.features.uplink:SECOND_LOOK_SECONDS": 2,
+    },
+    "lab certificate turns": {
+        "containerboot.features.cert_refresh:SHORTEST_WAIT_SECONDS": 1,
+        "containerboot.features.cert_refresh:POLL_SECONDS": 1,
+        "containerboot.features.cert_refresh:TURN_SECONDS": 4,
+        "containerboot.features.cert_refresh:TURNS": 2,
+    },
     "lab boot timeout": {"containerboot.run.boot:DEFAULT_BOOT_SECONDS": 5},
     "lab deadlock": {
         "containerboot.tailscale.watchdog:ANSWER_SECONDS": 1,
@@ -174,6 +190,8 @@ def _replace_network():
 
         with open(f"{ROOT}/hosts.json") as hosts:
             listed = json.load(hosts).get(host and os.fsdecode(host), [host])
+        if listed is None:
+            raise _socket.gaierror(_socket.EAI_AGAIN, "Temporary failure in name resolution")
         numeric = flags | _socket.AI_NUMERICHOST
         return [answer for each in listed for answer in look_up(each, port, family, kind, proto, numeric)]
 
