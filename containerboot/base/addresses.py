@@ -39,6 +39,10 @@ def is_in_tailnet_range(packed_ipv4: bytes) -> bool:
     return int.from_bytes(packed_ipv4[:2]) >> 6 == 0x6440 >> 6  # The ten bits of 100.64.0.0/10.
 
 
+def is_tailnet_address(address: Address) -> bool:
+    return address.startswith("fd7a:115c:a1e0:") if ":" in address else is_in_tailnet_range(inet_pton(AF_INET, address))
+
+
 def host_prefix(address: Address) -> str:
     return f"{address}/128" if ":" in address else f"{address}/32"
 

@@ -22,6 +22,8 @@ class Request(NamedTuple):
     target: str
     headers: Headers = ()
     body: bytes = b""
+    client: Endpoint | None = None  # Of a request that we have received.
+    local_address: str = ""
 
 
 class Response(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 import h11
 
 from containerboot.base import limits, log
+from containerboot.base.addresses import Endpoint
 from containerboot.base.http_client import Request, Response, end_to_end
 
 Hangup = Callable[[], Coroutine[Any, Any, None]]
@@ -192,7 +193,9 @@ async def _read_request(client: _Client) -> Request:
         if error.error_status_hint == 431:
             raise _head_too_large() from None
         raise _Rejected(400, "this is not an HTTP request") from None
-    return Request(head.method.decode(), head.target.decode("latin-1"), head.headers.raw_items(), bytes(body))
+    (source, port, *_), (local, *_) = client.socket.getpeername(), client.socket.getsockname()
+    ends = Endpoint(source.removeprefix("::ffff:"), port), local.removeprefix("::ffff:")
+    return Request(head.method.decode(), head.target.decode("latin-1"), head.headers.raw_items(), bytes(body), *ends)
 
 
 def _head_too_large() -> _Rejected:

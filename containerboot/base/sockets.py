@@ -13,7 +13,7 @@ from containerboot.base.errors import Refused, raise_if_shortage
 BACKLOG = 1024
 DAEMON_MARK, DAEMON_MARK_MASK = 0x80000, 0xFF0000
 _SIOCGIFFLAGS, _SIOCGIFADDR, _IFREQ_BYTES = 0x8913, 0x8915, 40
-_UP_AND_POINT_TO_POINT = 0x11
+_UP, _LOOPBACK, _RUNNING, _UP_AND_POINT_TO_POINT = 0x1, 0x8, 0x40, 0x11
 _IP_MTU, _IPV6_MTU = 14, 24
 # They are reserved for examples, so only a default route leads to them.
 BY_DEFAULT_ROUTE = {4: Address("192.0.2.1"), 6: Address("2001:db8::1")}
@@ -106,6 +106,25 @@ def other_tunnels(own: str) -> list[str]:
                 is_tailnets = lacks_ipv4(link) or is_in_tailnet_range(_ask_link(link, _SIOCGIFADDR)[4:8])
                 found += [link] if is_tailnets else []
     return found
+
+
+def is_running(link: str) -> bool:
+    """Return whether a link is up and has a carrier, which a tunnel has only while some program holds it."""
+    return bool(_link_flags(link) & _RUNNING)
+
+
+def uplinks(tunnel: str) -> set[str]:
+    """Name the links that are up and may lead out of this network."""
+    links = (link for _, link in socket.if_nameindex() if link != tunnel and not link.startswith("cb-"))
+    return {link for link in links if _link_flags(link) & (_UP | _LOOPBACK) == _UP}
+
+
+def _link_flags(link: str) -> int:
+    try:
+        return int(struct.unpack_from("H", _ask_link(link, _SIOCGIFFLAGS))[0])
+    except OSError as error:
+        raise_if_shortage(error)
+        return 0
 
 
 def _ask_link(link: str, question: int) -> bytes:

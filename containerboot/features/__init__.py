@@ -30,6 +30,10 @@ class Feature:
         """Return the loops that run until the container stops."""
         return ()
 
+    def login_loops(self, run: DaemonRun) -> Iterable[Job]:
+        """Return the loops that run from before the login until this tailscaled ends."""
+        return ()
+
     def daemon_loops(self, run: DaemonRun) -> Iterable[Job]:
         """Return the loops that run from the login until this tailscaled ends."""
         return ()

@@ -1,6 +1,7 @@
 """Ordering the certificates that this node is to obtain, and checking that each advertised Service has its own."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple, NoReturn
@@ -115,7 +116,11 @@ async def _check_certificates(
         changes, faults = Changes(served, bus.prefs, schedules), {}
         if served.value and bus.prefs.value:
             domains = certificate_domains(served.value.config, bus.prefs.value.advertised)
-            good_at = {each: at for each, at in good_at.items() if time.monotonic() - at < POLL_SECONDS / 2}
+            good_at = {
+                domain: at
+                for domain, at in good_at.items()
+                if time.monotonic() - at < POLL_SECONDS / 2 and ends.get(domain, math.inf) > time.time()
+            }
             for domain in sorted(domains.keys() - good_at.keys()):
                 if fault := await fault_of(domain):
                     faults[domain] = fault
@@ -124,6 +129,7 @@ async def _check_certificates(
             if cert_share == "ro":
                 ends = {domain: at for domain, at in ends.items() if domain in good_at and domain in domains}
                 expiries.set(dict(ends))
+                run.held_certificates.set(dict.fromkeys(faults, 0.0) | ends)
             missing.set(frozenset(domain for domain, fault in faults.items() if fault.is_missing and domains[domain]))
             fix = "Replica 0 obtains it: read that Pod's log."
             run.troubles.report(
@@ -131,4 +137,5 @@ async def _check_certificates(
                 {each: f"The certificate for {shown(each)} {why}. {fix}" for each, (_, why) in faults.items() if why},
             )
             await asyncio.sleep(len(domains) * PAUSE_SECONDS_A_DOMAIN)
-        await changes.wait(RECHECK_SECONDS if faults else POLL_SECONDS)
+        first_end = min(ends.values(), default=math.inf)
+        await changes.wait(RECHECK_SECONDS if faults else min(POLL_SECONDS, max(first_end - time.time(), 1)))

@@ -104,6 +104,8 @@ class DaemonRun:
         self.firewall: Fact[FirewallPlan | None] = Fact(None)
         self.served: Fact[Served | None] = Fact(None)
         self.serve_bytes: Fact[int | None] = Fact(None)
+        # On a replica that only reads them: when each that tailscaled holds ends, or 0 if it has none that works.
+        self.held_certificates: Fact[dict[str, float]] = Fact({})
         self.missing_certificates: Fact[frozenset[str] | None] = Fact(None)
 
     @property

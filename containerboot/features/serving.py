@@ -22,7 +22,7 @@ class Serving(Feature):
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context = self._context
         receipts = self._accepted, run.served, run.serve_bytes, run.loaded_config
-        target = ServeTarget(context.api, run.bus, run.troubles, *receipts)
+        target = ServeTarget(context.api, run.bus, run.troubles, *receipts, context.settings.closed_ports)
         yield self._write_in_turn(target)
         if context.settings.auto_advertise:
             yield context.keep(AdvertiseApplier(target, self._withdrawn), run.troubles, ends_at_stop=True)

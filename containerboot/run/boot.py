@@ -72,6 +72,9 @@ class Boot:
         self._watch(run.daemon, tasks)
         await self._await_first_message()
 
+        for feature in self._features.all:
+            for loop in feature.login_loops(run):
+                tasks.create_task(loop)
         await self._log_in(deadline, tasks)
         if not run.has_booted:
             await state.write_device_id(await self._bus.node.known(), run.troubles)

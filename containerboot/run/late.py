@@ -7,8 +7,11 @@ nothing at its top may import asyncio (72 ms) or msgspec (12 ms).
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Set
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from containerboot.base import host, sockets
+from containerboot.base.errors import Transient
 from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from containerboot.features.config_file import ConfigFile
     from containerboot.features.context import Context, Shared
     from containerboot.features.kill_switch.apply import KillSwitchWriter
+    from containerboot.features.own_routes.feature import OwnRoutes
+    from containerboot.features.own_routes.plan import Rule
     from containerboot.features.state import StateStore
     from containerboot.forward.netfilter import Firewall
     from containerboot.forward.ruleset import Ruleset
@@ -39,6 +44,7 @@ class Groundwork(NamedTuple):
     firewall: Firewall | None
     kill_switch: KillSwitchWriter | None = None
     small_mtu: SmallMtu | None = None
+    routing_rules: frozenset[Rule] = frozenset()
 
 
 class Features(NamedTuple):
@@ -50,6 +56,7 @@ class Features(NamedTuple):
     tables: Tables | None
     egress_hook: Callable[[], Awaitable[Response]] | None
     small_mtu: SmallMtu | None
+    own_routes: OwnRoutes | None
 
 
 def check_inline_serve(settings: Settings) -> None:
@@ -75,7 +82,7 @@ def choose_firewall(settings: Settings) -> Firewall | None:
 
 
 def close_network(settings: Settings, groundwork: Groundwork) -> Groundwork:
-    """Install the kill switch if it is on. No other feature acts before tailscaled's launch."""
+    """Install the kill switch if it is on."""
     if not (settings.kill_switch and groundwork.firewall):
         return groundwork
     from containerboot.features.kill_switch.apply import KillSwitchWriter  # With psutil: 9 ms and 0.9 MiB.
@@ -85,22 +92,46 @@ def close_network(settings: Settings, groundwork: Groundwork) -> Groundwork:
     return groundwork._replace(kill_switch=writer)
 
 
+def protect_own_routes(settings: Settings, groundwork: Groundwork) -> Groundwork:
+    """Write the routing rules before tailscaled has any route, since it calls the API server as soon as it has."""
+    config, flags = groundwork.config_file.loaded.value if groundwork.config_file else None, settings.login.flags
+    accepts_routes = "accept-routes" in config.flags if config else flags.get("accept-routes") == "true"
+    has_exit_node = config.has_exit_node if config else flags.get("exit-node")
+    if settings.userspace or has_exit_node or not accepts_routes:
+        return groundwork
+    if host.is_hosts_network() or sockets.other_tunnels(settings.tunnel):
+        return groundwork
+    from containerboot.features.own_routes import apply  # With psutil.
+
+    rules = frozenset(apply.wanted_rules(settings, config.routes if config else settings.login.routes))
+    with suppress(Transient):  # The feature tries again, and says why it fails.
+        apply.write_rules(rules)
+        return groundwork._replace(routing_rules=rules)
+    return groundwork
+
+
 def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> Features:
     # Every mode has these. They need asyncio, so they wait until tailscaled is launched.
+    from containerboot.features.closed_ports import ClosedPorts
     from containerboot.features.forwarding import Forwarding
     from containerboot.features.relay import Relay
     from containerboot.features.serve_record import ServeRecord
     from containerboot.features.serve_words.feature import ServeWords
     from containerboot.features.serving import ServeWriter, Serving
     from containerboot.features.state import StateStore
+    from containerboot.features.uplink import Uplink
 
     settings, state = context.settings, StateStore(context)
-    config_file = tables = egress_hook = secret_store = None
+    config_file = tables = egress_hook = secret_store = own_routes = None
     if settings.state_secret:
         from containerboot.features.state_secret import SecretStore  # With hashlib, which loads OpenSSL.
 
         state = secret_store = SecretStore(context, shared.config, groundwork.capability)
-    features: list[Feature] = [Relay(context.api, context.notices)]
+    features: list[Feature] = [
+        Relay(context.api, context.notices),
+        ClosedPorts(context),
+        Uplink(settings, context.troubles),
+    ]
     watch: MakeWatcher = _volume_watcher
     if settings.watches and secret_store:
         from containerboot.features.watch.feature import Watch  # With asyncinotify.
@@ -110,12 +141,14 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if not settings.userspace:
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
         from containerboot.features.obstacles import Obstacles
+        from containerboot.features.own_routes.feature import OwnRoutes
         from containerboot.forward.tables import Tables
 
         tables = Tables(groundwork.firewall, counts_connections=settings.metrics) if groundwork.firewall else None
         small_mtu = groundwork.small_mtu
         features.append(KernelMode(context, shared.commit, shared.backends, tables, state, limits_tcp=bool(small_mtu)))
         features += [Obstacles(context, tables)] if tables else []
+        features.append(own_routes := OwnRoutes(context, groundwork.routing_rules))
         if small_mtu and tables:
             from containerboot.features.small_mtu import SmallMtuCure  # With ctypes.
 
@@ -145,6 +178,10 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
 
         features.append(Certificates(context, shared, words.certificate_labels))
+    if settings.cert_share == "ro" and settings.serve_config and secret_store:
+        from containerboot.features.cert_refresh import CertRefresh
+
+        features.append(CertRefresh(context, secret_store))
     if settings.ingress_path or settings.egress_dir:
         from containerboot.features.proxy_group import ProxyGroup  # With asyncinotify.
 
@@ -159,7 +196,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
         from containerboot.features.failover.feature import Failover  # With forward/flows and the probes.
 
         features.append(Failover(context, secret_store, shared.withdrawn))
-    return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu)
+    return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu, own_routes)
 
 
 def _volume_watcher(file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:
@@ -170,9 +207,14 @@ def _volume_watcher(file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troub
 
 async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
     """Remove the kill switch of an earlier run, if this run has none."""
-    from containerboot.features.kill_switch import may_have_old_kill_switch
+    from containerboot.base.troubles import Source, Topic
+    from containerboot.features.kill_switch import SHUT_IN, is_shut_in, may_have_old_kill_switch
 
-    if not settings.kill_switch and may_have_old_kill_switch(settings):
+    if settings.kill_switch:
+        return
+    if is_shut_in(settings):
+        troubles.set(Source(Topic.KILL_SWITCH, "leftover"), SHUT_IN)
+    elif may_have_old_kill_switch(settings):
         from containerboot.features.kill_switch.undo import remove_kill_switch  # With forward/netfilter.
 
         await remove_kill_switch(settings.tunnel, troubles)

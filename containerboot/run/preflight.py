@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # tailscaled's launch waits for every import here. run/late.p
     from containerboot.tailscale.config_model import DaemonConfig
 
 CONNECT_SECONDS = 0.1
+TUNNEL_SECONDS = 2  # For the tailscaled of a container that is just ending.
 
 
 class Prepared(NamedTuple):
@@ -110,14 +111,17 @@ def prepare(settings: Settings) -> Prepared:
         problems += settings.config_file_problems(has_exit_node=config.has_exit_node)
     problems += cert_dir_problems(settings)
 
-    listeners = {}
+    listeners, excused = {}, list[str]()
     for name, endpoint in (
         ("TS_LOCAL_ADDR_PORT", settings.local_listener),
         ("TS_HEALTHCHECK_ADDR_PORT", settings.health_listener),
     ):
         if endpoint:
-            with collect(problems, f"{name}={endpoint} cannot be used: "):
+            is_needed = settings.needs_local_listener or name != "TS_LOCAL_ADDR_PORT"
+            with collect(problems if is_needed else excused, f"{name}={endpoint} cannot be used: "):
                 listeners[name] = sockets.listen_tcp(endpoint)
+    for problem in excused:
+        log.warning(problem)
 
     firewall = None if settings.userspace else _check_kernel(settings, problems)
     if not problems and not settings.userspace:
@@ -134,6 +138,7 @@ def prepare(settings: Settings) -> Prepared:
             groundwork = late.close_network(settings, groundwork)
     if problems:
         raise Fatal(*problems)
+    groundwork = late.protect_own_routes(settings, groundwork)
     if small := groundwork.small_mtu:
         log.info(f"{small}, so {small.with_firewall if firewall else small.without_firewall}")
     local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
@@ -200,6 +205,8 @@ def _state_directory(settings: Settings) -> tuple[str, str]:
 def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
     with collect(problems):
         host.check_tun()
+    with collect(problems):
+        _check_tunnel_is_free(settings.tunnel)
     for needed, reason in target_needs(settings).items():
         with collect(problems, f"IPv{needed} forwarding is needed for {reason}, but "):
             host.check_forwarding(needed)
@@ -218,6 +225,18 @@ def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
                 log.info(f"Firewall backend: {firewall.backend.name}, since {firewall.why}")
             return firewall
     return None
+
+
+def _check_tunnel_is_free(tunnel: str) -> None:
+    """A tailscaled removes every other's firewall rules before it finds that its tunnel is taken."""
+    deadline = time.monotonic() + TUNNEL_SECONDS
+    while sockets.is_running(tunnel):
+        if time.monotonic() > deadline:
+            raise Refused(
+                f"TS_USERSPACE=false needs the link {tunnel}, but another tailscaled on this network has it, such as"
+                " the host's own. Give the container a network of its own, or set TS_USERSPACE=true."
+            )
+        time.sleep(0.05)
 
 
 def _choose_once_unlocked(settings: Settings) -> "Firewall | None":

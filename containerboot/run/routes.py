@@ -11,12 +11,14 @@ import msgspec
 from containerboot.base import limits, log
 from containerboot.base.addresses import Endpoint, family
 from containerboot.base.errors import Problem, Refused, Transient
+from containerboot.base.facts import Fact
 from containerboot.base.http_client import Request, Response, fetch
 from containerboot.base.http_server import Handler, Hangup, Server, text_response
 from containerboot.base.sockets import listen_private
 from containerboot.base.tasks import first_to_end
-from containerboot.features.context import Context
+from containerboot.features.context import Context, DaemonRun
 from containerboot.run import late
+from containerboot.run.callers import is_from_a_peer
 from containerboot.run.health import Health
 from containerboot.run.notices import ANSWER_SECONDS, Noticer
 from containerboot.run.report import Depth, Figures
@@ -29,7 +31,10 @@ _METRICS_TYPE = (b"Content-Type", b"text/plain; version=0.0.4; charset=utf-8")
 
 
 class Routes:
-    def __init__(self, context: Context, health: Health, noticer: Noticer, features: late.Features) -> None:
+    def __init__(
+        self, context: Context, health: Health, noticer: Noticer, features: late.Features, current: Fact[DaemonRun]
+    ) -> None:
+        self._current = current
         self._context, self._settings, self._health, self._noticer = context, context.settings, health, noticer
         self._secret, self._tables, self._egress_hook = features.state.secret, features.tables, features.egress_hook
 
@@ -41,7 +46,7 @@ class Routes:
         if settings.metrics:
             routes["/metrics"] = _slow(self._metrics)
             if settings.debug_listener:
-                routes["/debug/"] = _slow(partial(_debug, settings.debug_listener), ends_on_hangup=True)
+                routes["/debug/"] = _slow(partial(self._debug, settings.debug_listener), ends_on_hangup=True)
         if hook := self._egress_hook:
             routes["/internal-egress-services-preshutdown"] = _slow(lambda _: hook(), ends_on_hangup=True)
         if local_listener:
@@ -55,16 +60,33 @@ class Routes:
 
     async def _healthz(self, request: Request, hangup: Hangup) -> Response:
         if reason := self._health.why_unhealthy():
-            return _verdict([reason])
+            return await self._for_caller(request, _verdict([reason]))
         ok = _verdict([])
         pod = [(b"Pod-IPv%d" % family(address), address.encode()) for address in self._settings.pod_ips]
         return ok._replace(headers=[*ok.headers, *pod])
 
     async def _livez(self, request: Request) -> Response:
         reason = await self._health.why_dead()
-        return _verdict([f"tailscaled: {reason}"] if reason else [])
+        return await self._for_caller(request, _verdict([f"tailscaled: {reason}"] if reason else []))
+
+    async def _for_caller(self, request: Request, response: Response) -> Response:
+        """Leave a peer the status code alone. Reasons name Services, backends, files and Secrets."""
+        if response.body == b"ok" or not await is_from_a_peer(request, self._current.value):
+            return response
+        return text_response(response.status, "ok" if response.status == 200 else "not ok\n")
+
+    async def _debug(self, listener: Endpoint, request: Request) -> Response:
+        if await is_from_a_peer(request, self._current.value):
+            return text_response(403, "debug pages are not served to the tailnet\n")
+        try:
+            return await fetch(listener, request, DEBUG_SECONDS)
+        except Transient as error:
+            return text_response(500, f"tailscaled's debug listener did not answer: {error}\n")
 
     async def _readyz(self, request: Request, hangup: Hangup) -> Response:
+        return await self._for_caller(request, self._readiness(request))
+
+    def _readiness(self, request: Request) -> Response:
         failures = list(self._health.probe_failures())
         if _is_probe(request):
             return _verdict(failures)
@@ -160,10 +182,3 @@ def _is_probe(request: Request) -> bool:
     asked = (part.partition("=")[0] for part in request.target.partition("?")[2].split("&"))
     agents = (value for name, value in request.headers if name.lower() == b"user-agent")
     return "probe" in asked or any(agent.startswith(b"kube-probe/") for agent in agents)
-
-
-async def _debug(listener: Endpoint, request: Request) -> Response:
-    try:
-        return await fetch(listener, request, DEBUG_SECONDS)
-    except Transient as error:
-        return text_response(500, f"tailscaled's debug listener did not answer: {error}\n")

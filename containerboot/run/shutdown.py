@@ -19,6 +19,7 @@ from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import SupervisedDaemon
 
 if TYPE_CHECKING:
+    from containerboot.features.own_routes.feature import OwnRoutes
     from containerboot.forward.tables import Tables
     from containerboot.kube.secret import StateSecret
 
@@ -85,6 +86,9 @@ class Shutdown:
         if rules.forwards:
             seconds = self._kill_seconds + PARK_SECONDS
             await self._step("end the forwards", tables.replace(rules.parked(), afresh=True), seconds)
+
+    async def remove_routing_rules(self, own_routes: "OwnRoutes") -> None:
+        await self._step("remove our routing rules", own_routes.remove_rules(), self._kill_seconds + PARK_SECONDS)
 
     async def _step(self, what: str, step: Awaitable[None], seconds_from_start: float) -> None:
         try:

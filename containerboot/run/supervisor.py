@@ -39,7 +39,7 @@ class Supervisor:
         noticer = Noticer(context, shared, self._current, features.state.secret, prepared.dns_notices)
         self._features = features._replace(all=(*features.all, noticer))
         self._health = Health(context, shared, self._current, features, noticer)
-        self._routes = Routes(context, self._health, noticer, features)
+        self._routes = Routes(context, self._health, noticer, features, self._current)
 
     def run(self, daemon: Daemon | None) -> None:
         """Return after a stop that is no failure. `daemon` is a tailscaled that was launched early."""
@@ -82,6 +82,8 @@ class Supervisor:
         await shutdown.stop_daemon()
         if is_asked_for and self._features.tables and (commit := self._shared.commit.value):
             await shutdown.park_rules(self._features.tables, commit.rules)
+        if is_asked_for and self._features.own_routes:
+            await shutdown.remove_routing_rules(self._features.own_routes)
         if failure:
             raise failure
 

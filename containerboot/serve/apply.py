@@ -9,6 +9,7 @@ from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.serve.closed_ports import with_closed_ports, without_closed_ports
 from containerboot.serve.model import ServeConfig, parse_stored
 from containerboot.serve.plan import Served, ServePlan, without_changed_ports
 from containerboot.tailscale.bus import Bus
@@ -29,6 +30,7 @@ class ServeTarget(NamedTuple):
     receipt: Fact[Served | None]
     stored_bytes: Fact[int | None]  # The room that the config takes in the state, or is about to.
     loaded_config: Fact[Any]  # A config file can lock the serve config, and a new one can unlock it.
+    closed_ports: tuple[int, ...]  # Every write keeps these closed.
 
 
 class ServeApplier(Applier[ServePlan]):
@@ -40,7 +42,8 @@ class ServeApplier(Applier[ServePlan]):
     setting = "TS_SERVE_CONFIG"
 
     def __init__(self, target: ServeTarget) -> None:
-        self._api, self._bus, self._troubles, self._accepted, self._receipt, self._stored_bytes, _ = target
+        self._api, self._bus, self._troubles, self._accepted, self._receipt, self._stored_bytes = target[:6]
+        self._closed_ports = target.closed_ports
         self.inputs, self.refusal_inputs = (), (target.bus.node, target.loaded_config)
         self.voided_by = (target.bus.profiles,)
         self._has_failed_write = False
@@ -88,6 +91,9 @@ class ServeApplier(Applier[ServePlan]):
         self._receipt.set(Served(config, endpoint, dropped, was_applied))
 
     async def _stored(self) -> ServeConfig:
+        return without_closed_ports(await self._stored_whole())
+
+    async def _stored_whole(self) -> ServeConfig:
         with suppress(Refused):
             raw = await self._api.serve_config()
             if len(raw) > len("null\n"):
@@ -96,11 +102,12 @@ class ServeApplier(Applier[ServePlan]):
 
     async def _replace(self, config: ServeConfig) -> None:
         """Replace the stored config, in one step if tailscaled allows it, so that no Service meets an empty config."""
+        config = with_closed_ports(config, self._closed_ports)
         encoded = config.encode()
         try:
             await self._write(config, encoded)
         except Refused:
-            stored = await self._stored()
+            stored = await self._stored_whole()
             halfway = without_changed_ports(stored, config)
             if halfway is None:
                 raise

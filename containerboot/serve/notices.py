@@ -57,7 +57,7 @@ def _is_among(port: str, listed: str) -> bool:
 def expiring_certificates(expiries: Mapping[str, float], now: float, settings: Settings) -> dict[str, str]:
     fix = f"A visit to the site renews it. If this stays after one, read {settings.daemon_log}."
     if settings.cert_share:
-        fix = "Replica 0 renews it: read that Pod's log, and restart this one if its Secret has a newer one."
+        fix = "Replica 0 renews it: read that Pod's log."
     return {
         domain: f"The certificate for {domain} {'expires' if at > now else 'expired'} on {moment(at)}. {fix}"
         for domain, at in sorted(expiries.items())

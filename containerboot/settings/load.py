@@ -45,8 +45,14 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False, to_run
 
 
 def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
-    """Return what kernel mode lacks under TS_USERSPACE=no, which Tailscale's entrypoint takes for userspace."""
-    if settings.userspace or settings.needs_firewall or environ["TS_USERSPACE"] in GO_BOOLEANS:
+    """Return what kernel mode lacks, where Tailscale's entrypoint would run in userspace.
+
+    It does so under TS_USERSPACE=no, and if --tun names userspace-networking as its second choice.
+    """
+    if settings.userspace or settings.needs_firewall:
+        return ""
+    has_second_choice = "userspace-networking" in (daemon_flag(settings.daemon_args, "tun") or "").split(",")
+    if environ["TS_USERSPACE"] in GO_BOOLEANS and not has_second_choice:
         return ""
     if not host.has_capability(host.NET_ADMIN):
         return "NET_ADMIN"

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from containerboot.base.addresses import Address, Endpoint
+from containerboot.base.addresses import Address, Endpoint, parse_endpoint
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.kill_switch import KillSwitchSettings
 from containerboot.settings.login import Login
@@ -15,6 +16,7 @@ DEFAULT_TUNNEL = "tailscale0"
 DEFAULT_BOOT_SECONDS = 60.0
 LOG_LEVELS = ("debug", "info", "warning", "error")  # As in base.log, which this module may not import.
 LOG_FORMATS = ("text", "json")
+_LOOPBACK = ("127.0.0.1", "::ffff:127.0.0.1")
 
 
 class Settings(NamedTuple):
@@ -72,6 +74,7 @@ class Settings(NamedTuple):
     logs_out: bool = False
     watches: bool = False
     fails_over: bool = False
+    needs_local_listener: bool = True  # False if Tailscale's entrypoint would not take its switches for on.
     adopts_volume: bool = False  # `state_dir` is a volume that no variable names.
     why_volume_is_unused: str = ""
 
@@ -113,6 +116,27 @@ class Settings(NamedTuple):
     def serves(self) -> bool:
         """Whether a setting says what to serve. If none does, the stored serve config is a person's."""
         return bool(self.serve_config or self.serve_words)
+
+    @property
+    def closed_ports(self) -> tuple[int, ...]:
+        """The ports of tailscaled's own listeners that peers would reach, though they were not offered to them.
+
+        A proxy that listens on every address is offered to whoever can connect.
+        """
+        if not self.userspace:
+            return ()
+        given = {
+            "socks5-server": self.socks5_server,
+            "outbound-http-proxy-listen": self.http_proxy,
+            "debug": str(self.debug_listener or ""),
+        }
+        ports = set()
+        for flag, text in given.items():
+            with suppress(ValueError):
+                host, port = parse_endpoint(daemon_flag(self.daemon_args, flag) or text)
+                if port and (host in _LOOPBACK or (flag == "debug" and host in ("::", "0.0.0.0"))):
+                    ports.add(port)
+        return tuple(sorted(ports))
 
     @property
     def daemon_directory(self) -> str:

@@ -70,6 +70,9 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
     health_check, metrics = env.boolean("TS_ENABLE_HEALTH_CHECK"), env.boolean("TS_ENABLE_METRICS")
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
     local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
+    # The operator advertises Services through the config file, and before v1.102 does not say so.
+    is_operators = bool(env.text("TS_INTERNAL_APP") or env.text("TS_INGRESS_PROXIES_CONFIG_PATH")) and bool(config_dir)
+    switches = ("TS_ENABLE_HEALTH_CHECK", health_check), ("TS_ENABLE_METRICS", metrics)
     drain_seconds = env.parsed("CONTAINERBOOT_DRAIN", parse_seconds, otherwise="it has no effect")
     read_log_options(env)
     settings = Settings(
@@ -96,7 +99,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         firewall_mode=_firewall_mode(env, userspace=userspace),
         udp_gro=_udp_gro(env, userspace=userspace),
         serve_config=env.text("TS_SERVE_CONFIG"),
-        auto_advertise=env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=not config_dir),
+        auto_advertise=env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=not is_operators),
         probes_backends=env.boolean("CONTAINERBOOT_PROBE_BACKENDS", default=True),
         cert_share=_cert_share(env),
         local_listener=local_listener,
@@ -111,6 +114,8 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         pod_uid=env.text("POD_UID"),
         pod_ips=_pod_ips(env),
         warnings=(),
+        needs_local_listener=bool(egress_dir)
+        or any(is_on and name not in env.loose_switches for name, is_on in switches),
     )
     settings = _with_replica_features(env, _with_sidecar_features(env, settings))
     check_conflicts(env, settings)

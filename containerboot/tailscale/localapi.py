@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import read_file
-from containerboot.base.http_client import Request, Response, fetch, stream
+from containerboot.base.http_client import Headers, Request, Response, fetch, stream
 from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.generations.news import parse_news
 from containerboot.tailscale.tailnet import Dns, News, Prefs
@@ -67,6 +67,7 @@ class PeerStatus(Struct, gc=False, rename="pascal"):
     id: str = field(name="ID", default="")
     addresses: tuple[str, ...] | None = field(name="TailscaleIPs", default=None)
     name: str = field(name="DNSName", default="")
+    routes: tuple[str, ...] | None = field(name="AllowedIPs", default=None)
     system: str = field(name="OS", default="")
     online: bool = False
     active: bool = False
@@ -212,13 +213,20 @@ class LocalApi:
     async def serve_config(self) -> bytes:
         return await self._call("GET", "serve-config")
 
-    async def set_serve_config(self, config: bytes) -> None:
-        response = await self._fetch("POST", "serve-config", config)
+    async def versioned_serve_config(self) -> tuple[bytes, str]:
+        response = await self._fetch("GET", "serve-config")
+        if response.status != 200:
+            raise Transient(f"tailscaled does not give its serve config: {_reason(response)}")
+        return response.body, response.header("etag")
+
+    async def set_serve_config(self, config: bytes, *, if_unchanged_since: str = "") -> None:
+        headers = [(b"If-Match", if_unchanged_since.encode())] if if_unchanged_since else []
+        response = await self._fetch("POST", "serve-config", config, headers=headers)
         if response.status == 200:
             return
         # A bad config and a passing fault are both 500.
         reason = _reason(response)
-        if response.status > 500 or any(fault in reason for fault in _PASSING_SERVE_FAULTS):
+        if response.status > 500 or response.status == 412 or any(fault in reason for fault in _PASSING_SERVE_FAULTS):
             raise Transient(f"tailscaled cannot take a serve config now: {reason}")
         raise (ConfigIsLocked if "locked" in reason else Refused)(reason)
 
@@ -315,10 +323,11 @@ class LocalApi:
         return sum(map(int, sent)), sum(map(int, answered))
 
     async def _fetch(
-        self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS
+        self, method: str, path: str, body: bytes = b"", timeout_seconds: float = CALL_SECONDS, headers: Headers = ()
     ) -> Response:
+        request = Request(method, f"/localapi/v0/{path}", [*_HOST, *headers], body)
         try:
-            return await fetch(self._socket, Request(method, f"/localapi/v0/{path}", _HOST, body), timeout_seconds)
+            return await fetch(self._socket, request, timeout_seconds)
         except Transient as error:
             raise type(error)(f"tailscaled did not answer: {error}") from None
 

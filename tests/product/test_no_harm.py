@@ -1,15 +1,21 @@
 """A repair, a start or a probe of ours breaks nothing that works."""
 
+import re
 import shutil
+import subprocess
+import time
+from contextlib import suppress
 
 import pytest
 
 from tests.lab import parts
-from tests.lab.container import CONTROL
-from tests.lab.tailnet import DOMAIN
-from tests.lab.traffic import assert_reaches, tcp_name
+from tests.lab.container import CONTROL, OURS
+from tests.lab.internet import exit_node
+from tests.lab.tailnet import AUTH_KEY, DOMAIN
+from tests.lab.traffic import Backend, Repeating, assert_reaches, tcp_name
 from tests.support.configs import ingress_entry, site
 from tests.support.hurry import hurried
+from tests.support.native import build
 from tests.support.waiting import eventually, throughout
 
 OFTEN = hurried("lab firewall audit", "lab watchdog")
@@ -95,3 +101,103 @@ def test_with_iptables_nft_and_no_nft_a_proxy_is_ready_with_no_restart(lab):
     throughout(lambda: container.get("/readyz").status == 200, 4)
     assert "Starting it again" not in container.log
     assert container.exec(CONTROL, "doctor").returncode == 0
+
+
+def test_a_start_beside_the_hosts_own_tailscale_is_refused_and_leaves_its_rules(lab):
+    """Under Tailscale's entrypoint the host's node loses them."""
+    host = lab.node("host")
+    rules = eventually(lambda: "ts-input" in (listed := host.sh("iptables -S; iptables -t nat -S")) and listed)
+    container = host.run(env={"TS_USERSPACE": "false", "TS_EXTRA_ARGS": f"--login-server={lab.control.url}"})
+    assert container.wait() == 1
+    assert "another tailscaled on this network has it" in container.last_line
+    assert host.sh("iptables -S; iptables -t nat -S") == rules
+
+
+def test_a_tunnel_that_was_made_beforehand_and_that_nobody_holds_is_used(lab):
+    pod = lab.sidecar(version=parts.NEW, TS_USERSPACE="false")
+    pod.start(prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200; ip tuntap add tailscale0 mode tun").await_ready()
+
+
+class Database:
+    """It counts the connections that its program is given."""
+
+    def __init__(self, host):
+        self._listener = host.open_socket(host.ipv4)
+        self._listener.bind((host.ipv4, 3306))
+        self._listener.listen(512)
+        self._listener.setblocking(False)
+
+    def was_seen(self):
+        with suppress(BlockingIOError):
+            return bool(self._listener.accept())
+        return False
+
+    def close(self):
+        self._listener.close()
+
+
+def test_a_database_sees_no_connection_from_a_probe_even_while_we_are_held_up(lab):
+    """Tailscale's entrypoint makes no probe. A pause is what a low CPU limit comes to."""
+    host = lab.host()
+    database = lab.own(Database(host))
+    pod = lab.sidecar(version=parts.NEW, CONTAINERBOOT_SERVE="tcp:3306=db:3306", TS_ENABLE_METRICS="true")
+    pod.name_host("db", host.ipv4)
+    container = pod.start(*hurried("lab notices", "probes")).await_ready()
+    supervisor, series = container.supervisor, 'backend_up{service="port 3306",backend="tcp://db:3306"}'
+
+    def stutter():
+        supervisor.suspend()
+        time.sleep(0.25)  # Longer than the kernel delays any ACK.
+        supervisor.resume()
+
+    with Repeating(stutter, 0.002):
+        throughout(lambda: not database.was_seen(), 5)
+    assert container.metrics()[series] == 1
+    assert container.exec(CONTROL, "doctor").returncode == 0 and not database.was_seen()
+    database.close()
+    eventually(lambda: container.metrics()[series] == 0)
+
+
+def test_health_finds_the_socket_that_a_wrapper_script_has_chosen(lab):
+    """Tailscale's image has no HEALTHCHECK to fail."""
+    pod = lab.sidecar(version=parts.NEW)
+    build(pod.programs, "control", f'-DPYTHON_COMMANDS="{CONTROL}"')
+    container = pod.start("sh", "-c", f"export TS_SOCKET=/dev/shm/mine.sock; exec {OURS}")
+    assert container.exec("control", "health").stdout == "ok\n"
+    assert container.await_ready().status()["node"]["id"] == pod.device.id
+    assert container.exec("control", "health", env={"TS_SOCKET": "/tmp/second.sock"}).returncode == 1
+
+
+@pytest.mark.parametrize("program", ["launch", "control"])
+def test_a_program_that_is_copied_alone_says_what_it_lacks(lab, program):
+    paths = ('-DPYTHON_ENTRYPOINT="/absent"', '-DPYTHON_COMMANDS="/absent"')
+    done = subprocess.run([build(lab.directory, program, *paths), "check"], capture_output=True, text=True)
+    assert done.returncode == 1 and "needs /opt/containerboot from its image" in done.stderr
+    assert (parts.CHECKOUT / re.search(r"examples/\S+", done.stderr)[0]).exists()
+
+
+def test_what_tailscales_entrypoint_starts_with_does_not_stop_ours(lab):
+    """It takes `yes` for off, and so needs no port; and it falls back to the second choice of --tun."""
+    env = {"TS_USERSPACE": "false", "TS_TAILSCALED_EXTRA_ARGS": "--tun=tailscale0,userspace-networking"}
+    pod = lab.sidecar(version=parts.NEW, TS_ENABLE_HEALTH_CHECK="yes", **env)
+    lab.own(Backend(pod, "app", ["127.0.0.1"], 9002))
+    container = pod.start(wrap=["setpriv", "--bounding-set=-net_admin"])
+    assert container.exec(CONTROL, "health").stdout == "ok\n"
+    assert "lacks NET_ADMIN" in container.log and "already listens on that port" in container.log
+
+
+def test_a_serve_files_services_are_advertised_beside_a_config_file_as_under_tailscales_entrypoint(lab):
+    pod = lab.pod("node", parts.NEW).use_config_file(AuthKey=AUTH_KEY)
+    pod.volume("/config").put("serve.json", {"Services": {"svc:wiki": site("127.0.0.1", WIKI)}})
+    for entrypoint in (pod.upstream, OURS):
+        container = pod.start(entrypoint, env={"TS_SERVE_CONFIG": "/config/serve.json"})
+        eventually(lambda container=container: container.advertised == ["svc:wiki"])
+        container.kill()
+
+
+def test_a_kill_switch_that_cannot_be_removed_is_named(lab):
+    exit_node(lab)
+    pod = lab.sidecar(version=parts.NEW)
+    closed = {"TS_USERSPACE": "false", "CONTAINERBOOT_KILL_SWITCH": "true"}
+    assert pod.start(env=closed | {"TS_EXTRA_ARGS": f"{pod.login_server} --exit-node=gate"}).stop() == 0
+    pod.run(wrap=["setpriv", "--bounding-set=-net_admin"]).await_log("cannot be removed without NET_ADMIN")

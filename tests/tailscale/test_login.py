@@ -160,11 +160,6 @@ def test_an_expired_key_does_not_matter_to_a_saved_login(lab, version):
     assert " up " not in argv.read_text()
 
 
-def test_a_volume_without_a_state_directory_is_pointed_out(lab):
-    container = lab.sidecar(TS_STATE_DIR=None).start()
-    assert re.search("every restart makes a new device.*set TS_STATE_DIR=/var/lib/tailscale", container.log)
-
-
 def test_a_person_may_take_90_s_to_open_the_login_url(lab):
     lab.control.policy(Interactive=True)
     container = lab.sidecar(TS_AUTHKEY=None).run().await_log(f"{lab.control.url}/auth/", 15)

@@ -12,6 +12,16 @@ from containerboot.features.kill_switch.plan import kill_switch_table, sink_link
 from containerboot.forward.nft_query import has_inet_table
 from containerboot.settings.model import Settings
 
+SHUT_IN = (
+    "The kill switch of an earlier run still closes this network, and cannot be removed without NET_ADMIN. Start once"
+    " with that capability, or make the container's network anew."
+)
+
+
+def is_shut_in(settings: Settings) -> bool:
+    is_anothers = settings.userspace and host.has_link(settings.tunnel)
+    return host.has_link(sink_link(settings.tunnel)) and not (is_anothers or host.has_capability(host.NET_ADMIN))
+
 
 def may_have_old_kill_switch(settings: Settings) -> bool:
     """Return whether an earlier run's kill switch could be in this network, and be ours to remove."""

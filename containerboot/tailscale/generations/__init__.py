@@ -62,6 +62,11 @@ class Generation(NamedTuple):
         return self.capability >= 152
 
     @property
+    def follows_shared_certificates(self) -> bool:
+        """Whether a replica that only reads certificates finds a renewed one with no leave to list Secrets."""
+        return self.capability >= 152
+
+    @property
     def reports_deletion(self) -> bool:
         """Whether tailscaled tells when its device is deleted. An older one says nothing for eight minutes."""
         return self.capability >= 152
