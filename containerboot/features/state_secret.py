@@ -32,7 +32,7 @@ from containerboot.kube.secret import StateSecret
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_model import DaemonConfig
-from containerboot.tailscale.login import would_use_key_in
+from containerboot.tailscale.login_commands import would_use_key_in
 from containerboot.tailscale.process import CleanExit
 from containerboot.tailscale.state import FLAGS_RECORD
 from containerboot.tailscale.tailnet import Node

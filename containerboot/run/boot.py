@@ -22,6 +22,7 @@ from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.generations import KNOWN_RELEASES
 from containerboot.tailscale.localapi import Status
 from containerboot.tailscale.login import Authenticator, await_config_login
+from containerboot.tailscale.login_commands import LoginCommands
 from containerboot.tailscale.membership import watch_membership
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
 from containerboot.tailscale.tailnet import State
@@ -163,8 +164,9 @@ class Boot:
             return
         stored = await state.await_reset()
         recorded = await retry(run.troubles, "read the last start's flags", state.read_flags)
+        commands = LoginCommands(self._settings, self._api, self._bus, run.troubles, run.login_is_put_off, stored)
         authenticator = Authenticator(
-            self._settings, self._api, self._bus, run.troubles, self._context.notices, run.login_is_put_off, stored
+            self._settings, self._api, self._bus, run.troubles, self._context.notices, commands
         )
         plan = await authenticator.log_in(
             recorded, tasks, is_first=not run.has_booted, keeps_prefs=run.flags_are_in_force
@@ -176,7 +178,7 @@ class Boot:
             await state.write_flags(plan.record)
 
         async def await_all_flags() -> None:
-            await asyncio.wait([recording, *authenticator.unfinished])
+            await asyncio.wait([recording, *commands.unfinished])
             run.flags_are_in_force = True
 
         recording = tasks.create_task(record_flags())
