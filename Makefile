@@ -26,7 +26,7 @@ test: lab
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not engine and not soak" $(ARGS)
 
 lint: $(VENV)
-	$(BIN)/ruff check . $$(find rootfs -type f)
+	$(BIN)/ruff check . $$(find rootfs/opt -type f)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
@@ -34,6 +34,7 @@ lint: $(VENV)
 # podman's own format drops the HEALTHCHECK. Docker ignores the variable.
 image:
 	BUILDAH_FORMAT=docker $(ENGINE) build --tag containerboot:$(VERSION) \
+		--tag $(or $(REGISTRY),registry.example.com)/containerboot:$(VERSION) \
 		--build-arg VERSION=$(VERSION) --build-arg COMMIT=$(COMMIT) \
 		$(if $(TAILSCALE_VERSION),--build-arg TAILSCALE_VERSION=$(TAILSCALE_VERSION)) $(ARGS) .
 

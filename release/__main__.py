@@ -1,6 +1,5 @@
 """Build HEAD for both architectures, push one index, and sign it. It is tagged only once it is signed."""
 
-import json
 import os
 import re
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from release.layout import Descriptor, Layout
 from release.settings import Refused, Settings, read_settings
+from release.tags import check_tag_is_free, tags_for
 
 ARCHITECTURES = ("amd64", "arm64")
 MANUAL_PLACEHOLDER = "https://git.example.com/containerboot"
@@ -40,16 +40,6 @@ def export_source(settings: Settings, commit: str, source: Path) -> None:
         MANUAL_PLACEHOLDER, settings.manual_at(commit)
     )
     (shared / "alerts.yaml").write_text(alerts)
-
-
-def check_tag_is_free(tagged: str, commit: str) -> None:
-    """The same commit may be released again, as for Debian's security updates."""
-    found = subprocess.run(["crane", "config", tagged], capture_output=True, text=True)
-    if found.returncode and not re.search("_UNKNOWN|NOT_FOUND|404", found.stderr):
-        raise Refused(f"REGISTRY cannot be read: {found.stderr.strip()}. Check its name, and `crane auth login`.")
-    labels = {} if found.returncode else json.loads(found.stdout)["config"].get("Labels") or {}
-    if (released := labels.get("org.opencontainers.image.revision", commit)) != commit:
-        raise Refused(f"{tagged} is already the release of {released}. Raise __version__ in containerboot/__init__.py.")
 
 
 def build(settings: Settings, architecture: str, arguments: dict[str, str], source: Path) -> Path:
@@ -83,21 +73,26 @@ def release(settings: Settings, directory: Path) -> str:
     if subprocess.run(["cosign", "public-key", f"--key={settings.key}"], stdout=subprocess.DEVNULL).returncode:
         raise Refused("COSIGN_KEY cannot be opened. Check its path, and COSIGN_PASSWORD.")
     export_source(settings, commit, source)
+    usual_tailscale = _value_in(source / "Dockerfile", r"TAILSCALE_VERSION=(v.+)")
     arguments = {
         "COMMIT": commit,
         "VERSION": _value_in(source / "containerboot/__init__.py", r'__version__ = "(.+)"'),
-        "TAILSCALE_VERSION": _value_in(source / "Dockerfile", r"TAILSCALE_VERSION=(v.+)"),
+        "TAILSCALE_VERSION": usual_tailscale,
     } | settings.build_arguments
-    tag = f"{arguments['VERSION']}-tailscale{arguments['TAILSCALE_VERSION'].removeprefix('v')}"
-    check_tag_is_free(f"{settings.repository}:{tag}", commit)
+    tags = tags_for(arguments["VERSION"], arguments["TAILSCALE_VERSION"], usual_tailscale)
+    for each in tags:
+        check_tag_is_free(f"{settings.repository}:{each}", commit, may_be_new=True)
 
     layout = Layout(directory / "layout")
     images = [layout.add_image(build(settings, each, arguments, source)) for each in ARCHITECTURES]
     index = layout.add_index(images)
     _run("crane", "push", layout.directory, f"{settings.repository}@{index['digest']}")
     sign(settings, index, images, directory)
-    _run("crane", "tag", f"{settings.repository}@{index['digest']}", tag)
-    return f"{settings.repository}:{tag}@{index['digest']}"
+    for each in tags:  # Again, since the repository exists now, and so no 401 can hide a tag.
+        check_tag_is_free(f"{settings.repository}:{each}", commit, may_be_new=False)
+    for each in tags:
+        _run("crane", "tag", f"{settings.repository}@{index['digest']}", each)
+    return f"{settings.repository}:{tags[0]}@{index['digest']}"
 
 
 def main() -> None:

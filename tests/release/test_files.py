@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
 
 from containerboot import __version__
-from release.settings import read_settings
+from release.settings import Refused, read_settings
+from release.tags import check_tag_is_free, tags_for
 from tests.lab import parts
 from tests.lab.parts import CHECKOUT
 from tests.support.adoption import kustomize_operator
@@ -132,3 +135,44 @@ def test_the_manuals_address_follows_the_kind_of_forge(tmp_path, source, manual)
         os.symlink(sys.executable, tmp_path / tool)
     env = {"REGISTRY": "registry.example.com", "SOURCE_URL": source, "COSIGN_KEY": "k", "PATH": str(tmp_path)}
     assert read_settings(env).manual_at("abc") == manual
+
+
+def test_make_image_and_make_release_give_the_name_that_the_readme_and_every_example_use():
+    pages = [CHECKOUT / "README.md", *(path for path in (CHECKOUT / "examples").rglob("*") if path.is_file())]
+    (name,) = {
+        found for page in pages for found in re.findall(r"registry.example.com/containerboot:\S+", page.read_text())
+    }
+    assert f"--tag {name} " in run("make", "--dry-run", "image", cwd=CHECKOUT)
+    assert name.rpartition(":")[2] in tags_for(__version__, f"v{parts.NEW}", f"v{parts.NEW}")
+    assert tags_for("1.0.0", "v1.106.4", "v1.102.5") == ["1.0.0-tailscale1.106.4"]
+
+
+class LikeQuay(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = b"" if self.path == "/v2/" else b'{"errors": [{"code": "UNAUTHORIZED", "message": "no access"}]}'
+        self.send_response(401 if body else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def test_a_registry_that_answers_401_for_a_new_repository_stops_a_release_only_after_the_push(monkeypatch):
+    monkeypatch.setenv("PATH", str(parts.from_conda("crane", "crane", ["crane"], "It comes from conda-forge")))
+    with ThreadingHTTPServer(("127.0.0.1", 0), LikeQuay) as registry:
+        threading.Thread(target=registry.serve_forever, daemon=True).start()
+        tagged = f"127.0.0.1:{registry.server_port}/team/containerboot:1.0.0"
+        try:
+            check_tag_is_free(tagged, "abc", may_be_new=True)
+            with pytest.raises(Refused, match="UNAUTHORIZED"):
+                check_tag_is_free(tagged, "abc", may_be_new=False)
+        finally:
+            registry.shutdown()
+
+
+def test_the_pyroute2_of_nixpkgs_is_allowed():
+    """tests/product/test_hosts.py runs the oldest release that is."""
+    (oldest,) = (each.partition(">=")[2] for each in parts.PROJECT["dependencies"] if each.startswith("pyroute2"))
+    assert tuple(map(int, oldest.split("."))) <= (0, 9, 6)

@@ -129,6 +129,7 @@ def released(workshop):
     name = workshop.make_release("first")
     print(f"\nReleased {name}")
     assert re.fullmatch(rf"{workshop.address}/first/containerboot:{TAG}@sha256:[0-9a-f]{{64}}", name)
+    assert workshop.sh(f"crane digest {workshop.address}/first/containerboot:{__version__}") == name.partition("@")[2]
     return name
 
 
