@@ -33,14 +33,12 @@ class Cluster:
         world.sh(f"openssl genrsa -out {key} 2048")
         tokens.write_text(f"{ADMIN_TOKEN},admin,admin,system:masters\n")
         self.ca, self.accounts_key = directory / "ca.crt", key
-        self.usual_ca = directory / "usual-ca.crt"  # The same, with a keyUsage.
         # The certificate that it would make for itself lacks the bridge's IPv6 address. The CA has no keyUsage, as
         # MicroK8s made them: Go takes that, and Python 3.13 by default does not.
         world.sh(f"""
             cd {directory}
             issue="openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
             $issue -subj /CN=lab-ca -keyout ca.key -out ca.crt
-            openssl req -x509 -days 2 -subj /CN=lab-ca -addext keyUsage=keyCertSign -key ca.key -out usual-ca.crt
             $issue -subj /CN=apiserver -CA ca.crt -CAkey ca.key -keyout serving.key -out serving.crt \\
                 -addext basicConstraints=CA:false \\
                 -addext subjectAltName=DNS:kubernetes.default.svc,IP:{BRIDGE4},IP:{BRIDGE6},IP:10.43.0.1
