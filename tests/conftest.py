@@ -62,9 +62,9 @@ def stack(request):
     return request.param
 
 
-@pytest.fixture(params=[(parts.OLD, "test"), (parts.NEW, "headscale")], ids="-".join)
+@pytest.fixture(params=[*((each, "test") for each in parts.VERSIONS), (parts.NEW, "headscale")], ids="-".join)
 def version_and_manner(request, lab):
-    """Each daemon, and each manner of the control server, once. It gives the version."""
+    """Each daemon under the test server's own manner, and the image's under Headscale's. It gives the version."""
     version, lab.manner = request.param
     return version
 

@@ -2,11 +2,22 @@
 
 import pytest
 
+from tests.lab import parts
 from tests.lab.tailnet import map_only_peer
 from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
 EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
+
+
+@pytest.fixture
+def version(version_and_manner):
+    """These tests run under both manners of the control server."""
+    return version_and_manner
+
+
+# Headscale refuses a new node that asks for tags beside its key.
+NOT_UNDER_HEADSCALE = pytest.mark.parametrize("version", parts.VERSIONS)
 
 
 def exit_node(lab):
@@ -103,6 +114,7 @@ def test_an_exit_node_that_goes_and_comes_between_whole_maps_is_followed(lab, ve
     container.await_ready()
 
 
+@NOT_UNDER_HEADSCALE
 @pytest.mark.parametrize("fault", ["refuses connections", "is busy"])
 def test_a_saved_login_runs_with_reset_while_the_token_endpoint_fails(lab, version, fault):
     pod = lab.sidecar(version=version, extra_args="--reset --advertise-tags=tag:app")
