@@ -2,19 +2,23 @@
 
 import errno
 import json
+import re
 import socket
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.engines.docker import EXAMPLES, Docker, Project
 from tests.lab.internet import DnsServer, Internet, Wire, exit_node
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
-from tests.lab.traffic import Backend, tcp_name
+from tests.lab.traffic import Backend, Database, tcp_name
 from tests.lab.world import BRIDGE4
 from tests.support.waiting import eventually, throughout
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+
+README = EXAMPLES.parent / "README.md"
 
 
 @pytest.fixture
@@ -63,6 +67,49 @@ def test_every_compose_file_has_a_test():
 def test_a_web_app(docker, ca, client):
     project = Project(docker, "compose.yaml")
     assert_lasts(project, lambda device: ca.fetch(client, device.ipv4, f"app.{DOMAIN}") == host_name(project, "app"))
+
+
+def test_the_readmes_file_lasts_through_restarts_and_keeps_a_peer_from_a_port_that_is_not_served(docker, ca, client):
+    (shown,) = (
+        text for text in re.findall(r"(?s)```yaml\n(.*?)```", README.read_text()) if text.startswith("services:")
+    )
+    (docker.lab.directory / "readme.yaml").write_text(shown)
+    assert yaml.safe_load(shown) == yaml.safe_load((EXAMPLES / "compose.yaml").read_text())
+    project = Project(docker, docker.lab.directory / "readme.yaml")
+    project("up", "--detach")
+    device = docker.lab.control.device("app")
+    for event in (list, lambda: docker("restart", "example-tailscale-1"), docker.restart):
+        event()
+        project.await_ready()
+        eventually(lambda: ca.fetch(client, device.ipv4, f"app.{DOMAIN}") == host_name(project, "app"), 60, 0.5)
+        with pytest.raises(ConnectionRefusedError):
+            tcp_name(client, device.ipv4, 8080)  # The app's own port.
+    assert [each.id for each in docker.lab.control.named("app")] == [device.id]
+
+
+def test_a_sidecar_in_its_apps_network_follows_a_restart_of_the_app(docker, client):
+    project = Project(docker, "compose.yaml")
+    project.change("tailscale", network_mode="service:app")
+    project.set_variables(CONTAINERBOOT_SERVE="tcp:80=8080")
+    project("up", "--detach")
+    address = docker.lab.control.device("app").ipv4
+    eventually(lambda: tcp_name(client, address, 80) == host_name(project, "app"), 60)
+    docker("restart", "example-app-1")
+    eventually(lambda: "so that its restart policy joins the new network" in project.log("tailscale"), 60, 1)
+    eventually(lambda: tcp_name(client, address, 80) == host_name(project, "app"), 60, 0.5)
+
+
+def test_a_database_sees_no_probe_under_a_cpu_limit_of_50m(lab, docker):
+    database = lab.own(Database(host := lab.host()))
+    project = Project(docker, "compose.yaml")
+    project.set_variables(CONTAINERBOOT_SERVE=f"tcp:3306={host.ipv4}:3306", TS_ENABLE_METRICS="true")
+    project("up", "--detach")
+    project.await_ready()
+    docker("update", "--cpus=0.05", "example-tailscale-1")
+    for _ in range(3):
+        scraped = project("exec", "tailscale", "wget", "-qO-", "http://127.0.0.1:9002/metrics").stdout
+        throughout(lambda: not database.was_seen(), 11)  # A probe's result serves for 10 s.
+    assert re.search(r"containerboot_backend_up\S.* 1.0", scraped)
 
 
 def test_other_containers(docker, ca, client):
@@ -145,6 +192,8 @@ def test_a_dead_backend_is_in_the_log_with_nobody_asking(docker):
 
 def test_an_app_that_a_restart_of_the_sidecar_left_behind_is_named(docker, ca, client):
     project = Project(docker, "compose.yaml")
+    project.change("app", network_mode="service:tailscale")
+    project.set_variables(CONTAINERBOOT_SERVE="8080")
     project("up", "--detach")
     project.await_ready()
     docker("restart", "example-tailscale-1")

@@ -43,6 +43,7 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     kubernetes.install_operator()
     groups = {"one": ("ingress", 1), "two": ("ingress", 2), "out": ("egress", 2)}
     kubernetes.apply(workloads.web_pod(), *(workloads.proxy_group(name, *spec) for name, spec in groups.items()))
+    kubernetes.apply(workloads.proxy_group("api", "kube-apiserver", 0, kubeAPIServer={"mode": "noauth"}))
     kubernetes.apply(
         workloads.load_balancer("web"),
         workloads.https_ingress("wiki", "one", "web"),
@@ -87,6 +88,8 @@ def test_the_manual_switches_every_proxy_to_our_image_and_back(lab, kubernetes, 
     assert images().count(registry.OURS) == 2
     assert "6 of 6 well" in run(switch_the_rest)
     assert set(images()) == {registry.OURS}
+    left_alone = kubernetes.get("proxygroup", "api")  # It runs another program, and our class would make it invalid.
+    assert "proxyClass" not in left_alone["spec"] and "ProxyGroupInvalid" not in json.dumps(left_alone["status"])
     ours = json.loads(run("containerbootctl fleet -n tailscale --json"))["proxies"]
     assert {(each["version"], each["tailscale_version"]) for each in ours} == {(__version__, parts.NEW)}
     assert {each["commit"] for each in ours} == {COMMIT}
@@ -209,6 +212,9 @@ def test_the_sidecar_is_admitted_as_restricted_warns_of_nothing_and_stays_one_de
         kubectl("wait", "--for=condition=Ready", "pod/app", "--timeout=100s")
         until(lambda: tcp_name(client, lab.control.device("app").ipv4) == "app", 30)
         assert "app" in kubectl("exec", "app", "-c", "tailscale", "--", "tailscale", "status").stdout
+        assert (
+            kubectl("exec", "app", "-c", "app", "--", "sh", "-c", "find /run /var/run -name token || true").stdout == ""
+        )
         log = kubectl("logs", "app", "-c", "tailscale").stdout
         assert "Startup complete" in log
         assert re.findall(r"(?m)^boot: .* (?:warning|notice|error): .*", log) == []

@@ -157,6 +157,24 @@ class Backend:
         self._selector.close()
 
 
+class Database:
+    """A listener on port 3306 that tells whether its program has been given any connection."""
+
+    def __init__(self, host):
+        self._listener = host.open_socket(host.ipv4)
+        self._listener.bind((host.ipv4, 3306))
+        self._listener.listen(512)
+        self._listener.setblocking(False)
+
+    def was_seen(self):
+        with suppress(BlockingIOError):
+            return bool(self._listener.accept())
+        return False
+
+    def close(self):
+        self._listener.close()
+
+
 class Repeating:
     """Calls `attempt` in the background, a bounded number of times, and keeps each result or error."""
 

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import time
-from contextlib import suppress
 
 import pytest
 
@@ -12,7 +11,7 @@ from tests.lab import parts
 from tests.lab.container import CONTROL, OURS
 from tests.lab.internet import exit_node
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
-from tests.lab.traffic import Backend, Repeating, assert_reaches, tcp_name
+from tests.lab.traffic import Backend, Database, Repeating, assert_reaches, tcp_name
 from tests.support.configs import ingress_entry, site
 from tests.support.hurry import hurried
 from tests.support.native import build
@@ -116,24 +115,6 @@ def test_a_start_beside_the_hosts_own_tailscale_is_refused_and_leaves_its_rules(
 def test_a_tunnel_that_was_made_beforehand_and_that_nobody_holds_is_used(lab):
     pod = lab.sidecar(version=parts.NEW, TS_USERSPACE="false")
     pod.start(prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200; ip tuntap add tailscale0 mode tun").await_ready()
-
-
-class Database:
-    """It counts the connections that its program is given."""
-
-    def __init__(self, host):
-        self._listener = host.open_socket(host.ipv4)
-        self._listener.bind((host.ipv4, 3306))
-        self._listener.listen(512)
-        self._listener.setblocking(False)
-
-    def was_seen(self):
-        with suppress(BlockingIOError):
-            return bool(self._listener.accept())
-        return False
-
-    def close(self):
-        self._listener.close()
 
 
 def test_a_database_sees_no_connection_from_a_probe_even_while_we_are_held_up(lab):
