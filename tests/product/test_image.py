@@ -1,6 +1,7 @@
 """The built image (`make image-test`)."""
 
 import json
+import re
 
 import pytest
 
@@ -200,3 +201,56 @@ def test_its_kill_switch_works_with_the_capabilities_that_the_recipe_gives(lab, 
     assert container.stop() == 0
     with pytest.raises(TimeoutError):
         request(pod, internet.ipv4, PORT)
+
+
+def test_the_health_check_passes_under_a_wrapper_script_that_exports_ts_socket(lab):
+    pod = lab.sidecar()
+    env = {name: value for name, value in pod.env.items() if name != "PATH"}
+    script = "export TS_SOCKET=/dev/shm/mine.sock; exec containerboot"
+    container = lab.own(ImageContainer(pod, "sh", "-c", script, env=env))
+    eventually(lambda: STARTED in container.log, 60)
+    assert container.is_healthy()
+    assert container.exec("tailscale", "down").returncode == 0
+    eventually(lambda: not container.is_healthy())
+
+
+def test_make_image_makes_the_name_that_the_readme_uses():
+    image.make_bases()
+    options = [*image.BUILD[1:], *image.lent_volumes()]
+    options += [f"--build-arg=BASE_IMAGE={image.BASE}", f"--build-arg=GO_IMAGE={image.GO_BASE}"]
+    argv = ["make", "image", f"ENGINE={' '.join(image.podman())}", f"ARGS={' '.join(options)}"]
+    parts.step("make image", argv, cwd=parts.CHECKOUT)
+    name = re.search(r"image: (\S+/containerboot:\S+)", (parts.CHECKOUT / "README.md").read_text())[1]
+    assert image.inspect(name)["Labels"]["org.opencontainers.image.version"] == __version__
+
+
+def built_from(recipe, *options):
+    name, directory = f"localhost/{recipe}:lab", parts.CHECKOUT / "examples/images"
+    options = [f"--build-arg=IMAGE={image.build()}", f"--build-arg=BASE_IMAGE={image.BASE}", *options]
+    argv = image.podman(*image.BUILD, *options, f"--file={directory / recipe}.Dockerfile", f"--tag={name}", directory)
+    parts.step(f"Building {recipe}", argv)
+    return name
+
+
+def joins(lab, name):
+    env = {name: value for name, value in lab.sidecar().env.items() if name != "PATH"}
+    container = lab.own(ImageContainer(lab.pods[-1], env=env, image=name))
+    eventually(lambda: STARTED in container.log, 60)
+    assert container.exec("containerbootctl", "status").returncode == 0
+    assert lab.pods[-1].device.ipv4 in container.exec("tailscale", "status").stdout
+    return container
+
+
+def test_the_recipe_adds_packages_to_the_image_and_apk_names_that_recipe(lab):
+    container = joins(lab, built_from("with-a-package", "--build-arg=PACKAGES=bash curl jq wget"))
+    done = container.exec(
+        "bash", "-c", "curl -sS http://127.0.0.1:9002/healthz | jq -R .; wget --version; busybox true"
+    )
+    assert (done.returncode, done.stdout.split()[:3]) == (0, ['"ok"', "GNU", "Wget"]), done.stderr
+    assert "with-a-package.Dockerfile" in container.exec("apk", "add", "curl").stderr
+
+
+def test_the_recipe_copies_the_programs_into_an_apps_image(lab):
+    container = joins(lab, built_from("into-an-app"))
+    assert container.exec("rm", "-r", "/opt/containerboot").returncode == 0
+    assert "needs /opt/containerboot from its image" in container.exec("containerboot").stderr
