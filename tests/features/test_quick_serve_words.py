@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from tests.fakes.entrypoint import soon
+from tests.support.waiting import throughout
 
 
 def test_what_it_sets_is_recorded_in_format_1_and_goes_with_the_variable(sandbox):
@@ -29,10 +30,13 @@ def test_funnel_goes_even_if_the_file_that_takes_its_place_is_broken(sandbox):
     soon(lambda: sandbox.tailscaled.daemon.serve_config == {})
 
 
-def test_a_record_that_cannot_be_written_keeps_funnel_off(sandbox):
+def test_in_a_secret_that_takes_no_record_the_settings_are_the_whole_truth(sandbox):
     sandbox.sidecar().join_cluster().api.allowed["secrets"] = {"get", "update"}
-    sandbox.run(CONTAINERBOOT_SERVE="funnel=1").await_trouble("cannot patch")
-    assert sandbox.tailscaled.daemon.serve_history == []
+    entrypoint = sandbox.start(CONTAINERBOOT_SERVE="funnel=1").await_ready()
+    assert sandbox.tailscaled.daemon.serve_config["AllowFunnel"]
+    entrypoint.stop()
+    sandbox.start().await_ready()
+    assert sandbox.tailscaled.daemon.serve_config == {}
 
 
 def test_a_udp_word_forwards_only_its_port(sandbox):
@@ -65,17 +69,14 @@ def test_check_prints_the_config_and_the_kill_switchs_rules(sandbox):
         assert expected in done.stdout
 
 
-def test_with_nobody_asking_a_dead_web_server_is_logged_and_a_database_is_tried_only_once(sandbox):
+def test_with_nobody_asking_a_dead_web_server_is_logged_and_a_database_sees_no_connection(sandbox):
     with socket.create_server(("127.0.0.1", 0)) as web, socket.create_server(("127.0.0.1", 0)) as database:
         web_port, database_port = web.getsockname()[1], database.getsockname()[1]
         words = f"http:80={web_port} tcp:3306={database_port}"
-        entrypoint = sandbox.sidecar(CONTAINERBOOT_SERVE=words).shorten("probes").start()
-        web.settimeout(30)
-        for _ in range(3):
-            web.accept()[0].close()
+        entrypoint = sandbox.sidecar(CONTAINERBOOT_SERVE=words).shorten("probes").start().await_ready()
+        throughout(lambda: "takes no connection" not in entrypoint.log, 1)
         web.close()
         entrypoint.await_log(f":{web_port}', takes no connection").await_log("left it in a dead network")
         database.setblocking(False)
-        database.accept()[0].close()
         with pytest.raises(BlockingIOError):
             database.accept()

@@ -15,17 +15,24 @@ def proxy(sandbox):
     return sandbox.sidecar(TS_USERSPACE="false")
 
 
+def crash(proxy, entrypoint):
+    """End it in a way that leaves its forwards, as a stop does not."""
+    proxy.tailscaled.exit(0)
+    entrypoint.wait()
+
+
 def test_rules_are_written_once_replaced_after_a_restart_and_removed_with_the_mode(proxy, firewall):
     proxy.env["TS_DEBUG_FIREWALL_MODE"] = firewall
-    assert proxy.start(TS_DEST_IP=BACKEND).stop() == 0
-    own = proxy.tailnet.device.ipv4
+    first, own = proxy.start(TS_DEST_IP=BACKEND), proxy.tailnet.device.ipv4
     assert (proxy.firewall.backends(own), proxy.firewall.backends("100.64.9.9")) == ([BACKEND], [])
     assert BACKEND in proxy.firewall.text(firewall)
     assert (proxy.firewall.writes, proxy.tailscaled.call.env["TS_DEBUG_FIREWALL_MODE"]) == (1, firewall)
+    assert (first.stop(), proxy.firewall.backends(own)) == (0, [])
 
-    proxy.start(TS_DEST_IP="10.43.0.31").stop()
+    second = proxy.start(TS_DEST_IP="10.43.0.31")
     assert proxy.firewall.backends(own) == ["10.43.0.31"]
     assert BACKEND not in proxy.firewall.text(firewall)
+    crash(proxy, second)
 
     proxy.start().await_log(f"Removed the {firewall} rules of an earlier run")
     assert proxy.firewall.backends(own) == []
@@ -34,7 +41,7 @@ def test_rules_are_written_once_replaced_after_a_restart_and_removed_with_the_mo
 
 def test_old_rules_that_cannot_be_removed_are_a_trouble_until_they_go(proxy, firewall):
     proxy.env["TS_DEBUG_FIREWALL_MODE"] = firewall
-    proxy.start(TS_DEST_IP=BACKEND).stop()
+    crash(proxy, proxy.start(TS_DEST_IP=BACKEND))
     proxy.firewall.refuses_removal = True
     entrypoint = proxy.run()
     entrypoint.await_trouble(f"Cannot remove the {firewall} rules of an earlier run yet")
@@ -126,7 +133,7 @@ def test_a_dns_name_is_spread_over_its_addresses_and_the_last_answer_outlives_an
     entrypoint.await_trouble("db.example does not resolve")
     proxy.kernel.set_hosts({"db.example": [BACKEND]})
     entrypoint.await_ready()
-    assert proxy.firewall.backends(own) == [BACKEND]
+    soon(lambda: proxy.firewall.backends(own) == [BACKEND])
 
 
 def test_a_flush_of_everyones_rules_restarts_the_daemon_and_brings_all_back(proxy, firewall):

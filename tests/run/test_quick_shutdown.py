@@ -23,10 +23,11 @@ def test_services_are_withdrawn_and_traffic_goes_on_for_the_drain(sandbox):
     assert sandbox.tailscaled.advertised == []
     assert entrypoint.get("/healthz").status == 200
     assert sandbox.tailscaled.prefs_at_sigterm is None
+    assert sandbox.firewall.backends(sandbox.tailnet.device.ipv4) == ["10.43.0.30"]
 
     sandbox.tailscaled.exit(0)  # There is nothing left to drain.
     assert entrypoint.wait() == 0
-    assert sandbox.firewall.backends(sandbox.tailnet.device.ipv4) == ["10.43.0.30"]
+    assert sandbox.firewall.backends(sandbox.tailnet.device.ipv4) == []
 
 
 def test_a_node_with_no_services_does_not_drain(sandbox):

@@ -91,6 +91,18 @@ def test_a_certificate_never_expires_and_is_not_ordered_more_often_than_its_life
     assert 1 <= orders <= 1 + (now - NOW) / (lifetime / 2)
 
 
+class LikeTcp(socket.socket):
+    """A Unix socket with the addresses that our HTTP server asks for."""
+
+    def accept(self):
+        return LikeTcp(fileno=super().accept()[0].detach()), None
+
+    def getsockname(self):
+        return "127.0.0.1", 0
+
+    getpeername = getsockname
+
+
 def keep(tmp_path, daemon, domains, is_over):
     """The schedules that a keeper has once `is_over` takes them, with `daemon` answering its requests."""
     sites = {"Services": {"svc:a": {"Web": {f"{domain}:443": {} for domain in domains}}}}
@@ -98,7 +110,7 @@ def keep(tmp_path, daemon, domains, is_over):
     path, schedules = str(tmp_path / "s"), Fact({})
 
     async def script():
-        with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        with LikeTcp(fileno=socket.create_server(path, family=socket.AF_UNIX).detach()) as listener:
             await Server(daemon).start(listener)
             keeper = CertificateKeeper(
                 LocalApi(path), schedules, Troubles(), Tally(), directory="", report=lambda *said: None

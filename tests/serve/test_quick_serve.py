@@ -69,6 +69,7 @@ def test_a_stored_config_is_left_alone_and_its_services_are_advertised_again(san
     entrypoint.stop()
     assert sandbox.tailscaled.prefs_at_sigterm["AdvertiseServices"] is None
 
+    (sandbox.state / "containerboot-serve.json").unlink()  # So the config counts as a person's.
     sandbox.start(TS_SERVE_CONFIG=None)
     soon(lambda: sandbox.tailscaled.advertised == ["svc:wiki"])
     assert (sandbox.tailscaled.serve_config, sandbox.tailscaled.daemon.serve_history) == (WIKI, [])

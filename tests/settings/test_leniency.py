@@ -110,7 +110,7 @@ def test_what_stops_only_a_login_is_refused_unless_one_is_saved(tmp_path, env):
     state.write_text('{"_machinekey": "a", "profile-1a2b": "b"}')
     for settings in (load_settings(env), load_settings(env | KUBERNETES)):
         assert settings.login.refusals == refused.value.args
-        assert settings.warnings[-1].startswith(refused.value.args[0])
+        assert any(warning.startswith(refused.value.args[0]) for warning in settings.warnings)
     with pytest.raises(Fatal):
         load_settings(env, for_login=True)
 

@@ -23,7 +23,12 @@ def test_a_restart_keeps_the_device_and_undoes_only_the_flags_that_were_dropped(
     assert (prefs["ShieldsUp"], prefs["RouteAll"], prefs["RunSSH"]) == (False, True, True)
     assert prefs["AdvertiseTags"] == ["tag:b"]
     assert "--shields-up=true is no longer set" in second.log
-    assert len(sandbox.tailnet.devices) == len(sandbox.programs.ran("up")) == 1
+    assert len(sandbox.tailnet.devices) == 1
+
+    second.stop()
+    logins = len(sandbox.programs.ran("up"))  # The new tags took one, since a server reads them at a login.
+    sandbox.start(TS_EXTRA_ARGS="--advertise-tags=tag:b")
+    assert (sandbox.tailscaled.prefs["RouteAll"], len(sandbox.programs.ran("up"))) == (False, logins)
 
 
 def test_a_key_in_a_file_logs_in_and_is_never_shown(sandbox):
