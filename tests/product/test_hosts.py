@@ -5,13 +5,13 @@ import os
 import re
 import sys
 import sysconfig
+import uuid
 
 import pytest
 
 from tests.lab import parts
 from tests.lab.container import AS_USER_1000, CONTROL
 from tests.lab.internet import exit_node
-from tests.lab.tailnet import AUTH_KEY
 from tests.lab.traffic import assert_reaches
 from tests.support.configs import ingress_entry, site
 from tests.support.fleet import add_proxy, fleet
@@ -24,14 +24,15 @@ OLDEST_LIBRARIES = [re.sub(r">=([^,]+).*", r"==\1", each) for each in parts.PROJ
 
 
 def test_a_sidecar_logs_in_on_a_kernel_with_no_memfd_and_its_key_stays_out_of_argv(lab, version):
-    lab.control.policy(AuthKey=AUTH_KEY)
-    pod = lab.sidecar(version=version)
+    key = f"tskey-auth-{uuid.uuid4().hex}"  # It is in no file of the checkout, which may itself be under /tmp.
+    lab.control.policy(AuthKey=key)
+    pod = lab.sidecar(version=version, TS_AUTHKEY=key)
     real = parts.tailscale(version) / "tailscale"
     pod.shim("tailscale", f'echo "$@" >>/tmp/argv; exec {real} "$@"')
     container = pod.start(wrap=without_calls("after-3.10")).await_ready()
     argv = container.path("/tmp/argv").read_text()
-    assert "--auth-key=file:/proc/self/fd/" in argv and AUTH_KEY not in argv
-    assert container.exec("grep", "-rls", AUTH_KEY, "/tmp", "/dev/shm", "/var/lib/tailscale").stdout == ""
+    assert "--auth-key=file:/proc/self/fd/" in argv and key not in argv
+    assert container.exec("grep", "-rls", key, "/tmp", "/dev/shm", "/var/lib/tailscale").stdout == ""
 
 
 def test_a_proxy_pod_works_with_only_the_system_calls_of_linux_3_10(lab):
