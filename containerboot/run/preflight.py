@@ -5,7 +5,7 @@ import socket
 import stat
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot import init
@@ -66,14 +66,15 @@ class Prepared(NamedTuple):
         if self.settings.cluster_traffic_ip:
             # From v1.104, serve otherwise answers only on the tunnel. An older operator does not set it.
             environ.setdefault("TS_SERVE_ALLOW_ALL_INTERFACES", "true")
-        copy = files.MemoryFile(config.plain) if config else None
-        argv = daemon_argv(self.settings, copy.path if copy else "")
         # tailscaled logs its control server's URL whole.
         server = config.plain.decode() if config else self.settings.login.flags.get("login-server", "")
-        output = None
-        if self.settings.quiet_daemon or log.without_passwords(server) != server:
-            output = DaemonLog(is_quiet=self.settings.quiet_daemon)
-        started = Daemon(argv, environ, copy, output)
+        needs_filter = self.settings.quiet_daemon or log.without_passwords(server) != server
+        with ExitStack() as on_failure:  # A launch that lacks a pid is tried again and again.
+            copy = on_failure.enter_context(closing(files.MemoryFile(config.plain))) if config else None
+            argv = daemon_argv(self.settings, copy.path if copy else "")
+            output = DaemonLog(is_quiet=self.settings.quiet_daemon) if needs_filter else None
+            started = Daemon(argv, environ, copy, output)
+            on_failure.pop_all()
         log.debug(f"Started {' '.join(argv)}")
         return started
 

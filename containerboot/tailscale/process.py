@@ -123,7 +123,12 @@ class DaemonLog:
         self._is_crashing = False
         read = self._read_quietly if is_quiet else _pass_on
         self._thread = threading.Thread(target=read, args=(reader,), name="tailscaled's log", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            os.close(reader)
+            os.close(self.pipe)
+            raise
 
     def _read_quietly(self, reader: int) -> None:
         with open(reader, "rb") as stream:

@@ -234,6 +234,21 @@ def test_it_keeps_forwarding_while_the_container_has_no_pid_left(lab, stack, tim
     container.await_ready()
 
 
+@pytest.mark.parametrize("daemon_log", [None, "quiet"])
+def test_a_launch_that_finds_no_pid_names_the_limit_and_leaks_no_descriptor(lab, daemon_log):
+    pod = lab.pod("node", parts.NEW).use_config_file(AuthKey=AUTH_KEY)
+    container = pod.start(env={"CONTAINERBOOT_DAEMON_LOG": daemon_log})
+    supervisor = container.supervisor
+    with hardships.without_pids(container):
+        container.daemon.kill()
+        container.await_log("Cannot start tailscaled yet")
+        assert "(pids)" in container.last_line
+        descriptors = supervisor.num_fds()
+        time.sleep(4)  # Four more tries.
+        eventually(lambda: supervisor.num_fds() <= descriptors, 1)
+    container.await_log("Startup complete", times=2)
+
+
 def test_a_restarted_daemon_that_hangs_before_it_listens_fails_livez_and_is_started_again(lab, version):
     pod = lab.sidecar(version=version)
     hang = pod.directory / "hang"
