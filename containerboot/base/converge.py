@@ -11,6 +11,7 @@ from msgspec import Struct
 from containerboot.base import log
 from containerboot.base.errors import Fatal, Refused, Shortage, Transient, naming_shortages
 from containerboot.base.facts import Changes, Fact
+from containerboot.base.progress import Progress, Step
 from containerboot.base.troubles import Source, Topic, Troubles
 
 P = TypeVar("P")
@@ -126,53 +127,56 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
     """Keep one outside resource equal to the newest plan."""
     source, planning = Source(applier.topic), Source(applier.topic, "planning")
     backoff = Backoff(longest_seconds=applier.longest_retry_seconds, patience_seconds=applier.patience_seconds)
-    wanted: P | None = None
-    done: P | None = None
-    tried: P | None = None
-    due: float | None = None  # When to retry `tried`, or to audit `done`.
+    progress = Progress[P]()
     since_refusal: Changes | None = None
     since_audit, since_write = Changes(*applier.audit_inputs), Changes(*applier.voided_by)
     while True:
         changes = Changes(*applier.inputs, *applier.voided_by, *applier.refusal_inputs, *applier.audit_inputs)
         if (planned := await retry(troubles, f"plan the {applier.topic}", applier.plan, 2, planning)) is not None:
-            wanted = planned
+            progress.wanted = planned
         if since_write:
-            done, tried, since_write = None, None, Changes(*applier.voided_by)
-        is_asked_for = since_refusal or (since_audit and done is not None)
-        is_due = bool(is_asked_for) or (due is not None and time.monotonic() >= due)
-        if wanted is None or not (is_due or (wanted is not tried and wanted != tried)):
-            await changes.wait(None if due is None else due - time.monotonic())
+            progress.note_void()
+            since_write = Changes(*applier.voided_by)
+        now = time.monotonic()
+        step = progress.next_step(now, audit_is_asked_for=bool(since_audit), refusal_is_stale=bool(since_refusal))
+        if step is Step.WAIT:
+            await changes.wait(None if progress.due is None else progress.due - now)
             continue
-        tried, since_refusal, since_attempt, runs = wanted, None, Changes(*applier.refusal_inputs), tally.runs
-        if is_due or done is None:
+        since_refusal, since_attempt, runs_before = None, Changes(*applier.refusal_inputs), tally.runs
+        if step is Step.AUDIT or progress.done is None:
             since_audit = Changes(*applier.audit_inputs)
         try:
             with naming_shortages():
-                if is_due and done is not None and not await applier.is_intact(done):
-                    tally.repairs += 1
-                    done = None
-                if wanted != done:
-                    await _timed(applier, wanted, done, tally)
+                await _carry_out(step, applier, progress, tally)
         except Transient as error:
-            reason, has_written = f"{applier.failure}: {str(error).rstrip('.')}.", tally.runs != runs
+            reason, was_writing = f"{applier.failure}: {str(error).rstrip('.')}.", tally.runs != runs_before
             troubles.set(source, reason, gist=applier.failure)
-            if isinstance(error, Shortage) or not has_written:  # An audit that fails has found nothing wrong.
+            if isinstance(error, Shortage) or not was_writing:  # An audit that fails has found nothing wrong.
                 backoff.be_patient()
-            # Part of a write may have landed, so even the old plan would need writing again.
-            done, due = None if has_written else done, time.monotonic() + backoff.delay(reason)
+            progress.note_failure(time.monotonic() + backoff.delay(reason), was_writing=was_writing)
         except Refused as error:
             troubles.set(source, str(error))
-            done, due, since_refusal = None, time.monotonic() + applier.refusal_retry_seconds, since_attempt
+            progress.note_failure(time.monotonic() + applier.refusal_retry_seconds, was_writing=True)
+            since_refusal = since_attempt
         else:
             troubles.set(source, "")
             backoff.reset()
-            if applier.audit_seconds is None:
-                due = None
-            else:  # A stream of changes must not put the audit off for ever.
-                soon = applier.first_audit_seconds if tally.runs != runs else applier.audit_seconds
-                tick = time.monotonic() + min(soon, until_tick(applier.audit_seconds))
-                due = tick if is_due or due is None or done is None else min(due, tick)
-            done = wanted
+            progress.note_success(_next_audit(applier, has_written=tally.runs != runs_before))
+
+
+async def _carry_out(step: Step, applier: Applier[P], progress: Progress[P], tally: Tally) -> None:
+    if step is Step.AUDIT and progress.done is not None and not await applier.is_intact(progress.done):
+        tally.repairs += 1
+        progress.note_loss()
+    if progress.wanted is not None and progress.wanted != progress.done:
+        await _timed(applier, progress.wanted, progress.done, tally)
+
+
+def _next_audit(applier: Applier[P], *, has_written: bool) -> float | None:
+    if applier.audit_seconds is None:
+        return None
+    longest_wait = applier.first_audit_seconds if has_written else applier.audit_seconds
+    return time.monotonic() + min(longest_wait, until_tick(applier.audit_seconds))
 
 
 async def _timed(applier: Applier[P], wanted: P, done: P | None, tally: Tally) -> None:

@@ -4,11 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from types import CoroutineType
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 Job = Coroutine[Any, Any, object]
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+
+class LoopDied(Exception):
+    """A bug: something that was kept in force no longer is."""
 
 
 @asynccontextmanager
@@ -21,10 +26,32 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors.exceptions[0] from None
 
 
+def start_loop(tasks: asyncio.TaskGroup, loop: Job, owner: str = "") -> asyncio.Task[None]:
+    """Run a background loop, which ends only by returning, by raising, or because its task is cancelled.
+
+    A loop that awaits another's cancelled task is cancelled with it, and a TaskGroup takes that for a normal end.
+    """
+    assert isinstance(loop, CoroutineType)
+    name = f"{loop.__qualname__} of {owner}" if owner else loop.__qualname__
+
+    async def run() -> None:
+        try:
+            await loop
+        except asyncio.CancelledError as error:
+            if task.cancelling():
+                raise
+            raise LoopDied(f"the loop {name} has ended, though nothing stopped it") from error
+
+    task = tasks.create_task(run(), name=name)
+    task.add_done_callback(lambda _: loop.close())  # Python warns of a coroutine that was never begun.
+    return task
+
+
 async def first_to_end(*jobs: Job) -> None:
     """Run until one job returns or raises, and cancel the rest."""
     async with task_group() as group:
-        _, others = await asyncio.wait([group.create_task(job) for job in jobs], return_when=asyncio.FIRST_COMPLETED)
+        tasks = [start_loop(group, job) for job in jobs]
+        _, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in others:
             task.cancel()
 

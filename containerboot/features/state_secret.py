@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from containerboot.base import log
 from containerboot.base.converge import Applier, retry
 from containerboot.base.errors import Fatal, Refused, Transient, shown
-from containerboot.base.facts import Fact
+from containerboot.base.facts import Changes, Fact
 from containerboot.base.mounted import Loaded
-from containerboot.base.tasks import Job
+from containerboot.base.tasks import Job, start_loop
 from containerboot.base.troubles import Source, Topic, Trouble, Troubles
 from containerboot.features import Lack
 from containerboot.features.context import Context, DaemonRun
@@ -48,13 +48,14 @@ class SecretStore(StateStore):
     """Every write of ours waits for the reset, so that no new claim is ever seen beside a stale one."""
 
     secret: StateSecret
-    _reset: asyncio.Task[Stored]
 
     def __init__(self, context: Context, config: Fact[Loaded[DaemonConfig]], capability: int) -> None:
         super().__init__(context)
         self.secret = StateSecret(ApiServer(context.settings), context.settings.state_secret)
         self._settings, self._config, self._capability = context.settings, config, capability
         self._was_reset = Fact(False)
+        # The keys as the latest reset found them. It is a fact, since some who await it outlive any one tailscaled.
+        self._found_at_reset: Fact[Stored | None] = Fact(None)
         self._flags_record: Fact[bytes | None] = Fact(None)
         self._claimed: Fact[Claims | None] = Fact(None)
         self._unwritten: dict[str, bytes | None] = {}  # The records that wait for the Role to grant `patch`.
@@ -64,10 +65,11 @@ class SecretStore(StateStore):
         if run.live_daemon or self._settings.needs_exit_node:
             self.secret.server.prefer_address()
         self._claimed.set(None)
+        self._found_at_reset.set(None)
         attempt = partial(self._try_reset, has_booted=run.has_booted)
-        self._reset = tasks.create_task(retry(run.troubles, "prepare the state Secret", attempt))
+        start_loop(tasks, retry(run.troubles, "prepare the state Secret", attempt))
 
-    async def _try_reset(self, *, has_booted: bool) -> Stored:
+    async def _try_reset(self, *, has_booted: bool) -> None:
         secret, config = self.secret, self._config
         await secret.server.choose_address()
         try:
@@ -87,15 +89,17 @@ class SecretStore(StateStore):
         if not self._was_reset.value:
             self._flags_record.set((stored or {}).get(FLAGS_RECORD))
         self._was_reset.set(True)
-        return stored or {}
+        self._found_at_reset.set(stored or {})
 
     async def await_reset(self) -> Stored:
-        return await asyncio.shield(self._reset)
+        while self._found_at_reset.value is None:
+            await Changes(self._found_at_reset).wait()
+        return self._found_at_reset.value
 
     async def write_device_id(self, node: Node, troubles: Troubles) -> None:
-        if not (self._reset.done() and self.secret.writable):
+        stored, device_id = self._found_at_reset.value, node.id.encode()
+        if stored is None or not self.secret.writable:
             return  # A node that runs before the reset had its login already, so its rules need not wait.
-        stored, device_id = self._reset.result(), node.id.encode()
         fields = pod_fields(self._settings, self._capability) | {"device_id": device_id}
         if self._settings.login.once and not self._settings.config_dir and "authkey" in stored:
             fields["authkey"] = None

@@ -9,7 +9,7 @@ from containerboot import __version__
 from containerboot.base import host, log, sockets
 from containerboot.base.converge import Stopwatch, retry
 from containerboot.base.errors import Fatal, Problem, Refused
-from containerboot.base.tasks import forever, task_group
+from containerboot.base.tasks import forever, start_loop, task_group
 from containerboot.base.troubles import Source, Topic
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.routing_rules import has_tailscale_rules
@@ -67,7 +67,7 @@ class Boot:
             await state.await_reset()  # A tailscaled that cannot read its state would register a second device.
             await retry(run.troubles, "start tailscaled", self._launch)
         assert run.daemon
-        tasks.create_task(self._await_exit(run.daemon))
+        start_loop(tasks, self._await_exit(run.daemon))
 
         await await_socket(self._settings.socket, run.socket_is_overdue, has_deadline=not run.has_booted)
         self._watch(run.daemon, tasks)
@@ -75,7 +75,7 @@ class Boot:
 
         for feature in self._features.all:
             for loop in feature.login_loops(run):
-                tasks.create_task(loop)
+                start_loop(tasks, loop, type(feature).__name__)
         await self._log_in(deadline, tasks)
         if not run.has_booted:
             await state.write_device_id(await self._bus.node.known(), run.troubles)
@@ -85,7 +85,7 @@ class Boot:
 
         for feature in self._features.all:
             for loop in feature.daemon_loops(run):
-                tasks.create_task(loop)
+                start_loop(tasks, loop, type(feature).__name__)
         await self._announce()
 
     async def _launch(self) -> None:
@@ -118,12 +118,12 @@ class Boot:
     def _watch(self, daemon: SupervisedDaemon, tasks: asyncio.TaskGroup) -> None:
         """Start to follow tailscaled's bus, its state store, its answers and its exit node."""
         run, api, bus, settings = self._run, self._api, self._bus, self._settings
-        tasks.create_task(follow_bus(api, bus, run.troubles, keep_peers=settings.follows_peers))
-        tasks.create_task(self._kill_without_state(daemon))
+        start_loop(tasks, follow_bus(api, bus, run.troubles, keep_peers=settings.follows_peers))
+        start_loop(tasks, self._kill_without_state(daemon))
         watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
-        tasks.create_task(self._context.until_stopping(watchdog))
-        tasks.create_task(self._context.until_stopping(partial(watch_membership, api, run.status_call, bus)))
-        tasks.create_task(watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.needs_exit_node))
+        start_loop(tasks, self._context.until_stopping(watchdog))
+        start_loop(tasks, self._context.until_stopping(partial(watch_membership, api, run.status_call, bus)))
+        start_loop(tasks, watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.needs_exit_node))
 
     async def _kill_without_state(self, daemon: SupervisedDaemon) -> NoReturn:
         """Kill a tailscaled that has fallen back to state in memory, before it registers a second device."""
@@ -184,7 +184,7 @@ class Boot:
         recording = tasks.create_task(record_flags())
         await asyncio.wait([recording], timeout=RECORD_SECONDS)
         tasks.create_task(await_all_flags())
-        tasks.create_task(self._context.until_stopping(authenticator.stay_logged_in))
+        start_loop(tasks, self._context.until_stopping(authenticator.stay_logged_in))
 
     async def _announce(self) -> None:
         if self._settings.udp_gro:

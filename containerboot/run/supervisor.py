@@ -12,7 +12,7 @@ from containerboot.base import log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal
 from containerboot.base.facts import Fact
-from containerboot.base.tasks import Threads, task_group
+from containerboot.base.tasks import Threads, start_loop, task_group
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.run import late
 from containerboot.run.boot import Boot
@@ -93,10 +93,10 @@ class Supervisor:
             async with task_group() as tasks:
                 for feature in self._features.all:
                     for loop in feature.container_loops():
-                        tasks.create_task(loop)
+                        start_loop(tasks, loop, type(feature).__name__)
                 for loop in self._features.state.publishing_loops(self._current, self._health.waiting):
-                    tasks.create_task(loop)
-                tasks.create_task(self._remove_leftovers())
+                    start_loop(tasks, loop)
+                start_loop(tasks, self._remove_leftovers())
                 await self._restart_on_crash()
 
     async def _remove_leftovers(self) -> None:

@@ -123,3 +123,18 @@ def test_it_works_beside_services_that_are_advertised_from_the_serve_config(lab)
         eventually(lambda: "svc:wiki" not in container.advertised)
         throughout(lambda: "svc:wiki" not in container.advertised, 2)
     eventually(lambda: container.advertised == ["svc:wiki"])
+
+
+def test_it_works_after_a_start_at_which_the_api_server_was_away(lab):
+    backend = lab.backend()
+    pod = failover_replica(lab, "ingress-0", backend, parts.NEW)
+    sibling = failover_replica(lab, "ingress-1", backend, parts.NEW)
+    sibling.start(*hurried("failover"))
+    pod.start().stop()
+    pod.configure(AuthKey=None)  # So tailscaled is launched before the Secret's reset, and is then killed.
+    connects_and_then_fails = "tcp flags & psh == psh reject with tcp reset"
+    with pod.api_outage(verdict=connects_and_then_fails):
+        container = pod.run(*hurried("failover")).await_log("could not open its stored state")
+    container.await_ready()
+    with cut_off(pod, backend, "reject"):
+        eventually(lambda: container.advertised == [])

@@ -7,7 +7,7 @@ from typing import NoReturn
 import msgspec
 
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.tasks import forever, task_group
+from containerboot.base.tasks import forever, start_loop, task_group
 from containerboot.features.failover.plan import Say, Sibling
 from containerboot.kube.feed import SECRETS, Feed, Keys, Link
 from containerboot.kube.secret import MOST_REPLICAS, StateSecret
@@ -29,8 +29,8 @@ class Siblings:
             for ordinal in (each for each in range(MOST_REPLICAS) if each != int(own)):
                 name = f"{group}-{ordinal}"
                 feed = Feed(self._secret.server, SECRETS, name, partial(self._on_keys, name))
-                tasks.create_task(feed.follow())
-                tasks.create_task(self._follow_link(name, feed))
+                start_loop(tasks, feed.follow())
+                start_loop(tasks, self._follow_link(name, feed))
                 while ordinal > int(own) and not feed.exists:
                     await Changes(self.known).wait()
         await forever()
