@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 
 class Lack(NamedTuple):
-    """Something that a feature has not put in force yet. It makes a plain /readyz answer 503."""
+    """Something that a feature has not put in force yet. It makes a plain /readyz answer 503.
+
+    One that lasts is logged and becomes an Event, as a trouble does.
+    """
 
     topic: Topic
     reason: str
     is_unhealthy: bool = False  # Then /healthz and the kubelet's probe fail too.
-    since: float = 0  # Unix time. 0 means since the node last changed.
+    since: float = 0  # Unix time. 0 means since it was first seen.
 
 
 class Feature:

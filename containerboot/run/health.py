@@ -1,12 +1,16 @@
 """Whether the node is alive, healthy, ready for the kubelet and ready in full, and the Report that says so."""
 
+import asyncio
 import os
+import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 from containerboot import __version__
+from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition
-from containerboot.base.troubles import Topic, Trouble
+from containerboot.base.troubles import Source, Topic, Trouble, Troubles
 from containerboot.features import Lack
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.run.late import Features
@@ -17,6 +21,8 @@ from containerboot.tailscale.tailnet import State, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
 
 EXIT_GRACE_SECONDS = 0.5
+PASS_SECONDS = TICK_SECONDS
+LASTING_SECONDS = 10
 _STATES = {
     State.NoState: "the node has not reached the control server yet",
     State.InUseOtherUser: "tailscaled is in use by another user",
@@ -48,6 +54,7 @@ class Health:
     ) -> None:
         self._context, self._settings, self._shared = context, context.settings, shared
         self._current, self._features, self._noticer = current, features, noticer
+        self._first_seen: dict[Lack, float] = {}
 
     async def why_dead(self) -> str:
         """Return why /livez fails, or nothing. It passes while a restart of the container would not help."""
@@ -82,13 +89,33 @@ class Health:
 
     def waiting(self) -> list[Trouble]:
         """Return why a plain /readyz fails: the troubles, and then each lack that no trouble explains."""
-        run, stopping = self._current.value, self._context.stopping
-        troubles = self._context.troubles.current() + run.troubles.current()
-        explained = {trouble.topic for trouble in troubles}
+        troubles = self._troubles()
+        return troubles + self._unexplained_lacks(troubles)
+
+    async def log_lasting_lacks(self) -> NoReturn:
+        """Log each lack once, if it outlasts what a start or a change takes. The login and the stop log their own."""
+        logged = Troubles()
+        while True:
+            await asyncio.sleep(until_tick(PASS_SECONDS))
+            lasting = {
+                lack.topic.value: f"Not ready: {lack.reason.rstrip('.')}."
+                for lack in self._unexplained_lacks(self._troubles())
+                if time.time() - lack.since >= LASTING_SECONDS and lack.topic not in (Topic.NODE, Topic.SHUTDOWN)
+            }
+            logged.report(Source(Topic.NODE), lasting)
+
+    def _troubles(self) -> list[Trouble]:
+        return self._context.troubles.current() + self._current.value.troubles.current()
+
+    def _unexplained_lacks(self, troubles: list[Trouble]) -> list[Trouble]:
+        stopping, now = self._context.stopping, time.time()
         lacks = [Lack(Topic.SHUTDOWN, "the container is stopping", since=stopping.changed_at)] if stopping.value else []
-        return troubles + [
-            Trouble(lack.topic, "", lack.reason, lack.since or run.bus.node.changed_at, lack.topic)
-            for lack in (*lacks, *self._lacks())
+        lacks += self._lacks()
+        self._first_seen = {lack: self._first_seen.get(lack, now) for lack in lacks}
+        explained = {trouble.topic for trouble in troubles}
+        return [
+            Trouble(lack.topic, "", lack.reason, lack.since or self._first_seen[lack], lack.topic)
+            for lack in lacks
             if lack.topic not in explained
         ]
 
@@ -96,7 +123,7 @@ class Health:
         run = self._current.value
         reason = why_not_running(self._settings, run.bus.tailnet.value, was_logged_in=run.is_logged_in)
         if reason or not run.bus.node.value:
-            yield Lack(Topic.NODE, reason, is_unhealthy=True)
+            yield Lack(Topic.NODE, reason, is_unhealthy=True, since=run.bus.node.changed_at)
             return
         if tunnel_is_bare(self._settings, run.bus.node.value):
             yield Lack(Topic.DAEMON, "tailscaled has not given its tunnel an address", is_unhealthy=True)

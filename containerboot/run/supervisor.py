@@ -96,6 +96,7 @@ class Supervisor:
                         start_loop(tasks, loop, type(feature).__name__)
                 for loop in self._features.state.publishing_loops(self._current, self._health.waiting):
                     start_loop(tasks, loop)
+                start_loop(tasks, self._health.log_lasting_lacks())
                 start_loop(tasks, self._remove_leftovers())
                 await self._restart_on_crash()
 

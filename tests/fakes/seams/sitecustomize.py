@@ -69,6 +69,7 @@ TIMERS = {
     "crash limit": {"containerboot.run.supervisor:CRASH_LIMIT": 3},
     # These suit the lab's real parts, which are slower. See tests/support/hurry.py.
     "lab firewall audit": {"containerboot.forward.tables:AUDIT_SECONDS": 1},
+    "lab lacks": {"containerboot.run.health:PASS_SECONDS": 0.5, "containerboot.run.health:LASTING_SECONDS": 1},
     "lab state audit": {"containerboot.features.state:AUDIT_SECONDS": 1},
     "lab watchdog": {"containerboot.tailscale.watchdog:POLL_SECONDS": 0.5},
     "lab membership": {
