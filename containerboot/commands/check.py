@@ -10,7 +10,7 @@ from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
 from containerboot.base.errors import Fatal
 from containerboot.base.host import FORWARDING
-from containerboot.commands.inputs import STAND_INS, Inputs, rules_of_features, with_stand_ins
+from containerboot.commands.inputs import STAND_INS, Inputs, kill_switch_listing, with_stand_ins
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
 from containerboot.forward.plan import plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
@@ -66,7 +66,7 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     if settings.has_rules and plan:
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
-    verdict.rules += rules_of_features(settings)
+    verdict.rules += kill_switch_listing(settings)
     if settings.userspace and accepts_dns(settings, mounted.config):
         verdict.warnings.append(NO_MAGIC_DNS_IN_USERSPACE)
 

@@ -4,7 +4,7 @@ from containerboot.base import host
 from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
-from containerboot.features.kill_switch.plan import KillSwitchRules, rules_listing
+from containerboot.features.kill_switch.plan import KillSwitchRules, guard_rules
 from containerboot.features.serve_words.plan import as_config
 from containerboot.forward.plan import FirewallInputs
 from containerboot.forward.service_files import egress_file, ingress_file, pings_file
@@ -93,12 +93,11 @@ def with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
     return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
 
 
-def rules_of_features(settings: Settings) -> list[str]:
-    """List the firewall rules that are no part of forwarding, which are the kill switch's."""
+def kill_switch_listing(settings: Settings) -> list[str]:
     if not settings.kill_switch:
         return []
     rules = KillSwitchRules(settings.tunnel, OWN_SUBNETS, settings.kill_switch.ranges, has_group=True)
-    return rules_listing(rules, NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
+    return guard_rules(rules).listing(NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
 
 
 def network_problems(settings: Settings) -> list[str]:

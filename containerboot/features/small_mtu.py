@@ -9,11 +9,13 @@ from collections.abc import Iterator
 
 from containerboot.base import log
 from containerboot.base.converge import Applier
+from containerboot.base.errors import Transient
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Topic
 from containerboot.features import Feature, Lack
 from containerboot.features.context import Context, DaemonRun
-from containerboot.forward.extra_rules import ExtraRules, segment_limit
+from containerboot.forward.extra_rules import segment_limit
+from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 
 _SIOCETHTOOL, _GET_STRINGS, _GET_SET_SIZES, _SET_FEATURES = 0x8946, 0x1B, 0x37, 0x3B
@@ -36,24 +38,25 @@ class SmallMtuCure(Feature):
             yield Lack(Topic.MTU, "TCP is not limited to the network's MTU yet")
 
 
-class SegmentApplier(Applier[ExtraRules]):
+class SegmentApplier(Applier[RuleGroup]):
     topic = Topic.MTU
     failure = "Transfers crawl, since the rules that fit TCP to the network's small MTU cannot be written"
     inputs = ()
     audit_seconds = AUDIT_SECONDS
 
-    def __init__(self, tables: Tables, rules: ExtraRules) -> None:
+    def __init__(self, tables: Tables, rules: RuleGroup) -> None:
         self._tables, self._rules, self.has_written = tables, rules, False
 
-    async def plan(self) -> ExtraRules:
+    async def plan(self) -> RuleGroup:
         return self._rules
 
-    async def apply(self, wanted: ExtraRules, done: ExtraRules | None) -> None:
-        await self._tables.add(wanted)
+    async def apply(self, wanted: RuleGroup, done: RuleGroup | None) -> None:
+        if not await self._tables.write(wanted):
+            raise Transient("something else removes them at once. Find what flushes the firewall")
         self.has_written = True
 
-    async def is_intact(self, done: ExtraRules) -> bool:
-        return done.is_whole_in(await self._tables.read(), self._tables.backend_name)
+    async def is_intact(self, done: RuleGroup) -> bool:
+        return await self._tables.is_intact(done)
 
 
 async def _unbatch_udp(tunnel: str) -> None:

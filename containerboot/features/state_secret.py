@@ -62,7 +62,7 @@ class SecretStore(StateStore):
 
     def start_reset(self, run: DaemonRun, tasks: asyncio.TaskGroup) -> None:
         # A tailscaled that was launched early has the address already. Behind an exit node, the cluster's DNS is away.
-        if run.live_daemon or self._settings.needs_exit_node:
+        if run.live_daemon or self._settings.has_kill_switch:
             self.secret.server.prefer_address()
         self._claimed.set(None)
         self._found_at_reset.set(None)
@@ -114,12 +114,8 @@ class SecretStore(StateStore):
 
     def publishing_loops(self, current: Fact[DaemonRun], waiting: Callable[[], list[Trouble]]) -> Iterator[Job]:
         settings, notices = self._settings, self._context.notices.current
-
-        def troubles() -> list[Trouble]:
-            return self._context.troubles.current() + current.value.troubles.current()
-
         if settings.pod_name:
-            yield publish_events(settings, self.secret.server, troubles, notices)
+            yield publish_events(settings, self.secret.server, waiting, notices)
             yield publish_summary(
                 settings, self.secret, self._was_reset, waiting, notices, lambda: current.value.version
             )

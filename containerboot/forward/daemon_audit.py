@@ -14,7 +14,7 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.listing import daemon_rule_marks, marks_for_forwarding, marks_for_input
+from containerboot.forward.daemon_marks import daemon_rule_marks, marks_for_forwarding, marks_for_input
 from containerboot.forward.routing_rules import has_tailscale_routes
 from containerboot.forward.ruleset import Commit
 from containerboot.forward.tables import AUDIT_SECONDS, Tables

@@ -1,7 +1,6 @@
-"""The rules as the kernel's tools print them, and what they show of ours, of tailscaled's and of others'."""
+"""The rules as the kernel's tools print them, and what they show of our forwarding rules."""
 
 import re
-from collections.abc import Iterator
 
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.ruleset import Ruleset
@@ -14,7 +13,6 @@ from containerboot.forward.syntax import (
     nft_rules,
     nft_table,
 )
-from containerboot.tailscale.tailnet import Prefs
 
 # Each chain's rules, by table and name. A legacy table is "4 nat" or "6 nat", and one of nftables "ip nat".
 Chains = dict[tuple[str, str], list[str]]
@@ -22,8 +20,6 @@ Chains = dict[tuple[str, str], list[str]]
 POLICY_DROP = "policy drop"  # It stands first in such a legacy chain, as it does in the hook line of nftables.
 _DROPS = (":INPUT DROP", ":FORWARD DROP")
 _LEGACY_DNAT_PRIORITY = -100
-_FAMILIES = {"4": 4, "ip": 4, "6": 6, "ip6": 6}
-_DAEMON_CHAINS = ("ts-input", "ts-forward", "ts-postrouting")
 
 
 def parse_save(each: int, saved: str) -> Chains:
@@ -73,7 +69,7 @@ def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:
         for hook, table in HOOKS.items():
             chain = iptables_chain(hook, rules.tunnel)
             found[hook] = chains.get((f"{each} {table}", chain), [])
-            if wanted[hook] and not _leads_first_to(chain, chains.get((f"{each} {table}", hook), [])):
+            if wanted[hook] and not leads_first_to(chain, chains.get((f"{each} {table}", hook), [])):
                 return False
         if not _is_like(found, wanted, [rule.to for rule in rules.forwards if family(rule.to) == each]):
             return False
@@ -89,10 +85,15 @@ def _is_like(found: dict[str, list[str]], wanted: dict[str, list[str]], backends
     )
 
 
-def _leads_first_to(chain: str, rules: list[str]) -> bool:
-    """Return whether one jump leads to `chain`, behind none but tailscaled's and a second node's, which do no harm."""
-    jump, harmless = f"-j {chain}", ("-j ts-", "-j CB-", POLICY_DROP)
-    return rules.count(jump) == 1 and all(rule.startswith(harmless) for rule in rules[: rules.index(jump)])
+def leads_first_to(chain: str, rules: list[str]) -> bool:
+    """Return whether one jump leads to `chain`, behind only rules that do no harm."""
+    jump = f"-j {chain}"
+    return rules.count(jump) == 1 and all(map(_is_harmless, rules[: rules.index(jump)]))
+
+
+def _is_harmless(rule: str) -> bool:
+    """Return whether the rule is tailscaled's or a second node's. tailscaled also puts rules on marks first."""
+    return rule.startswith(("-j ts-", "-j CB-", POLICY_DROP)) or "-j CONNMARK " in rule
 
 
 def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
@@ -124,36 +125,3 @@ def tables_ahead(chains: Chains, backend: str, rules: Ruleset) -> set[str]:
         for key, listed in chains.items()
         if key[0] in tables and any(takes_ours(rule, sees_all=key in hooks) for rule in listed)
     }
-
-
-def daemon_rule_marks(chains: Chains, tunnel: str) -> set[str]:
-    """Name the parts of tailscaled's rules that are there. Their content follows its prefs, and is not judged."""
-    marks = set()
-    for (table, chain), rules in chains.items():
-        if (each := _FAMILIES.get(table.partition(" ")[0])) is None:
-            continue
-        # Another tailscaled on this network fills the same chains with rules for its own tunnel.
-        is_ours = chain == "ts-postrouting" or any(tunnel in re.split(r'[ "*]', rule) for rule in rules)
-        if chain in _DAEMON_CHAINS and rules and is_ours:
-            marks.add(f"IPv{each} rules in {chain}")
-        elif chain in ("INPUT", "FORWARD", "POSTROUTING"):
-            marks |= {f"IPv{each} jump to {to}" for to in _DAEMON_CHAINS if any(rule.endswith(to) for rule in rules)}
-    return marks
-
-
-def marks_for_input(chains: Chains) -> set[str]:
-    """Name the parts of tailscaled's rules that let its packets in, in each family whose INPUT chain drops any."""
-    guarded = {
-        each
-        for (table, chain), rules in chains.items()
-        if chain == "INPUT" and (each := _FAMILIES.get(table.partition(" ")[0]))
-        if any(re.search(r"\b(drop|reject)\b", rule, re.IGNORECASE) for rule in rules)
-    }
-    return {f"IPv{each} {part} ts-input" for each in guarded for part in ("jump to", "rules in")}
-
-
-def marks_for_forwarding(prefs: Prefs) -> Iterator[str]:
-    """Name the parts of tailscaled's rules without which a backend's answers would not come back by this node."""
-    if prefs.netfilter_mode == 2 and not prefs.no_snat:
-        for chain in ("ts-forward", "ts-postrouting"):
-            yield from (f"IPv4 jump to {chain}", f"IPv4 rules in {chain}")

@@ -1,19 +1,18 @@
-"""A Ruleset into the kernel, through iptables-legacy or nftables. Every call blocks.
+"""Our rules into the kernel, through iptables-legacy or nftables. Every call blocks.
 
 We own whole chains, replace them whole, and touch no other rule.
 """
 
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from containerboot.base import host, programs
 from containerboot.base.addresses import FAMILIES, family
-from containerboot.base.errors import Refused, Transient
-from containerboot.forward.extra_rules import ExtraRules
+from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
 from containerboot.forward.nft_query import has_no_table, nft_generation
+from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import (
     HOOKS,
@@ -24,7 +23,6 @@ from containerboot.forward.syntax import (
     iptables_rules,
     nft_script,
     nft_table,
-    nft_transaction,
     place_of,
 )
 from containerboot.settings.model import Settings
@@ -53,7 +51,8 @@ class Backend(Protocol):
     def read(self) -> Chains:
         """Return every rule in this backend, ours and others'."""
 
-    def add(self, extra: ExtraRules) -> None: ...
+    def write(self, group: RuleGroup) -> list[int]:
+        """Replace a group's rules, and return the families that now have them."""
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         """Remove this nftables table or these legacy chains, and return whether they were there.
@@ -64,6 +63,15 @@ class Backend(Protocol):
 
 def _placed(by_hook: Mapping[str, list[str]], tunnel: str) -> dict[Place, list[str]]:
     return {place_of(hook, tunnel): listed for hook, listed in by_hook.items()}
+
+
+def _run_restore(each: int, script: str, *options: str) -> None:
+    try:
+        programs.run([f"{_IPTABLES[each]}-restore", *options], script)
+    except programs.Failed as error:
+        if error.status == 4 and "holding" in error.said:
+            raise Locked(str(error)) from None
+        raise
 
 
 class Iptables:
@@ -95,7 +103,7 @@ class Iptables:
                 self._restore(each, _placed(changed, rules.tunnel), None)
             else:
                 changed = wanted
-                self.own_chains(each, _placed(wanted, rules.tunnel))
+                self._own_chains(each, _placed(wanted, rules.tunnel))
             self._written[each] = wanted
             rewritten |= {each} if "PREROUTING" in changed else set()
         return rewritten
@@ -111,23 +119,25 @@ class Iptables:
     def read(self) -> Chains:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
 
-    def add(self, extra: ExtraRules) -> None:
-        self.own_chains(4, extra.legacy[4])
-        with suppress(Transient):  # A kernel may lack the IPv6 tables.
-            self.own_chains(6, extra.legacy[6])
+    def write(self, group: RuleGroup) -> list[int]:
+        self._own_chains(4, group.legacy[4])
+        try:
+            self._own_chains(6, group.legacy[6])
+        except Transient as error:
+            if group.needs_ipv6 or isinstance(error, Locked | Shortage):
+                raise
+            return [4]  # A kernel may lack the IPv6 tables.
+        return [4, 6]
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         emptied: dict[Place, list[str]] = {place: [] for place in places}
-        removed = [self.own_chains(each, emptied) for each in FAMILIES]
+        removed = [self._own_chains(each, emptied) for each in FAMILIES]
         return any(removed)
 
     def _rehearse(self, each: int) -> None:
         """Open each table that we or tailscaled need, and commit nothing."""
         script = "".join(f"*{table}\nCOMMIT\n" for table in ("filter", "mangle", "nat"))
-        try:
-            programs.run([f"{_IPTABLES[each]}-restore", "--test", "--noflush", "-w", "1"], script)
-        except programs.Failed as error:
-            raise (Locked(str(error)) if error.status == 4 and "holding" in error.said else error) from None
+        _run_restore(each, script, "--test", "--noflush", "-w", "1")
 
     def _read(self, each: int, *, is_needed: bool) -> Chains:
         """Read every table that is in use. Naming none keeps the kernel from loading one that nobody needs."""
@@ -138,7 +148,7 @@ class Iptables:
                 raise
             return {}  # A family that does not work holds nothing of ours.
 
-    def own_chains(self, each: int, wanted: Mapping[Place, list[str]]) -> bool:
+    def _own_chains(self, each: int, wanted: Mapping[Place, list[str]]) -> bool:
         """Give each chain these rules and one jump, or remove it if it has none. Return whether any was written."""
         found = self._read(each, is_needed=any(wanted.values()))
         changed, jumps = {}, {}
@@ -161,7 +171,7 @@ class Iptables:
                 lines.append(f"-I {hook} -j {chain}" if listed else f"-X {chain}")
         if tables:
             script = "".join("\n".join((f"*{table}", *lines, "COMMIT\n")) for table, lines in tables.items())
-            programs.run([f"{_IPTABLES[each]}-restore", "--noflush", "-w", "10"], script)
+            _run_restore(each, script, "--noflush", "-w", "10")
 
 
 class Nftables:
@@ -189,9 +199,9 @@ class Nftables:
     def _list(self) -> Chains:
         return parse_nft(programs.run(["nft", "--stateless", "--terse", "--numeric-priority", "list", "ruleset"]))
 
-    def add(self, extra: ExtraRules) -> None:
-        chains = {(hook, f"type filter hook {hook} priority -152"): listed for hook, listed in extra.nft.items()}
-        programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(extra.table, chains)) + "\n")
+    def write(self, group: RuleGroup) -> list[int]:
+        programs.run(["nft", "-f", "-"], "\n".join(group.nft_script()) + "\n")
+        return list(FAMILIES)
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         try:

@@ -35,7 +35,7 @@ async def reset_connections(tables: Tables, rules: Ruleset) -> None:
     try:
         # Backends go first: a reset closes the conntrack entry, which a SYN needs to find its backend.
         for packets, only_backends in ((to_backends, True), (to_clients, False)):
-            await tables.add(resets(rules.tunnel, only_backends=only_backends))
+            await tables.write(resets(rules.tunnel, only_backends=only_backends))
             await asyncio.to_thread(_send, packets)
         await asyncio.sleep(ANSWER_SECONDS)
     finally:

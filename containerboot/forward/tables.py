@@ -1,19 +1,21 @@
 """The kernel's rules as the event loop sees them: reads and writes run in order, in one thread."""
 
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 
 from containerboot.base import log, programs
-from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.converge import TICK_SECONDS, retry
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.extra_rules import ExtraRules, resets, segment_limit
+from containerboot.forward.connections import Connections
+from containerboot.forward.extra_rules import resets, segment_limit
+from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
+from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import HOOKS, IPTABLES, nft_table, place_of
 
@@ -25,7 +27,7 @@ class Tables:
     def __init__(self, firewall: Firewall, *, counts_connections: bool) -> None:
         self.backend_name, self.nat_families = firewall.backend.name, firewall.nat_families
         self.audit_seconds = AUDIT_SECONDS
-        self._firewall = firewall
+        self._firewall, self._keeper = firewall, GroupKeeper(firewall.backend)
         self._worker = Worker("netfilter")
         self._last: tuple[float, Chains] | None = None
         self._connections = Connections() if counts_connections else None  # It costs a reading before each write.
@@ -52,12 +54,15 @@ class Tables:
             chains | await self._worker.run(other.read) if other.name == IPTABLES and _has_legacy_tables() else chains
         )
 
-    async def add(self, extra: ExtraRules) -> None:
-        await self._worker.run(self._firewall.backend.add, extra)
-        self._last = None
+    async def write(self, group: RuleGroup) -> bool:
+        """Return whether the group was there when it was read back."""
+        return await self._worker.run(self._write, group)
 
-    async def remove(self, extra: ExtraRules) -> None:
-        await self._worker.run(self._firewall.backend.remove, extra.table, extra.places)
+    async def is_intact(self, group: RuleGroup) -> bool:
+        return self._keeper.is_intact(group, await self.read())
+
+    async def remove(self, group: RuleGroup) -> None:
+        await self._worker.run(self._firewall.backend.remove, group.table, group.places)
 
     async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool, limits_tcp: bool) -> None:
         """Remove the rules that an earlier run of ours left in this network, in another mode or backend."""
@@ -68,7 +73,7 @@ class Tables:
             chains = await self.read()
             for extra in (resets(tunnel, only_backends=False), *([] if limits_tcp else [segment_limit(tunnel, 0)])):
                 for each in (firewall.backend, firewall.other):
-                    if extra.has_trace_in(chains, each.name):
+                    if extra.chains_in(chains, each.name):
                         await self._worker.run(each.remove, extra.table, extra.places)
 
         await retry(troubles, "remove the rules of an earlier run", remove_extras, 30, source)
@@ -77,6 +82,10 @@ class Tables:
             attempt = partial(self._worker.run, backend.remove, nft_table(tunnel), places)
             if await retry(troubles, f"remove {what}", attempt, 30, source):
                 log.info(f"Removed {what}")
+
+    def _write(self, group: RuleGroup) -> bool:
+        self._last = None
+        return self._keeper.write(group)
 
     def _replace(self, rules: Ruleset, *, afresh: bool) -> None:
         self._last = None
@@ -120,25 +129,3 @@ def _has_legacy_tables() -> bool:
     with suppress(OSError), open("/proc/net/ip_tables_names") as names:
         return bool(names.read())
     return False
-
-
-class Connections:
-    def __init__(self) -> None:
-        self.totals: Mapping[str, int] = {}  # Replaced and never changed, since another thread reads it.
-        self._names: dict[int, list[str]] = {}
-        self._seen: dict[int, Sequence[int]] = {}
-
-    def add(self, counts: Mapping[int, Sequence[int]]) -> None:
-        """Add a reading of each family's counters to the totals. Rules that someone else has changed are skipped."""
-        totals = dict(self.totals)
-        for each, names in self._names.items():
-            if len(now := counts.get(each, ())) == len(names):
-                for name, seen, count in zip(names, self._seen[each], now, strict=True):
-                    totals[name] += count - seen if count >= seen else count
-                self._seen[each] = now
-        self.totals = totals
-
-    def follow(self, rules: Ruleset, started_again: Set[int]) -> None:
-        self._names = {each: [rule.name for rule in rules.forwards if family(rule.to) == each] for each in FAMILIES}
-        self._seen |= {each: [0] * len(self._names[each]) for each in started_again}
-        self.totals = {rule.name: self.totals.get(rule.name, 0) for rule in rules.forwards}

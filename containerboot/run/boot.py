@@ -123,7 +123,7 @@ class Boot:
         watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
         start_loop(tasks, self._context.until_stopping(watchdog))
         start_loop(tasks, self._context.until_stopping(partial(watch_membership, api, run.status_call, bus)))
-        start_loop(tasks, watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.needs_exit_node))
+        start_loop(tasks, watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.has_kill_switch))
 
     async def _kill_without_state(self, daemon: SupervisedDaemon) -> NoReturn:
         """Kill a tailscaled that has fallen back to state in memory, before it registers a second device."""
@@ -227,7 +227,7 @@ class Boot:
     def _why_stuck(self) -> str:
         settings, secret, tailnet = self._settings, self._state.secret, self._bus.tailnet.value
         reasons = [trouble.reason.rstrip(".") for trouble in self._run.troubles.current()]
-        has_own_route = settings.userspace or settings.needs_exit_node
+        has_own_route = settings.userspace or settings.has_kill_switch
         if secret and not has_own_route and tailnet and tailnet.running_node and tailnet.prefs.has_exit_node:
             reasons.append(
                 "the exit node takes this Pod's traffic to the API server too. Beside --exit-node, give"

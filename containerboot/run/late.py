@@ -81,7 +81,7 @@ def choose_firewall(settings: Settings) -> Firewall | None:
         return None
 
 
-def close_network(settings: Settings, groundwork: Groundwork) -> Groundwork:
+def install_kill_switch(settings: Settings, groundwork: Groundwork) -> Groundwork:
     """Install the kill switch if it is on."""
     if not (settings.kill_switch and groundwork.firewall):
         return groundwork

@@ -136,7 +136,7 @@ def prepare(settings: Settings) -> Prepared:
     groundwork = late.Groundwork(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
     if not problems:
         with collect(problems):
-            groundwork = late.close_network(settings, groundwork)
+            groundwork = late.install_kill_switch(settings, groundwork)
     if problems:
         raise Fatal(*problems)
     groundwork = late.protect_own_routes(settings, groundwork)

@@ -101,10 +101,10 @@ class Settings(NamedTuple):
 
     @property
     def needs_firewall(self) -> bool:
-        return self.has_rules or self.needs_exit_node
+        return self.has_rules or self.has_kill_switch
 
     @property
-    def needs_exit_node(self) -> bool:
+    def has_kill_switch(self) -> bool:
         """Whether the app has no way out but the exit node, so that the node's health depends on that peer."""
         return self.kill_switch is not None
 

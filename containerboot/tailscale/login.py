@@ -255,7 +255,7 @@ class Authenticator:
         flags = {name: value for name, value in login.flags.items() if generation.takes_flag(name)}
         for name in login.flags.keys() - flags.keys():
             log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
-        if self._settings.needs_exit_node and "1" in map(host.sysctl, _PATH_FILTERS):
+        if self._settings.has_kill_switch and "1" in map(host.sysctl, _PATH_FILTERS):
             # v1.94 refuses an exit node if any link is strict. We have loosened those on which that matters.
             flags["accept-risk"] = ",".join(filter(None, (flags.get("accept-risk"), "linux-strict-rp-filter")))
         return plan_prefs(login._replace(flags=flags), recorded)

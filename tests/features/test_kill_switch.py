@@ -1,5 +1,6 @@
 """CONTAINERBOOT_KILL_SWITCH, judged by what is seen on the wire."""
 
+import fcntl
 import random
 import re
 import signal
@@ -16,6 +17,7 @@ from tests.lab.internet import MARKER, DnsServer, Internet, Sender, Wire, exit_n
 from tests.lab.traffic import PORT, Backend, request, tcp_name
 from tests.lab.world import BRIDGE4
 from tests.run.test_preflight import READ_ONLY_SYSCTLS
+from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
 
 EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
@@ -188,6 +190,23 @@ def test_it_is_healthy_only_while_the_exit_node_is_set_and_online(lab, version):
     assert "CB-GUARD -j DROP" in pod.sh("iptables-legacy-save")
 
 
+def test_an_exit_node_that_loses_its_approval_is_logged_once_and_is_an_event_dated_from_then(lab):
+    gate = exit_node(lab)
+    pod = client(lab, parts.NEW, "nftables", f"--exit-node={gate.device.ipv4}", TS_STATE_DIR=None)
+    container = pod.join_cluster(events=True).start(*hurried("lab lacks", "events")).await_ready()
+    time.sleep(1)
+    lost_at = time.time()
+    lab.control.approve_routes(gate.device)
+    container.await_log("is no exit node now")
+    (event,) = eventually(lambda: [each for each in lab.namespace.events() if "is no exit node now" in each["message"]])
+    (waiting,) = container.status()["waiting"]
+    assert (event["reason"], waiting["since"] >= lost_at) == ("RouteTrouble", True)
+
+    lab.control.approve_routes(gate.device, EXIT_ROUTES)
+    container.await_log("No longer in trouble: route")
+    assert container.log.count("is no exit node now") == 1
+
+
 def test_a_pod_still_reaches_its_state_secret(lab):
     gate = exit_node(lab)
     pod = client(lab, parts.NEW, "nftables", f"--exit-node={gate.device.ipv4}", TS_STATE_DIR=None).join_cluster()
@@ -337,6 +356,20 @@ def test_a_published_udp_port_answers_though_its_server_listens_on_every_address
         caller.connect((pod.address(family), PORT))
         eventually(lambda: traffic.ask(caller) == "everywhere", 10)
     assert sender.leaks == []
+
+
+def test_a_udp_port_that_is_opened_while_the_xtables_lock_is_held_answers_afterwards(lab):
+    internet, gate = lab.own(Internet(lab)), exit_node(lab)
+    pod = client(lab, parts.NEW, "iptables", f"--exit-node={gate.device.ipv4}")
+    lock = pod.mounts["/run/xtables.lock"] = pod.directory / "xtables.lock"
+    with lock.open("w") as held:
+        container = pod.start().await_ready()
+        fcntl.flock(held, fcntl.LOCK_EX)
+        lab.own(Backend(pod, "everywhere", ["0.0.0.0"]))
+        container.await_log("Cannot make published UDP ports answer yet")
+    with from_afar(lab, internet, socket.SOCK_DGRAM) as caller:
+        caller.connect((pod.ipv4, PORT))
+        eventually(lambda: traffic.ask(caller) == "everywhere")
 
 
 def test_on_a_hosts_network_it_warns_before_the_rules_go_in_and_doctor_fails(lab):

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from containerboot.base.converge import Tally
 from containerboot.base.troubles import Kind, Notice
+from containerboot.forward.connections import Connections
 from containerboot.forward.ruleset import Forward, Ruleset
-from containerboot.forward.tables import Connections
 from containerboot.run.metrics import MOST_SUBJECTS, own_metrics
 from containerboot.run.report import Backend, Figures, Report
 from containerboot.serve.cert_schedule import Certificate

@@ -8,22 +8,12 @@ from contextlib import suppress
 
 import psutil
 
-from containerboot.base import files, host, log, programs
-from containerboot.base.addresses import FAMILIES, Address, family, host_prefix, maybe_address
+from containerboot.base import files, host, log
+from containerboot.base.addresses import Address, host_prefix, maybe_address
 from containerboot.base.errors import Refused, Transient
-from containerboot.features.kill_switch.plan import (
-    GROUP,
-    KillSwitchRules,
-    as_found,
-    iptables_chains,
-    is_as_planned,
-    nft_chains,
-    nft_transaction,
-    sink_link,
-    tables_and_places,
-)
+from containerboot.features.kill_switch.plan import GROUP, KillSwitchRules, guard_rules, sink_link, tables_and_places
 from containerboot.features.kill_switch.routes import RouteWatch, loosen_path_filter, write_routes
-from containerboot.forward.listing import Chains
+from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.netfilter import Iptables, Nftables
 from containerboot.settings.kill_switch import ON_THE_HOST
 from containerboot.settings.model import Settings
@@ -38,11 +28,10 @@ class KillSwitchWriter:
         self._settings, self._has_group = settings, False
         backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
         self.backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
+        self.keeper = GroupKeeper(self.backend)
         self._watch = RouteWatch(settings.tunnel)
         self._in_firewall: KillSwitchRules | None = None
         self._in_routes: KillSwitchRules | None = None
-        self._as_written: object = None
-        self.last_reading: Chains = {}
         server = settings.api_server.host.strip("[]") if settings.state_secret and settings.api_server else ""
         address = maybe_address(server)
         self.api_server_name = "" if address else server
@@ -83,7 +72,9 @@ class KillSwitchWriter:
         """Write each layer that is not known to be as planned, and return whether both are now."""
         try:
             if self._in_firewall != switch:
-                self._write_firewall(switch)
+                self._in_firewall = None
+                if self.keeper.write(guard_rules(switch)):
+                    self._in_firewall = switch
         finally:  # A layer that fails must not keep the other out.
             if self._in_routes != switch:
                 write_routes(switch)
@@ -93,8 +84,8 @@ class KillSwitchWriter:
 
     def is_intact(self) -> bool:
         """Compare both layers with what was written. Only the routes are mended here, and the rest by `write`."""
-        self.last_reading = self.backend.read()
-        if self._in_firewall and as_found(self.last_reading, self._in_firewall) != self._as_written:
+        reading = self.keeper.read()
+        if self._in_firewall and not self.keeper.is_intact(guard_rules(self._in_firewall), reading):
             self._in_firewall = None
         if not self._in_firewall:
             return False
@@ -105,24 +96,6 @@ class KillSwitchWriter:
             self._in_routes = switch
         self._loosen_path_filter()
         return bool(self._in_routes)
-
-    def _write_firewall(self, switch: KillSwitchRules) -> None:
-        self._in_firewall, families = None, None
-        if isinstance(self.backend, Iptables):
-            families = []
-            for each in FAMILIES:
-                try:
-                    self.backend.own_chains(each, iptables_chains(switch, each))
-                    families.append(each)
-                except Transient:
-                    # With no IPv6 address but link-local ones, nothing of that family can leave.
-                    if each == 4 or any(family(subnet) == 6 for subnet in switch.ranges):
-                        raise
-        else:
-            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(switch.table, nft_chains(switch))) + "\n")
-        self.last_reading = self.backend.read()
-        if is_as_planned(self.last_reading, switch, families):  # A flush may have come between the write and now.
-            self._in_firewall, self._as_written = switch, as_found(self.last_reading, switch)
 
     def _loosen_path_filter(self) -> None:
         for link in loosen_path_filter(self._settings.tunnel):

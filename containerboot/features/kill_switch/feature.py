@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from containerboot.base import log
 from containerboot.base.addresses import EXIT_ROUTES
-from containerboot.base.converge import Applier, until_tick
-from containerboot.base.errors import Transient, naming_shortages
+from containerboot.base.converge import Applier, retry, until_tick
+from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact, until
 from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job, Worker
@@ -36,7 +36,7 @@ _WHY_UNSEEN = {
 class KillSwitch(Feature):
     def __init__(self, context: Context, writer: KillSwitchWriter) -> None:
         self._context, self._writer, self._worker = context, writer, Worker("kill switch")
-        self._nat = NatWriter(writer.backend)
+        self._nat = NatWriter(writer.keeper)
         self._lookups = Fact(0)
         self._daemon: SupervisedDaemon | None = None
         self._rules_in_place = Fact(True)  # Preflight has written them.
@@ -56,7 +56,7 @@ class KillSwitch(Feature):
         if not self._rules_in_place.value:
             yield Lack(Topic.KILL_SWITCH, "the kill switch's rules are being put back", is_unhealthy=True)
         if fault := _why_unusable(run.exit_node.value):
-            yield Lack(Topic.ROUTE, fault, is_unhealthy=True)
+            yield Lack(Topic.ROUTE, fault, is_unhealthy=True, since=run.exit_node.changed_at)
 
     async def _follow_api_server(self, name: str) -> NoReturn:
         """Let the addresses of an API server that has only a name pass, as its address would."""
@@ -73,14 +73,13 @@ class KillSwitch(Feature):
 
         def keep(daemon_pid: int) -> None:
             redirects = plan_redirects(settings.tunnel, daemon_pid) if daemon_pid and not takes_udp else frozenset()
-            self._nat.keep(writer.plan(), redirects, writer.last_reading)
+            self._nat.keep(writer.plan(), redirects)
+
+        async def attempt() -> None:
+            await self._worker.run(keep, self._daemon.process.pid if self._daemon else 0)
 
         while True:
-            try:
-                with naming_shortages():
-                    await self._worker.run(keep, self._daemon.process.pid if self._daemon else 0)
-            except Transient as error:
-                troubles.set(Source(Topic.KILL_SWITCH), f"Published UDP ports may not answer: {error}", gist="nat")
+            await retry(troubles, "make published UDP ports answer", attempt, 30, Source(Topic.KILL_SWITCH))
             await asyncio.sleep(until_tick(AUDIT_SECONDS) + 0.1)  # Just after the audit has read the firewall.
 
 

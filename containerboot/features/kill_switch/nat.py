@@ -11,23 +11,19 @@ from typing import NamedTuple
 
 import psutil
 
-from containerboot.base import programs, sockets
+from containerboot.base import sockets
 from containerboot.base.addresses import FAMILIES, family, maybe_address
-from containerboot.features.kill_switch.plan import (
-    OWN_MARK,
-    OWN_MASK,
-    KillSwitchRules,
-    nat_places,
-    nft_family,
-    nft_transaction,
-)
+from containerboot.base.errors import Transient
+from containerboot.features.kill_switch.plan import OWN_MARK, OWN_MASK, KillSwitchRules, nat_places, nft_family
 from containerboot.features.kill_switch.routes import ANYWHERE
 from containerboot.forward.flows import forget_flows_if
 from containerboot.forward.flows_plan import Flow
-from containerboot.forward.listing import Chains
-from containerboot.forward.netfilter import Iptables, Nftables
+from containerboot.forward.group_keeper import GroupKeeper
+from containerboot.forward.rule_group import Hook, RuleGroup
+from containerboot.forward.syntax import Place
 
 MOST_PORTS = 1000
+_PRIORITY = -99  # Just after the legacy nat table.
 
 
 class Redirect(NamedTuple):
@@ -66,72 +62,66 @@ def _ports_on_every_address(wanted: int) -> Iterator[int]:
 
 
 class NatWriter:
-    def __init__(self, backend: Iptables | Nftables) -> None:
-        self._backend = backend
-        self._written: tuple[KillSwitchRules, frozenset[Redirect]] | None = None
-        self._rule_count = 0
+    def __init__(self, keeper: GroupKeeper) -> None:
+        self._keeper = keeper
+        self._flows_follow: frozenset[Redirect] = frozenset()
 
-    def keep(self, switch: KillSwitchRules, redirects: frozenset[Redirect], found: Chains) -> None:
-        """Write the rules if they have changed, or if `found`, a reading of the firewall, has lost some."""
-        count = _count_rules(found, switch)
-        if count == self._rule_count and (
-            self._written == (switch, redirects) or not (count or redirects or switch.name_servers)
-        ):
-            return
-        before, self._written = self._written, (switch, redirects)  # A kernel without NAT is not asked again and again.
-        try:
-            self._write(switch, sorted(redirects))
-        finally:
-            self._rule_count = _count_rules(self._backend.read(), switch)
-        wanted = {(each.address, each.port): each.to for each in redirects}
-        touched = wanted.keys() | {(each.address, each.port) for each in (before[1] if before else ())}
-
-        def is_stale(flow: Flow) -> bool:
-            place = flow.destination, flow.port
-            is_translated = flow.reply_source != flow.destination
-            return place in touched and is_translated != (place in wanted)
-
-        if touched:
-            forget_flows_if(is_stale)  # NAT is decided at a flow's first packet, and a UDP flow may never end.
-
-    def _write(self, switch: KillSwitchRules, redirects: list[Redirect]) -> None:
-        if isinstance(self._backend, Nftables):
-            near = [f'iifname "{switch.tunnel}"', *(f"{nft_family(each)} saddr {each}" for each in switch.ranges)]
-            arriving = [
-                f"{nft_family(to)} daddr {address} udp dport {port} dnat {nft_family(to)} to {to}"
-                for address, port, to in redirects
-            ]
-            marked = f"meta mark & {OWN_MASK:#x} == {OWN_MARK:#x}"
-            chains = {
-                ("nat", "prerouting"): arriving and [*(f"{match} return" for match in near), *arriving],
-                ("nat", "postrouting"): [
-                    f"{nft_family(each)} daddr {each} {marked} masquerade" for each in switch.name_servers
-                ],
-            }
-            programs.run(["nft", "-f", "-"], "\n".join(nft_transaction(f"{switch.table}_nat", chains, -99)) + "\n")
-            return
-        inbound, outbound = nat_places(switch.tunnel)
-        for wanted in FAMILIES:
-            near = [f"-i {switch.tunnel}", *(f"-s {each}" for each in switch.ranges if family(each) == wanted)]
-            arriving = [
-                f"-d {address} -p udp -m udp --dport {port} -j DNAT --to-destination {to}"
-                for address, port, to in redirects
-                if family(to) == wanted
-            ]
-            marked = f"-m mark --mark {OWN_MARK:#x}/{OWN_MASK:#x}"
-            leaving = [f"-d {each} {marked} -j MASQUERADE" for each in switch.name_servers if family(each) == wanted]
-            self._backend.own_chains(
-                wanted,
-                {inbound: arriving and [*(f"{match} -j RETURN" for match in near), *arriving], outbound: leaving},
-            )
+    def keep(self, switch: KillSwitchRules, redirects: frozenset[Redirect]) -> None:
+        """Write the rules, unless the keeper's last reading shows them."""
+        keeper, group = self._keeper, _nat_rules(switch, sorted(redirects))
+        if group.is_empty and not group.chains_in(keeper.last_reading, keeper.backend.name):
+            needs_write = False  # So a kernel without NAT is not asked for it.
+        else:
+            needs_write = not keeper.is_intact(group, keeper.last_reading)
+        if needs_write and not keeper.write(group):
+            raise Transient("something else removes their rules at once. Find what flushes the firewall")
+        if needs_write or redirects != self._flows_follow:
+            _forget_stale_flows(self._flows_follow, redirects)
+            self._flows_follow = redirects
 
 
-def _count_rules(chains: Chains, switch: KillSwitchRules) -> int:
-    """Count our rules of translation, with the jumps to them."""
-    names = {place.chain for place in nat_places(switch.tunnel)}
-    return sum(
-        table == f"inet {switch.table}_nat" or chain in names or rule.removeprefix("-j ") in names
-        for (table, chain), rules in chains.items()
-        for rule in rules
-        if not rule.startswith("type ")
-    )
+def _forget_stale_flows(before: frozenset[Redirect], now: frozenset[Redirect]) -> None:
+    """NAT is decided at a flow's first packet, and a UDP flow may never end."""
+    wanted = {(each.address, each.port) for each in now}
+    touched = wanted | {(each.address, each.port) for each in before}
+
+    def is_stale(flow: Flow) -> bool:
+        place = flow.destination, flow.port
+        is_translated = flow.reply_source != flow.destination
+        return place in touched and is_translated != (place in wanted)
+
+    if touched:
+        forget_flows_if(is_stale)
+
+
+def _nat_rules(switch: KillSwitchRules, redirects: list[Redirect]) -> RuleGroup:
+    legacy = {each: _iptables_chains(switch, redirects, each) for each in FAMILIES}
+    return RuleGroup(f"{switch.table}_nat", _nft_chains(switch, redirects), legacy)
+
+
+def _nft_chains(switch: KillSwitchRules, redirects: list[Redirect]) -> dict[Hook, list[str]]:
+    near = [f'iifname "{switch.tunnel}"', *(f"{nft_family(each)} saddr {each}" for each in switch.ranges)]
+    arriving = [
+        f"{nft_family(to)} daddr {address} udp dport {port} dnat {nft_family(to)} to {to}"
+        for address, port, to in redirects
+    ]
+    if arriving:
+        arriving = [f"{match} return" for match in near] + arriving
+    marked = f"meta mark & {OWN_MASK:#x} == {OWN_MARK:#x}"
+    leaving = [f"{nft_family(each)} daddr {each} {marked} masquerade" for each in switch.name_servers]
+    return {Hook("nat", "prerouting", _PRIORITY): arriving, Hook("nat", "postrouting", _PRIORITY): leaving}
+
+
+def _iptables_chains(switch: KillSwitchRules, redirects: list[Redirect], wanted: int) -> dict[Place, list[str]]:
+    near = [f"-i {switch.tunnel}", *(f"-s {each}" for each in switch.ranges if family(each) == wanted)]
+    arriving = [
+        f"-d {address} -p udp -m udp --dport {port} -j DNAT --to-destination {to}"
+        for address, port, to in redirects
+        if family(to) == wanted
+    ]
+    if arriving:
+        arriving = [f"{match} -j RETURN" for match in near] + arriving
+    marked = f"-m mark --mark {OWN_MARK:#x}/{OWN_MASK:#x}"
+    leaving = [f"-d {each} {marked} -j MASQUERADE" for each in switch.name_servers if family(each) == wanted]
+    inbound, outbound = nat_places(switch.tunnel)
+    return {inbound: arriving, outbound: leaving}

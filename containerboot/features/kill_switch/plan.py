@@ -7,17 +7,17 @@ our own group sends while the tunnel is down.
 
 import os
 from binascii import crc32
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from containerboot.base.addresses import family
-from containerboot.forward.listing import Chains
-from containerboot.forward.syntax import IPTABLES, Place, suffix
+from containerboot.base.addresses import FAMILIES, family
+from containerboot.forward.rule_group import Hook, RuleGroup
+from containerboot.forward.syntax import Place, suffix
 from containerboot.settings.model import DEFAULT_TUNNEL
 
 GROUP = 65151  # The entrypoint, tailscaled and the CLI run with this group. Any user namespace can map it.
 OWN_MARK, OWN_MASK = 0x80000, 0xFF0000  # tailscaled's routing rules send such packets around the tunnel.
 _INBOUND = 0x10000000
+_PRIORITY = -149  # Just after the legacy mangle table.
 # No router passes these on. Neighbour discovery and DHCP need them.
 ON_LINK = ("224.0.0.0/24", "255.255.255.255/32", "fe80::/10", "ff02::/16")
 _NEIGHBOUR_DISCOVERY = (135, 136)  # A router may ask from any of its addresses.
@@ -67,7 +67,14 @@ def tables_and_places(tunnel: str) -> dict[str, tuple[Place, ...]]:
     return {f"{table}_nat": nat_places(tunnel), table: places(tunnel)}
 
 
-def iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
+def guard_rules(switch: KillSwitchRules) -> RuleGroup:
+    legacy = {each: _iptables_chains(switch, each) for each in FAMILIES}
+    # With no IPv6 address but link-local ones, nothing of that family can leave.
+    needs_ipv6 = any(family(subnet) == 6 for subnet in switch.ranges)
+    return RuleGroup(switch.table, _nft_chains(switch), legacy, needs_ipv6)
+
+
+def _iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
     own, inbound = f"{OWN_MARK:#x}/{OWN_MASK:#x}", f"{_INBOUND:#x}/{_INBOUND:#x}"
     passing = ["-o lo", f"-o {switch.tunnel}", f"-m mark --mark {own}"]
     if switch.has_group:
@@ -98,8 +105,7 @@ def iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[st
     }
 
 
-def nft_chains(switch: KillSwitchRules) -> dict[tuple[str, str], list[str]]:
-    """Return the rules of each chain, by its type and its hook."""
+def _nft_chains(switch: KillSwitchRules) -> dict[Hook, list[str]]:
     tunnel = f'"{switch.tunnel}"'
     passing = ['oifname "lo"', f"oifname {tunnel}", f"meta mark & {OWN_MASK:#x} == {OWN_MARK:#x}"]
     if switch.has_group:
@@ -111,13 +117,13 @@ def nft_chains(switch: KillSwitchRules) -> dict[tuple[str, str], list[str]]:
     ours += [f"{nft_family(each)} daddr {each} {p} dport 53" for each in switch.name_servers for p in ("udp", "tcp")]
     mark = f"meta mark set meta mark & {0xFFFFFFFF ^ OWN_MASK:#x} | {OWN_MARK:#x}"
     return {
-        ("filter", "postrouting"): [*(f"{match} return" for match in passing), "drop"],
-        ("filter", "prerouting"): [
+        Hook("filter", "postrouting", _PRIORITY): [*(f"{match} return" for match in passing), "drop"],
+        Hook("filter", "prerouting", _PRIORITY): [
             f"iifname {tunnel} return",
             'iifname "lo" return',
             *(f"{match} ct state new ct mark set ct mark | {_INBOUND:#x}" for match in opening),
         ],
-        ("route", "output"): [
+        Hook("route", "output", _PRIORITY): [
             f"ct mark & {_INBOUND:#x} != 0 {mark}",
             *(f"{match} meta skgid {GROUP} {mark}" for match in ours if switch.has_group),
         ],
@@ -126,57 +132,3 @@ def nft_chains(switch: KillSwitchRules) -> dict[tuple[str, str], list[str]]:
 
 def nft_family(address: str) -> str:
     return "ip6" if family(address) == 6 else "ip"
-
-
-def nft_transaction(table: str, chains: dict[tuple[str, str], list[str]], priority: int = -149) -> list[str]:
-    """Return the lines that replace a table's rules in one step."""
-    lines = [f"add table inet {table}", f"flush table inet {table}", f"table inet {table} {{"]
-    for (kind, hook), listed in chains.items():
-        lines += [f"  chain {hook} {{", f"    type {kind} hook {hook} priority {priority}; policy accept;"]
-        lines += [*(f"    {rule}" for rule in listed), "  }"]
-    return [*lines, "}"]
-
-
-def rules_listing(switch: KillSwitchRules, backend: str) -> list[str]:
-    """Return the rules as `check` prints them."""
-    if backend != IPTABLES:
-        return nft_transaction(switch.table, nft_chains(switch))
-    return [
-        f"{program} -t {place.table} -A {place.chain} {rule}"
-        for each, program in ((4, "iptables"), (6, "ip6tables"))
-        for place, listed in iptables_chains(switch, each).items()
-        for rule in listed
-    ]
-
-
-def as_found(chains: Chains, switch: KillSwitchRules) -> dict[tuple[str, str], object]:
-    """Return what an audit compares: our chains, the jumps to them, and whether the first rule is still our jump."""
-    found: dict[tuple[str, str], object] = {
-        key: rules for key, rules in chains.items() if key[0] == f"inet {switch.table}"
-    }
-    for table in ("4 mangle", "6 mangle"):
-        for place in places(switch.tunnel):
-            found[table, place.chain] = chains.get((table, place.chain))
-            rules = chains.get((table, place.hook), [])
-            if place.hook == "POSTROUTING":
-                rules = [rule for rule in rules if rule == f"-j {place.chain}" or not rule.startswith("-j CB-")][:1]
-            found[table, place.hook] = f"-j {place.chain}" in rules
-    return found
-
-
-def is_as_planned(chains: Chains, switch: KillSwitchRules, families: Iterable[int] | None) -> bool:
-    """Return whether a reading has as many rules as the plan, in nftables or else in these families' legacy tables.
-
-    Rules do not read back as they were written, so only a reading that passes this can be the baseline of audits.
-    """
-    if families is None:
-        planned = nft_chains(switch).items()
-        return all(
-            len(chains.get((f"inet {switch.table}", hook), ())) == 1 + len(rules) for (_, hook), rules in planned
-        )
-    found = as_found(chains, switch)
-    return all(
-        found[f"{each} mangle", place.hook] and len(chains.get((f"{each} mangle", place.chain), ())) == len(rules)
-        for each in families
-        for place, rules in iptables_chains(switch, each).items()
-    )

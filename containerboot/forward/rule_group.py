@@ -1,0 +1,73 @@
+"""A set of rules in chains or a table of its own, in the words of both backends, and what a reading shows of it."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from containerboot.forward.listing import Chains, leads_first_to
+from containerboot.forward.syntax import IPTABLES, Place, nft_transaction
+
+_PROGRAMS = {4: "iptables", 6: "ip6tables"}
+
+
+class Hook(NamedTuple):
+    """A base chain of nftables. It is named after its hook."""
+
+    kind: str
+    name: str
+    priority: int
+
+
+class RuleGroup(NamedTuple):
+    table: str  # Its table in nftables, and its name.
+    nft: Mapping[Hook, list[str]]
+    legacy: Mapping[int, Mapping[Place, list[str]]]  # By family. A chain with no rules is removed.
+    needs_ipv6: bool = True  # If not, it counts as written on a kernel that lacks the legacy IPv6 tables.
+
+    @property
+    def places(self) -> list[Place]:
+        return list(self.legacy[4])
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.nft.values())
+
+    def nft_script(self) -> list[str]:
+        chains = {
+            (hook.name, f"type {hook.kind} hook {hook.name} priority {hook.priority}"): rules
+            for hook, rules in self.nft.items()
+        }
+        return nft_transaction(self.table, chains)
+
+    def listing(self, backend: str) -> list[str]:
+        """Return the rules as `check` prints them."""
+        if backend != IPTABLES:
+            return self.nft_script()
+        return [
+            f"{_PROGRAMS[family]} -t {place.table} -A {place.chain} {rule}"
+            for family, chains in self.legacy.items()
+            for place, rules in chains.items()
+            for rule in rules
+        ]
+
+    def chains_in(self, reading: Chains, backend: str) -> Chains:
+        if backend == IPTABLES:
+            names = {place.chain for place in self.places}
+            return {(table, chain): rules for (table, chain), rules in reading.items() if chain in names}
+        return {(table, chain): rules for (table, chain), rules in reading.items() if table == f"inet {self.table}"}
+
+    def has_its_shape_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
+        """Return whether each chain comes first, and is as long as planned. Rules do not read back as written."""
+        if backend != IPTABLES:
+            # The first line of a base chain is its hook.
+            return all(
+                len(reading.get((f"inet {self.table}", hook.name), ())) == 1 + len(rules)
+                for hook, rules in self.nft.items()
+            )
+        for family in families:
+            for place, rules in self.legacy[family].items():
+                table = f"{family} {place.table}"
+                if len(reading.get((table, place.chain), ())) != len(rules):
+                    return False
+                if rules and not leads_first_to(place.chain, reading.get((table, place.hook), [])):
+                    return False
+        return True
