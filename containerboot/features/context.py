@@ -21,8 +21,10 @@ from containerboot.serve.model import ServeConfig
 from containerboot.serve.plan import Served
 from containerboot.settings.model import Settings
 from containerboot.tailscale.bus import Bus
+from containerboot.tailscale.exit_node import Unseen
 from containerboot.tailscale.localapi import ExitNode, LocalApi
-from containerboot.tailscale.watchdog import StatusCall, SupervisedDaemon, Unseen
+from containerboot.tailscale.supervised import SupervisedDaemon
+from containerboot.tailscale.watchdog import StatusCall
 
 if TYPE_CHECKING:  # Most sidecars never load these.
     from containerboot.forward.services import EgressService, IngressService, Services

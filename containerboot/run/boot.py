@@ -16,17 +16,19 @@ from containerboot.forward.routing_rules import has_tailscale_rules
 from containerboot.kube.service_account import check_token_for_daemon
 from containerboot.run.health import why_not_running
 from containerboot.run.late import Features
-from containerboot.run.preflight import Prepared
+from containerboot.run.launch import Prepared
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS
 from containerboot.tailscale.bus import follow_bus
+from containerboot.tailscale.exit_node import watch_exit_node
 from containerboot.tailscale.generations import KNOWN_RELEASES
 from containerboot.tailscale.localapi import Status
 from containerboot.tailscale.login import Authenticator, await_config_login
 from containerboot.tailscale.login_commands import LoginCommands
 from containerboot.tailscale.membership import watch_membership
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
+from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.tailnet import State
-from containerboot.tailscale.watchdog import SupervisedDaemon, await_socket, watch_daemon, watch_exit_node
+from containerboot.tailscale.watchdog import await_socket, watch_daemon
 
 EXIT_GRACE_SECONDS = 0.2
 RECORD_SECONDS = 1  # If changed flags take longer to store, boot goes on, and the node is not ready meanwhile.

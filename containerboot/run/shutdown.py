@@ -15,8 +15,8 @@ from containerboot.run import late
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import state_is_whole
+from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.tailnet import State
-from containerboot.tailscale.watchdog import SupervisedDaemon
 
 if TYPE_CHECKING:
     from containerboot.features.own_routes.feature import OwnRoutes

@@ -17,12 +17,12 @@ from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.run import late
 from containerboot.run.boot import Boot
 from containerboot.run.health import Health
+from containerboot.run.launch import Prepared
 from containerboot.run.notices import UNHURRIED_SECONDS, Noticer
-from containerboot.run.preflight import Prepared
 from containerboot.run.routes import Routes
 from containerboot.run.shutdown import Shutdown
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
-from containerboot.tailscale.watchdog import SupervisedDaemon
+from containerboot.tailscale.supervised import SupervisedDaemon
 
 CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
 REPAIR_STOP_SECONDS = 5

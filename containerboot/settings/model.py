@@ -105,7 +105,6 @@ class Settings(NamedTuple):
 
     @property
     def has_kill_switch(self) -> bool:
-        """Whether the app has no way out but the exit node, so that the node's health depends on that peer."""
         return self.kill_switch is not None
 
     def config_file_problems(self, *, has_exit_node: bool) -> Iterator[str]:

@@ -1,24 +1,21 @@
-"""What the bus never tells: whether tailscaled still answers, hears the control server, and sees its exit node."""
+"""What the bus never tells: whether tailscaled still answers, and hears the control server."""
 
 import asyncio
-import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from enum import Enum, auto
 from typing import NoReturn
 
 from containerboot.base import log, sockets
 from containerboot.base.addresses import of_family
 from containerboot.base.converge import TICK_SECONDS, Stopwatch, until_tick
 from containerboot.base.errors import Problem
-from containerboot.base.facts import Changes, Fact
-from containerboot.base.tasks import Worker
+from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.settings.model import Settings
 from containerboot.tailscale.bus import Bus
-from containerboot.tailscale.localapi import CALL_SECONDS, ExitNode, LocalApi, Status
-from containerboot.tailscale.process import Daemon, DaemonEnded
-from containerboot.tailscale.tailnet import Node, Prefs
+from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
+from containerboot.tailscale.process import DaemonEnded
+from containerboot.tailscale.tailnet import Node
 
 POLL_SECONDS, RECHECK_SECONDS = TICK_SECONDS, 2
 ANSWER_SECONDS = 5
@@ -27,12 +24,7 @@ MISSES = 3  # A reconnection, or a container that was paused, takes a moment and
 LONGEST_WRITE_SECONDS = 95
 DEADLOCK_SECONDS = 300
 LISTEN_SECONDS = 30  # From its launch. It listens before it opens its state, so no API server can hold that up.
-DAEMON, CONTROL, EXIT_NODE = Source(Topic.DAEMON), Source(Topic.CONTROL), Source(Topic.ROUTE, "exit node gone")
-_EXIT_NODE_IS_GONE = (
-    "The exit node is not visible, so its traffic is dropped. Check that it is still in the tailnet, is approved, and"
-    " is allowed by the ACLs."
-)
-KILL_SECONDS = 5
+DAEMON, CONTROL = Source(Topic.DAEMON), Source(Topic.CONTROL)
 
 
 class StatusCall:
@@ -92,37 +84,6 @@ async def watch_daemon(
         troubles.set(CONTROL, _why_offline(bus) if offline >= MISSES else "")
 
 
-class Unseen(Enum):
-    """Why there is no exit node to report on."""
-
-    NOT_CHECKED = auto()
-    NOT_SET = auto()
-    NOT_VISIBLE = auto()
-    NO_ANSWER = auto()
-
-
-async def watch_exit_node(
-    api: LocalApi, bus: Bus, seen: Fact[ExitNode | Unseen], troubles: Troubles, *, is_urgent: bool
-) -> NoReturn:
-    """Keep `seen` current, by polling: to follow one peer on the bus, we would have to follow them all."""
-    while True:
-        changes = Changes(bus.node, bus.prefs) if is_urgent else Changes()
-        seen.set(await _look_for_exit_node(api, bus.prefs.value if bus.node.value else None))
-        if seen.value is not Unseen.NO_ANSWER:
-            troubles.set(EXIT_NODE, _EXIT_NODE_IS_GONE if seen.value is Unseen.NOT_VISIBLE else "")
-        await changes.wait(until_tick(RECHECK_SECONDS if is_urgent else POLL_SECONDS))
-
-
-async def _look_for_exit_node(api: LocalApi, prefs: Prefs | None) -> ExitNode | Unseen:
-    if not (prefs and prefs.has_exit_node):
-        return Unseen.NOT_SET if prefs else Unseen.NOT_CHECKED
-    try:
-        async with asyncio.timeout(ANSWER_SECONDS):
-            return await api.exit_node(prefs.exit_node_id) or Unseen.NOT_VISIBLE
-    except (Problem, TimeoutError):
-        return Unseen.NO_ANSWER
-
-
 async def await_socket(path: str, is_overdue: Fact[bool], *, has_deadline: bool) -> None:
     """Wait until tailscaled accepts connections. The socket's file proves nothing: an earlier run may have left it."""
     delay_seconds, waited = 0.002, Stopwatch(1)
@@ -160,38 +121,6 @@ def _why_offline(bus: Bus) -> str:
         "The control server is not talking to this node. Check the way to it. If it answers that the device was"
         " deleted, the node logs in again by itself."
     )
-
-
-class SupervisedDaemon:
-    def __init__(self, process: Daemon) -> None:
-        self.process = process
-        self._exit = Worker("tailscaled").run(process.wait)
-
-    @property
-    def is_running(self) -> bool:
-        return self.process.status is None
-
-    async def exit(self, timeout_seconds: float | None = None) -> int | None:
-        """Wait for tailscaled to end, and return its status, or None if it still runs after the timeout."""
-        await asyncio.wait([self._exit], timeout=timeout_seconds)
-        return self.process.status
-
-    async def show_last_lines(self) -> None:
-        """Log tailscaled's last lines, if CONTAINERBOOT_DAEMON_LOG=quiet hid them."""
-        if self.process.output:
-            await asyncio.to_thread(self.process.output.show_last)
-
-    async def stop(self, patience_seconds: float) -> bool:
-        """Stop tailscaled, and return False if it had to be killed."""
-        self.process.send(signal.SIGTERM)
-        if await self.exit(patience_seconds) is not None:
-            return True
-        await self.kill()
-        return False
-
-    async def kill(self) -> None:
-        self.process.send(signal.SIGKILL)
-        await self.exit(KILL_SECONDS)
 
 
 def tunnel_is_bare(settings: Settings, node: Node) -> bool:

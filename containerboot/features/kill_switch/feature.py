@@ -19,8 +19,9 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.features.kill_switch.apply import KillSwitchWriter
 from containerboot.features.kill_switch.nat import NatWriter, plan_redirects
 from containerboot.features.kill_switch.plan import KillSwitchRules
+from containerboot.tailscale.exit_node import Unseen
 from containerboot.tailscale.localapi import ExitNode
-from containerboot.tailscale.watchdog import SupervisedDaemon, Unseen
+from containerboot.tailscale.supervised import SupervisedDaemon
 
 AUDIT_SECONDS = 1.5  # With the time to write them, the rules are back within 2 s.
 LOOKUP_SECONDS = 30
