@@ -38,7 +38,7 @@ image:
 		--build-arg VERSION=$(VERSION) --build-arg COMMIT=$(COMMIT) \
 		$(if $(TAILSCALE_VERSION),--build-arg TAILSCALE_VERSION=$(TAILSCALE_VERSION)) $(ARGS) .
 
-# Its settings reach it as variables. docs/releasing.md has them.
+# Its settings reach it as variables. docs/contributing/releasing.md has them.
 release:
 	@$(PYTHON) -m release
 

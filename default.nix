@@ -1,6 +1,6 @@
 # nix-build -A containerboot    the Python package
 # nix-build -A image            an archive for `docker load` or skopeo
-# docs/image.md says what has been tested, and how to choose Tailscale's version.
+# docs/versions.md says what has been tested, and how to choose Tailscale's version.
 {
   pkgs ? import <nixpkgs> { },
   commit ? "",

@@ -1,4 +1,4 @@
-# docs/releasing.md has the variables and secrets. Forgejo reads this folder too.
+# docs/contributing/releasing.md has the variables and secrets. Forgejo reads this folder too.
 name: build
 
 on:

@@ -1,4 +1,4 @@
-"""`make bench`: ours and Tailscale's Go entrypoint, alternately, in one run. docs/performance.md has the method."""
+"""`make bench`: both entrypoints, alternately, in one run. docs/contributing/performance.md has the method."""
 
 import json
 import os

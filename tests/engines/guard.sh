@@ -1,6 +1,6 @@
 #!/bin/bash
 # guard.sh SCRATCH CGROUP...: PID 1 of an engine's namespaces. It puts every guard in place, says "ready", and lasts
-# until its input closes. Any failure ends it before an engine starts. docs/lab.md gives the reason for each guard.
+# until its input closes. Any failure ends it before an engine starts. docs/contributing/lab.md gives the reason for each guard.
 set -euo pipefail
 scratch=$1
 shift

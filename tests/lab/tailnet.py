@@ -33,7 +33,7 @@ class Device:
 
 class Control:
     def __init__(self, world, log, manner="test", domain=DOMAIN):
-        """In the manner "headscale" it answers as that server does. docs/lab.md lists how."""
+        """In the manner "headscale" it answers as that server does. docs/contributing/lab.md lists how."""
         self._world, self.manner = world, manner
         self.port = 10_000 + world.number()
         self.url = f"http://{BRIDGE4}:{self.port}"

@@ -1,4 +1,4 @@
-"""Every feature against every disturbance, on real parts, before one judge. docs/lab.md says what the judge demands."""
+"""Every feature against every disturbance, on real parts, before the judge of docs/contributing/lab.md."""
 
 import itertools
 import os

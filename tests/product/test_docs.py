@@ -28,12 +28,19 @@ def test_the_stated_limits_are_the_real_ones():
         assert f"| {stated} |" in SETTINGS
 
 
-def test_every_link_between_pages_leads_somewhere():
-    for page in (*CHECKOUT.glob("*.md"), *(CHECKOUT / "docs").glob("*.md")):
-        for target in re.findall(r"]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_link_between_pages_leads_to_a_file_and_to_one_heading():
+    for page in (*CHECKOUT.glob("*.md"), *(CHECKOUT / "docs").rglob("*.md")):
+        for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchors_of(target).count(anchor) == 1, f"{page.name}: {path}#{anchor}"
 
 
 def test_every_recipe_has_a_place_in_the_manual():
     for path in (CHECKOUT / "examples/recipes").iterdir():
-        assert f"recipes/{path.name}" in (CHECKOUT / "docs/recipes.md").read_text()
+        assert f"recipes/{path.name}" in (CHECKOUT / "README.md").read_text()

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter's layers do not cover."""
+"""The rules of docs/contributing/architecture.md that import-linter's layers do not cover."""
 
 import ast
 import graphlib

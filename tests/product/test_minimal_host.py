@@ -1,4 +1,4 @@
-"""What docs/image.md promises to people who build their own image: these programs are enough."""
+"""What docs/versions.md promises to people who build their own image: these programs are enough."""
 
 import json
 import shutil

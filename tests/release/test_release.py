@@ -142,7 +142,7 @@ def files(workshop, released):
 
 
 def commands_of_the_manual():
-    section = (parts.CHECKOUT / "docs/releasing.md").read_text().partition("\n## Verify")[2].partition("\n## ")[0]
+    section = (parts.CHECKOUT / "SECURITY.md").read_text().partition("\n## Verify")[2].partition("\n## ")[0]
     return re.findall(r"(?s)```sh\n(.*?)```", section)
 
 
