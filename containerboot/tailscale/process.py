@@ -17,7 +17,6 @@ from containerboot.base.files import MemoryFile
 KEPT_LINES, LONGEST_LINE_BYTES = 40, 2048
 _LONGEST_SHOWN_BYTES = 1024 * 1024
 _LOGIN_URL = b"AuthURL is "
-_END_SECONDS = 0.2
 
 
 class DaemonEnded(Exception):
@@ -145,9 +144,12 @@ class DaemonLog:
             self._lines = deque(list(self._lines)[-KEPT_LINES // 2 :], maxlen=KEPT_LINES)
         self._lines.append(line)
 
+    @property
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
+
     def show_last(self) -> None:
-        """Log the lines that were kept. This blocks a moment, for the last words of one that has just ended."""
-        self._thread.join(_END_SECONDS)
+        """Log the lines that were kept."""
         for _ in range(len(self._lines)):
             _show(self._lines.popleft())
 

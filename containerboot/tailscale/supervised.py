@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+import time
 
 from containerboot.base.tasks import Worker
 from containerboot.tailscale.process import Daemon
 
 KILL_SECONDS = 5
+LAST_WORDS_SECONDS = 0.2
 
 
 class SupervisedDaemon:
@@ -25,8 +27,11 @@ class SupervisedDaemon:
 
     async def show_last_lines(self) -> None:
         """Log tailscaled's last lines, if CONTAINERBOOT_DAEMON_LOG=quiet hid them."""
-        if self.process.output:
-            await asyncio.to_thread(self.process.output.show_last)
+        if output := self.process.output:
+            deadline = time.monotonic() + LAST_WORDS_SECONDS
+            while not output.has_ended and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)  # To join its reader would take a thread, and there may be no pid for one.
+            output.show_last()
 
     async def stop(self, patience_seconds: float) -> bool:
         """Stop tailscaled, and return False if it had to be killed."""
