@@ -1,5 +1,6 @@
 """A set of rules in chains or a table of its own, in the words of both backends, and what a reading shows of it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from containerboot.forward.listing import Chains, leads_first_to
 from containerboot.forward.syntax import IPTABLES, Place, nft_transaction
 
 _PROGRAMS = {4: "iptables", 6: "ip6tables"}
+_ACTION = r"-j \S+|\b(return|drop|reject|dnat|masquerade|set)\b"
 
 
 class Hook(NamedTuple):
@@ -56,18 +58,22 @@ class RuleGroup(NamedTuple):
         return {(table, chain): rules for (table, chain), rules in reading.items() if table == f"inet {self.table}"}
 
     def has_its_shape_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
-        """Return whether each chain comes first, and is as long as planned. Rules do not read back as written."""
+        """Return whether each chain comes first, and takes the planned actions. Rules do not read back as written."""
         if backend != IPTABLES:
-            # The first line of a base chain is its hook.
-            return all(
-                len(reading.get((f"inet {self.table}", hook.name), ())) == 1 + len(rules)
-                for hook, rules in self.nft.items()
-            )
+            for hook, rules in self.nft.items():
+                found = reading.get((f"inet {self.table}", hook.name))
+                if not found or _actions(found[1:]) != _actions(rules):  # The first line of a base chain is its hook.
+                    return False
+            return True
         for family in families:
             for place, rules in self.legacy[family].items():
                 table = f"{family} {place.table}"
-                if len(reading.get((table, place.chain), ())) != len(rules):
+                if _actions(reading.get((table, place.chain), [])) != _actions(rules):
                     return False
                 if rules and not leads_first_to(place.chain, reading.get((table, place.hook), [])):
                     return False
         return True
+
+
+def _actions(rules: list[str]) -> list[str]:
+    return [found[0] if (found := re.search(_ACTION, rule)) else "" for rule in rules]
