@@ -64,7 +64,7 @@ def test_a_sound_proxy_passes_every_test(lab, firewall):
         ("firewall: No firewall backend works.*NET_ADMIN", {"wrap": ["setpriv", "--bounding-set=-net_admin"]}),
         ("sysctls: net.ipv4.ip_forward.*`sysctls:`", {"prepare": "mount --bind -o ro /proc/sys /proc/sys"}),
         ("route: .*no default route.*gateway", {"prepare": "ip route del default; ip -6 route del default"}),
-        ("state: .*memory.*set TS_STATE_DIR", {"env": {"TS_STATE_DIR": None}}),
+        ("state: .*memory.*set TS_STATE_DIR", {"env": {"TS_STATE_DIR": None}, "prepare": "umount /var/lib/tailscale"}),
         ("state: .*not on a volume.*Mount", {"env": {"TS_STATE_DIR": "/opt/state"}}),
         ("backends: .*no route to 10.43.0.30.*add a route", {"prepare": "ip route add unreachable 10.43.0.30"}),
         (
@@ -79,10 +79,11 @@ def test_a_broken_container_has_its_fix_named(lab, pattern, options):
     assert_alone_names(lab.sidecar(TS_USERSPACE="false", TS_DEST_IP="10.43.0.30"), pattern, **options)
 
 
-def test_an_iptables_of_the_other_kind_is_named(lab):
+def test_an_iptables_of_the_other_kind_is_no_failure(lab):
     pod = lab.sidecar(TS_USERSPACE="false")
     pod.shim("iptables", 'exec iptables-nft "$@"')
-    assert_alone_names(pod, "firewall: .*not the legacy one.*update-alternatives")
+    container = pod.run(OURS, "doctor", "--json")
+    assert (container.wait(), failures(container.log)) == (0, [])
 
 
 @pytest.mark.parametrize("verb", ["get", "update", "patch", "create"])

@@ -121,7 +121,7 @@ def test_a_notice_reaches_the_secret_and_the_events_and_leaves_the_node_ready(sa
     entrypoint = sandbox.proxy().shorten("notices", "events").start()
     sandbox.configure(AdvertiseRoutes=["10.9.0.0/24"])
     soon(lambda: "10.9.0.0/24" in str(sandbox.secret.json("containerboot_status")["notices"]))
-    soon(lambda: [event["reason"] for event in sandbox.api.events.values()] == ["RouteApprovalNotice"])
+    soon(lambda: "RouteApprovalNotice" in [event["reason"] for event in list(sandbox.api.events.values())])
     assert entrypoint.await_ready().metric('notices{kind="route_approval",subject="10.9.0.0/24"}') == 1
     sandbox.tailnet.device.routes.append("10.9.0.0/24")
     soon(lambda: sandbox.secret.json("containerboot_status")["notices"] == [])

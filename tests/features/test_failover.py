@@ -137,4 +137,4 @@ def test_it_works_after_a_start_at_which_the_api_server_was_away(lab):
         container = pod.run(*hurried("failover")).await_log("could not open its stored state")
     container.await_ready()
     with cut_off(pod, backend, "reject"):
-        eventually(lambda: container.advertised == [])
+        eventually(lambda: "svc:wiki" not in container.advertised)

@@ -164,7 +164,7 @@ def test_twenty_restarts_leave_the_rules_of_one(lab, stack):
     version, firewall = stack
     pod = lab.sidecar(version=version, TS_USERSPACE="false", TS_DEBUG_FIREWALL_MODE=firewall)
     pod.env |= {"TS_DEST_IP": "10.43.0.30", "TS_TAILNET_TARGET_IP": "100.80.0.1"}
-    pod.start().stop()
+    pod.start().kill()
     after_one = pod.rules()
     for number in range(20):
         container = pod.start()
@@ -175,24 +175,24 @@ def test_twenty_restarts_leave_the_rules_of_one(lab, stack):
 def test_a_restart_in_another_backend_or_mode_leaves_no_stale_rule(lab):
     pod = lab.sidecar(TS_USERSPACE="false")
     pod.start(env={"TS_TAILNET_TARGET_IP": "fd7a:115c:a1e0::80"}).stop()
-    pod.start(env={"TS_DEST_IP": "10.43.0.30"}).stop()
+    pod.start(env={"TS_DEST_IP": "10.43.0.30"}).kill()
     assert not pod.mentions("fd7a:115c:a1e0::80")
     pod.start(env={"TS_DEST_IP": "10.43.0.31", "TS_DEBUG_FIREWALL_MODE": "nftables"}).await_log(
         "Removed the iptables"
-    ).stop()
+    ).kill()
     assert pod.mentions("10.43.0.31")
     assert not pod.mentions("10.43.0.30")
     pod.start().await_log("Removed the nftables")
     assert pod.rules() == []
 
 
-def test_rules_outlive_a_restart_with_a_broken_file(lab):
+def test_rules_outlive_a_crash_and_a_start_with_a_broken_file(lab):
     pod = lab.ingress_replica()
     pod.proxies.put("ingress-config.json", {"svc:db": ingress_entry((SERVICE[4], "10.43.0.30"))})
     container = pod.start()
     before = pod.rules()
     pod.proxies.put("ingress-config.json", '{"svc:db": {')
-    container.await_log("line 1, column 13").stop()
+    container.await_log("line 1, column 13").kill()
     container = pod.run().await_log("Node state: Running")
     throughout(lambda: pod.rules() == before and "ingress-config.json" not in pod.secret.read(), 1)
 

@@ -56,7 +56,7 @@ def test_a_firewall_manager_that_keeps_flushing_uses_up_no_crashes(lab):
 
 
 def test_with_state_in_memory_a_flush_is_named_and_costs_no_identity(lab):
-    pod = lab.sidecar(TS_USERSPACE="false", TS_DEST_IP="10.43.0.30", TS_STATE_DIR=None)
+    pod = lab.sidecar(TS_USERSPACE="false", TS_DEST_IP="10.43.0.30", TS_TAILSCALED_EXTRA_ARGS="--state=mem:")
     container = pod.start(*OFTEN).await_ready()
     pod.sh(FLUSH["iptables"])
     eventually(lambda: "would make a new device" in container.get("/readyz").text)

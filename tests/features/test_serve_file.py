@@ -216,7 +216,7 @@ def test_in_kubernetes_services_are_withdrawn_and_served_for_20_s(lab):
 
 
 def test_a_refused_serve_file_keeps_the_last_good_one_through_a_crash(lab):
-    pod = serving(lab, FIRST, TS_STATE_DIR=None)
+    pod = serving(lab, FIRST, TS_TAILSCALED_EXTRA_ARGS="--state=mem:")
     container = pod.start().await_ready()
     pod.files.put("serve.json", {"TCP": {"80": {"TCPForward": 5}}})
     container.await_log("tailscaled refused").daemon.kill()

@@ -1,5 +1,7 @@
 """Rules for one target, in both backends."""
 
+import signal
+
 import pytest
 
 from tests.fakes import wire
@@ -17,7 +19,9 @@ def proxy(sandbox):
 
 def crash(proxy, entrypoint):
     """End it in a way that leaves its forwards, as a stop does not."""
+    entrypoint.signal(signal.SIGSTOP)
     proxy.tailscaled.exit(0)
+    entrypoint.signal(signal.SIGKILL)
     entrypoint.wait()
 
 

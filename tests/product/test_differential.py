@@ -240,6 +240,7 @@ def becomes_healthy(container):
 def prefs_of(container):
     prefs = container.prefs
     del prefs["Config"]  # The node's identity.
+    del prefs["NotepadURLs"]  # It does nothing on Linux. We turn it on and off to learn whether prefs are stored.
     return {name: sorted(value) if isinstance(value, list) else value or None for name, value in prefs.items()}
 
 

@@ -200,7 +200,9 @@ def test_a_flush_restarts_a_node_that_forwards_nothing_only_if_its_packets_are_d
     [(["lab deadlock"], 12), pytest.param([], 310, marks=[pytest.mark.soak, pytest.mark.timeout(600)])],
 )
 def test_a_pause_with_a_status_request_in_flight_costs_no_restart(lab, timers, seconds):
-    container = lab.sidecar(version=parts.NEW, TS_STATE_DIR=None).start(*hurried(*timers)).await_ready()
+    container = (
+        lab.sidecar(version=parts.NEW, TS_TAILSCALED_EXTRA_ARGS="--state=mem:").start(*hurried(*timers)).await_ready()
+    )
     daemon, supervisor = container.daemon, container.supervisor
     daemon.suspend()
     with suppress(OSError):

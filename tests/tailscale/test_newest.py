@@ -147,7 +147,7 @@ def peer_relay_of_operator_v1_106(lab, version):
 def test_v1_102_reads_the_only_config_file_of_a_newer_operators_peer_relay(lab):
     pod = peer_relay_of_operator_v1_106(lab, parts.NEW)
     container = pod.start()
-    assert "--config=/etc/tsconfig/relay-0/cap-152.hujson" in container.daemon.cmdline()
+    assert container.prefs["ControlURL"] == lab.control.url
     assert pod.secret["device_id"] == pod.device.id
 
 

@@ -115,12 +115,17 @@ def test_an_exit_node_that_goes_and_comes_between_whole_maps_is_followed(lab, ve
 
 
 @NOT_UNDER_HEADSCALE
-@pytest.mark.parametrize("fault", ["refuses connections", "is busy"])
-def test_a_saved_login_runs_with_reset_while_the_token_endpoint_fails(lab, version, fault):
-    pod = lab.sidecar(version=version, extra_args="--reset --advertise-tags=tag:app")
+@pytest.mark.parametrize(
+    ("fault", "what"), [("refuses connections", "TS_AUTHKEY"), ("is busy", "--reset in TS_EXTRA_ARGS")]
+)
+def test_a_saved_login_runs_with_reset_while_the_token_endpoint_fails(lab, version, fault, what):
+    secret = "tskey-client-secret?baseURL="
+    pod = lab.sidecar(
+        version=version, extra_args="--reset --advertise-tags=tag:app", TS_AUTHKEY=secret + lab.control.url
+    )
     assert pod.start().stop() == 0
     endpoint = lab.control.url if fault == "is busy" else "http://127.0.0.1:1"
     with lab.control.busy("oauth/token", 503):
-        container = pod.start(env={"TS_AUTHKEY": f"tskey-client-secret?baseURL={endpoint}"}).await_ready()
-    assert "--reset in TS_EXTRA_ARGS had no effect" in container.log and "Using the saved login" in container.log
+        container = pod.start(env={"TS_AUTHKEY": secret + endpoint}).await_ready()
+    assert f"{what} had no effect" in container.log and "Using the saved login" in container.log
     assert len(lab.control.devices()) == 1
