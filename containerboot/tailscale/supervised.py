@@ -2,13 +2,12 @@
 
 import asyncio
 import signal
-import time
 
 from containerboot.base.tasks import Worker
 from containerboot.tailscale.process import Daemon
 
 KILL_SECONDS = 5
-LAST_WORDS_SECONDS = 0.2
+LAST_WORDS_POLLS, POLL_SECONDS = 20, 0.01
 
 
 class SupervisedDaemon:
@@ -28,9 +27,10 @@ class SupervisedDaemon:
     async def show_last_lines(self) -> None:
         """Log tailscaled's last lines, if CONTAINERBOOT_DAEMON_LOG=quiet hid them."""
         if output := self.process.output:
-            deadline = time.monotonic() + LAST_WORDS_SECONDS
-            while not output.has_ended and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)  # To join its reader would take a thread, and there may be no pid for one.
+            for _ in range(LAST_WORDS_POLLS):  # To join its reader would take a thread, and there may be no pid left.
+                if output.has_ended:
+                    break
+                await asyncio.sleep(POLL_SECONDS)
             output.show_last()
 
     async def stop(self, patience_seconds: float) -> bool:
