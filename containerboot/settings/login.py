@@ -38,6 +38,8 @@ class Login(NamedTuple):
     known: Mapping[str, Flag]
     once: bool
     refusals: tuple[str, ...] = ()  # Why `tailscale up` must not run. A saved login works in spite of these.
+    # Of another key or server. Tailscale's entrypoint obeys those if TS_AUTH_ONCE is a word that it cannot read.
+    ignores_changes: bool = False
 
     @property
     def routes(self) -> tuple[str, ...]:
@@ -78,7 +80,8 @@ def read_login(env: Environment, ask_cli: AskCli) -> Login:
     else:
         env.problems += unusable
     flags = {"accept-dns": "false"} | {flag: each.value for flag, each in given.items()}
-    return Login(flags, credentials, known, once, tuple(refusals))
+    ignores_changes = once and "TS_AUTH_ONCE" not in env.loose_switches
+    return Login(flags, credentials, known, once, tuple(refusals), ignores_changes)
 
 
 def config_file_login(env: Environment) -> Login:

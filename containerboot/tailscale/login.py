@@ -107,14 +107,14 @@ class Authenticator:
         checksum = await self._commands.checksum()
         self._commands.used_checksum = saved_login.recorded_checksum(recorded, checksum)
         may_log_in = is_first and not login.once
-        has_new_key = may_log_in and checksum not in ("", self._commands.used_checksum)
+        has_new_key = is_first and not login.ignores_changes and checksum not in ("", self._commands.used_checksum)
         server = saved_login.judge_server(login, tailnet.prefs.control_url, recorded, has_new_key=has_new_key)
 
-        if status.have_node_key and server is Server.MOVES and may_log_in:
+        if status.have_node_key and server is Server.MOVES and is_first:
             return await self._move(plan, tailnet.prefs.control_url)
         if not status.have_node_key or _needs_up(tailnet) or (may_log_in and login.flags.get("force-reauth") == "true"):
             return await self._commands.up(plan, first=is_first)
-        if may_log_in and (has_new_key or login.flags.get("reset") == "true"):
+        if has_new_key or (may_log_in and login.flags.get("reset") == "true"):
             await self._try_up(plan, tasks, has_new_key=has_new_key)
         if not await self._resume(plan, tasks, keeps_prefs):
             return await self._commands.up(plan, first=False)
@@ -146,7 +146,7 @@ class Authenticator:
         if server is Server.DROPPED:
             fix = "Put the flag back; or, to move to Tailscale's service, give a key for that."
             return f"--login-server has gone from TS_EXTRA_ARGS, but {saved}. {fix}"
-        fix = "start once without TS_AUTH_ONCE" if self._settings.login.once else "restart the container"
+        fix = "start once without TS_AUTH_ONCE" if self._settings.login.ignores_changes else "restart the container"
         wanted = self._settings.login.flags.get(SERVER, TAILSCALES_SERVER)
         return f"TS_EXTRA_ARGS has --login-server={wanted}, but {saved}. To move it, {fix}."
 

@@ -57,10 +57,10 @@ def judge_server(login: Login, saved_url: str, recorded: Mapping[str, str], *, h
     if SERVER in login.flags:
         wanted = login.flags[SERVER]
         if not is_same_server(wanted, saved_url):
-            return Server.HELD_BACK if login.once else Server.MOVES
+            return Server.HELD_BACK if login.ignores_changes else Server.MOVES
         has_other_password = "@" in wanted + saved_url and wanted != saved_url
-        return Server.MOVES if has_other_password and not login.once else Server.SAME
-    if login.once or is_tailscales_server(saved_url):
+        return Server.MOVES if has_other_password and not login.ignores_changes else Server.SAME
+    if login.ignores_changes or is_tailscales_server(saved_url):
         return Server.SAME
     if login.flags.get("reset") == "true" or (SERVER in recorded and has_new_key):
         return Server.MOVES

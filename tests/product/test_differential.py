@@ -176,7 +176,8 @@ def saved_login(case, settings):
     changed = prefs(name for name in FOR_THE_CLI if case.first.get(name) != settings.get(name))
     flags = prefs(name for name in case.first | settings if name.startswith("--"))
     dropped = prefs(name for name in case.first if not settings.get(name))
-    return (changed | {BY_HAND.get(case.by_hand)}) & (flags | dropped)
+    mistaken = {"ExitNodeAllowLANAccess"} if "--exit-node-allow-lan-access" in settings else set()
+    return mistaken | ((changed | {BY_HAND.get(case.by_hand)}) & (flags | dropped))
 
 
 def dropped_fields(case, settings):
