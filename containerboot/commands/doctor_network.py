@@ -96,7 +96,11 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
 
 
 def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
-    probes = asyncio.run(probe({route.backend for route in config.routes()}, as_daemon=not settings.userspace))
+    backends = {route.backend for route in config.routes()}
+    probes = asyncio.run(probe(backends, as_daemon=not settings.userspace))
+    if untried := backends - probes.keys():
+        why = "a probe that their programs do not see needs Linux 4.12, and on the newest kernels also NET_ADMIN"
+        yield Finding("backends", WARN, f"{len(untried)} serve backends are not tried, since {why}.")
     yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes, settings).values())
     if probes and not any(probes.values()):
         yield Finding("backends", OK, f"{len(probes)} serve backends take connections")

@@ -95,7 +95,7 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
 
 
 class _WouldBeSeen(Exception):
-    """This kernel cannot leave a handshake unfinished, and the backend is no web server, which would not mind."""
+    """We cannot leave a handshake unfinished here, and the backend is no web server, which would not mind."""
 
 
 async def _try_backend(backend: str, *, as_daemon: bool) -> None:
@@ -144,7 +144,10 @@ async def _try_port(address: Address, port: int, seconds: float, *, as_daemon: b
 
 
 def _drop_answers(connection: socket.socket) -> bool:
-    """Have the kernel drop each SYN for this socket, and return whether it can also say so, as from Linux 4.12."""
+    """Have the kernel drop each SYN for this socket, and return whether it does and can say so.
+
+    It can say so from Linux 4.12. The newest kernels let only NET_ADMIN put a filter on a TCP socket.
+    """
     try:
         _dropped(connection)
         program = struct.pack("HP", len(_NO_SYN) // 8, _NO_SYN.buffer_info()[0])

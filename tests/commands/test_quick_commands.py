@@ -72,7 +72,8 @@ def test_doctor_passes_a_working_proxy_and_finds_what_breaks_it(sandbox):
 
 def test_doctor_works_before_the_first_start_and_changes_nothing(sandbox):
     listening, closed = sandbox.web_server(lambda request: Answer(200)), sandbox.env["TS_LOCAL_ADDR_PORT"]
-    serve = {"TCP": {"80": {"TCPForward": listening}, "81": {"TCPForward": closed}}}
+    handlers = {"/": {"Proxy": listening}, "/closed": {"Proxy": closed}}  # Web servers are probed with no privilege.
+    serve = {"TCP": {"80": {"HTTP": True}}, "Web": {"${TS_CERT_DOMAIN}:80": {"Handlers": handlers}}}
     sandbox.sidecar(TS_USERSPACE="false", TS_DEST_IP="10.43.0.30", TS_SERVE_CONFIG=json.dumps(serve))
     code, failures = doctor(sandbox, TS_STATE_DIR=sandbox.directory / "not-a-volume")
     assert (code, sorted(failures)) == (1, ["backends", "state"])

@@ -117,6 +117,18 @@ def test_a_tunnel_that_was_made_beforehand_and_that_nobody_holds_is_used(lab):
     pod.start(prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200; ip tuntap add tailscale0 mode tun").await_ready()
 
 
+def test_without_net_admin_a_database_still_sees_no_connection_and_a_dead_web_server_is_named(lab):
+    """The newest kernels then forbid the filter that keeps a handshake unfinished."""
+    host = lab.host()
+    database = lab.own(Database(host))
+    words = f"tcp:3306={host.ipv4}:3306 http:80={host.ipv4}:9"
+    pod = lab.sidecar(version=parts.NEW, CONTAINERBOOT_SERVE=words)
+    container = pod.start(*hurried("lab notices", "probes"), wrap=["setpriv", "--bounding-set=-net_admin"])
+    container.await_log(":9', takes no connection")
+    throughout(lambda: not database.was_seen(), 2)
+    assert ":3306', takes no connection" not in container.log
+
+
 def test_a_database_sees_no_connection_from_a_probe_even_while_we_are_held_up(lab):
     """Tailscale's entrypoint makes no probe. A pause is what a low CPU limit comes to."""
     host = lab.host()
