@@ -1,6 +1,7 @@
 """The rules as the kernel's tools print them, and what they show of our forwarding rules."""
 
 import re
+from collections.abc import Iterable
 
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.ruleset import Ruleset
@@ -8,10 +9,12 @@ from containerboot.forward.syntax import (
     HOOKS,
     IPTABLES,
     NFT_DNAT_PRIORITY,
+    Place,
     iptables_chain,
     iptables_rules,
     nft_rules,
     nft_table,
+    place_of,
 )
 
 # Each chain's rules, by table and name. A legacy table is "4 nat" or "6 nat", and one of nftables "ip nat".
@@ -52,11 +55,16 @@ def parse_nft(listed: str) -> Chains:
     return chains
 
 
-def our_chains(chains: Chains, backend: str, tunnel: str) -> Chains:
+def owned_chains(chains: Chains, backend: str, table: str, places: Iterable[Place]) -> Chains:
+    """Return the chains of this nftables table, or these legacy chains."""
     if backend == IPTABLES:
-        names = {iptables_chain(hook, tunnel) for hook in HOOKS}
+        names = {place.chain for place in places}
         return {key: rules for key, rules in chains.items() if key[1] in names}
-    return {key: rules for key, rules in chains.items() if key[0] == f"inet {nft_table(tunnel)}"}
+    return {key: rules for key, rules in chains.items() if key[0] == f"inet {table}"}
+
+
+def our_chains(chains: Chains, backend: str, tunnel: str) -> Chains:
+    return owned_chains(chains, backend, nft_table(tunnel), [place_of(hook, tunnel) for hook in HOOKS])
 
 
 def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from containerboot.forward.listing import Chains, leads_first_to
-from containerboot.forward.syntax import IPTABLES, Place, nft_transaction
+from containerboot.forward.listing import Chains, leads_first_to, owned_chains
+from containerboot.forward.syntax import IPTABLES, Place, iptables_command, nft_transaction
 
-_PROGRAMS = {4: "iptables", 6: "ip6tables"}
 _ACTION = r"-j \S+|\b(return|drop|reject|dnat|masquerade|set)\b"
 
 
@@ -45,17 +44,14 @@ class RuleGroup(NamedTuple):
         if backend != IPTABLES:
             return self.nft_script()
         return [
-            f"{_PROGRAMS[family]} -t {place.table} -A {place.chain} {rule}"
+            iptables_command(family, place, rule)
             for family, chains in self.legacy.items()
             for place, rules in chains.items()
             for rule in rules
         ]
 
     def chains_in(self, reading: Chains, backend: str) -> Chains:
-        if backend == IPTABLES:
-            names = {place.chain for place in self.places}
-            return {(table, chain): rules for (table, chain), rules in reading.items() if chain in names}
-        return {(table, chain): rules for (table, chain), rules in reading.items() if table == f"inet {self.table}"}
+        return owned_chains(reading, backend, self.table, self.places)
 
     def has_its_shape_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
         """Return whether each chain comes first, and takes the planned actions. Rules do not read back as written."""

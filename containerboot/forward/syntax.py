@@ -80,10 +80,14 @@ def _iptables_forward(rule: Forward, tunnel: str) -> str:
     return f"{match} -j DNAT --to-destination {rule.backend}"
 
 
+def iptables_command(wanted: int, place: Place, rule: str) -> str:
+    """Return a rule as the command that would add it, for people to read."""
+    return f"{'iptables' if wanted == 4 else 'ip6tables'} -t {place.table} -A {place.chain} {rule}"
+
+
 def iptables_listing(rules: Ruleset) -> list[str]:
-    """Return each rule as the command that would add it, for people to read."""
     return [
-        f"{'iptables' if each == 4 else 'ip6tables'} -t {HOOKS[hook]} -A {iptables_chain(hook, rules.tunnel)} {rule}"
+        iptables_command(each, place_of(hook, rules.tunnel), rule)
         for each in FAMILIES
         for hook, listed in iptables_rules(rules, each).items()
         for rule in listed
