@@ -27,10 +27,10 @@ class GroupKeeper:
         """Return whether the group was there when it was read back. A flush may come between the two."""
         self._baselines.pop(group.table, None)
         families = self.backend.write(group)
-        reading = self.read()
-        if not group.has_its_shape_in(reading, self.backend.name, families):
+        reading, name = self.read(), self.backend.name
+        if not (group.takes_its_actions_in(reading, name, families) and group.comes_first_in(reading, name, families)):
             return False
-        self._baselines[group.table] = _Baseline(group, families, group.chains_in(reading, self.backend.name))
+        self._baselines[group.table] = _Baseline(group, families, group.chains_in(reading, name))
         return True
 
     def is_intact(self, group: RuleGroup, reading: Chains) -> bool:
@@ -40,4 +40,4 @@ class GroupKeeper:
             return False
         if group.chains_in(reading, self.backend.name) != baseline.as_printed:
             return False
-        return group.has_its_shape_in(reading, self.backend.name, baseline.families)
+        return group.comes_first_in(reading, self.backend.name, baseline.families)

@@ -53,22 +53,28 @@ class RuleGroup(NamedTuple):
     def chains_in(self, reading: Chains, backend: str) -> Chains:
         return owned_chains(reading, backend, self.table, self.places)
 
-    def has_its_shape_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
-        """Return whether each chain comes first, and takes the planned actions. Rules do not read back as written."""
+    def takes_its_actions_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
+        """Return whether each chain takes the planned actions. Rules do not read back as they were written."""
         if backend != IPTABLES:
             for hook, rules in self.nft.items():
                 found = reading.get((f"inet {self.table}", hook.name))
                 if not found or _actions(found[1:]) != _actions(rules):  # The first line of a base chain is its hook.
                     return False
             return True
-        for family in families:
-            for place, rules in self.legacy[family].items():
-                table = f"{family} {place.table}"
-                if _actions(reading.get((table, place.chain), [])) != _actions(rules):
-                    return False
-                if rules and not leads_first_to(place.chain, reading.get((table, place.hook), [])):
-                    return False
-        return True
+        return all(
+            _actions(reading.get((f"{family} {place.table}", place.chain), [])) == _actions(rules)
+            for family in families
+            for place, rules in self.legacy[family].items()
+        )
+
+    def comes_first_in(self, reading: Chains, backend: str, families: Iterable[int]) -> bool:
+        """Return whether each legacy chain is reached before others' rules. In nftables its priority decides that."""
+        return backend != IPTABLES or all(
+            leads_first_to(place.chain, reading.get((f"{family} {place.table}", place.hook), []))
+            for family in families
+            for place, rules in self.legacy[family].items()
+            if rules
+        )
 
 
 def _actions(rules: list[str]) -> list[str]:

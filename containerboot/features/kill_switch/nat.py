@@ -7,6 +7,7 @@ get the tunnel's address, which must be replaced when they go around the tunnel.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import psutil
@@ -68,7 +69,7 @@ class NatWriter:
 
     def keep(self, switch: KillSwitchRules, redirects: frozenset[Redirect]) -> None:
         """Write the rules, unless the keeper's last reading shows them."""
-        keeper, group = self._keeper, _nat_rules(switch, sorted(redirects))
+        keeper, group = self._keeper, _nat_rules(switch, redirects)
         if group.is_empty and not group.chains_in(keeper.last_reading, keeper.backend.name):
             needs_write = False  # So a kernel without NAT is not asked for it.
         else:
@@ -94,9 +95,11 @@ def _forget_stale_flows(before: frozenset[Redirect], now: frozenset[Redirect]) -
         forget_flows_if(is_stale)
 
 
-def _nat_rules(switch: KillSwitchRules, redirects: list[Redirect]) -> RuleGroup:
-    legacy = {each: _iptables_chains(switch, redirects, each) for each in FAMILIES}
-    return RuleGroup(f"{switch.table}_nat", _nft_chains(switch, redirects), legacy)
+@lru_cache(maxsize=1)  # Each audit asks again, and there may be thousands of rules.
+def _nat_rules(switch: KillSwitchRules, redirects: frozenset[Redirect]) -> RuleGroup:
+    in_order = sorted(redirects)
+    legacy = {each: _iptables_chains(switch, in_order, each) for each in FAMILIES}
+    return RuleGroup(f"{switch.table}_nat", _nft_chains(switch, in_order), legacy)
 
 
 def _nft_chains(switch: KillSwitchRules, redirects: list[Redirect]) -> dict[Hook, list[str]]:

@@ -7,6 +7,7 @@ our own group sends while the tunnel is down.
 
 import os
 from binascii import crc32
+from functools import lru_cache
 from typing import NamedTuple
 
 from containerboot.base.addresses import FAMILIES, family
@@ -67,6 +68,7 @@ def tables_and_places(tunnel: str) -> dict[str, tuple[Place, ...]]:
     return {f"{table}_nat": nat_places(tunnel), table: places(tunnel)}
 
 
+@lru_cache(maxsize=1)  # Each audit asks again.
 def guard_rules(switch: KillSwitchRules) -> RuleGroup:
     legacy = {each: _iptables_chains(switch, each) for each in FAMILIES}
     # With no IPv6 address but link-local ones, nothing of that family can leave.
