@@ -26,6 +26,7 @@ METRICS_SECONDS = 2.5  # Well within a scrape's timeout, so that our own series 
 CANNOT_STORE = "tailscaled cannot store its state. Look for a full disk, or at the API server"
 _HOST = [(b"Host", b"local-tailscaled.sock")]
 _PASSING_SERVE_FAULTS = ("netMap", "StateStore")
+_WAITS_AT_LOGIN_URL = b"controlclient.(*Direct).WaitLoginURL("
 _UNKNOWN_NODE = b"initial fetch failed 404"
 _NO_CERTIFICATE = r"no state with given ID|read-only mode.*<nil>"  # The second is v1.94's, also for an expired one.
 _ORDER_IS_LOST = r"error writing TLS cert|no space left on device|disk quota exceeded"
@@ -268,6 +269,13 @@ class LocalApi:
     async def register_again(self) -> None:
         """Have tailscaled offer its saved login to the control server anew, with no auth key. The tunnel stays up."""
         await self._call("POST", "start", b"{}")
+
+    async def waits_at_login_url(self) -> bool:
+        """Return whether tailscaled waits for a person to log in. If it has lost the URL, only its stacks tell."""
+        return _WAITS_AT_LOGIN_URL in await self._call("GET", "goroutines")
+
+    async def ask_for_login_url(self) -> None:
+        await self._call("POST", "login-interactive")
 
     async def forget_cached_map(self) -> None:
         with suppress(Refused, Transient):  # Releases before v1.98 have no cache.

@@ -112,7 +112,8 @@ class LoginCommands:
 
     async def await_verdict(self, *, needs_acceptance: bool) -> None:
         """Wait for the control server's answer to the login. On an old map, `up` succeeds before that."""
-        bus, has_shown_url = self._bus, False
+        bus = self._bus
+        shown_url = ""
         before = (await bus.tailnet.known()).refusals
         while True:
             changes, tailnet = Changes(bus.tailnet, bus.login_is_accepted), await bus.tailnet.known()
@@ -120,12 +121,14 @@ class LoginCommands:
                 raise Refused(tailnet.refusal.rstrip("."))
             if tailnet.running_node and (bus.login_is_accepted.value or not needs_acceptance):
                 return
-            if tailnet.is_forgotten and not (has_shown_url or self._credentials):
+            needs_person = tailnet.is_forgotten and not self._credentials
+            if needs_person:
                 with suppress(Problem):
-                    if url := (await self._api.status()).auth_url:
+                    url = (await self._api.status()).auth_url
+                    if url and url != shown_url:
                         log.relay(f"To authenticate, visit: {url}")
-                        has_shown_url = True
-            await changes.wait()
+                        shown_url = url
+            await changes.wait(_URL_POLL_SECONDS if needs_person else None)  # The bus does not tell us of a URL.
 
     def _login_fix(self, sources: str) -> str:
         tailnet = self._bus.tailnet.value

@@ -1,6 +1,7 @@
 """Whether the control server still knows this node. tailscaled says Running either way, for as long as it has a map."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import NoReturn
 
@@ -20,21 +21,24 @@ LOOKS_BETWEEN_QUESTIONS = 5
 QUESTION_SECONDS = 5
 LISTEN_SECONDS = 50  # tailscaled asks for its map again within 45 s.
 MOST_WITNESSES = 12
+SILENCE_SECONDS = 2  # Most logins are answered sooner, and so cost no look at tailscaled's stacks.
 _PHONES = ("iOS", "android")  # A ping would wake their radio.
 
 
 async def watch_membership(api: LocalApi, status_call: StatusCall, bus: Bus) -> NoReturn:
     """Keep `bus.login_is_accepted` current, and tell the bus when the control server has forgotten the node."""
     while True:
-        await _await_acceptance(status_call, bus)
+        await _await_acceptance(api, status_call, bus)
         await first_to_end(
             bus.login_is_accepted.until(lambda is_accepted: not is_accepted),
             _register_once_unknown(api, status_call, bus),
         )
 
 
-async def _await_acceptance(status_call: StatusCall, bus: Bus) -> None:
+async def _await_acceptance(api: LocalApi, status_call: StatusCall, bus: Bus) -> None:
     backoff = Backoff(0.05, 2)
+    looks = Backoff(SILENCE_SECONDS)
+    look_at = time.monotonic() + looks.delay("")
     while True:
         tailnet = await bus.tailnet.until(lambda now: now if now and now.state is State.Running else None)
         status = await status_call.result(ANSWER_SECONDS)
@@ -44,7 +48,17 @@ async def _await_acceptance(status_call: StatusCall, bus: Bus) -> None:
             return
         if isinstance(status, Status) and status.auth_url and not tailnet.is_forgotten:
             bus.set_forgotten(True)
+        if isinstance(status, Status) and not status.auth_url and time.monotonic() >= look_at:
+            await _replace_lost_login_url(api)
+            look_at = time.monotonic() + looks.delay("")
         await asyncio.sleep(backoff.delay(""))
+
+
+async def _replace_lost_login_url(api: LocalApi) -> None:
+    """On a cached map, tailscaled drops a login URL that arrives before Running, and still waits for it to be used."""
+    with suppress(Problem):
+        if await api.waits_at_login_url() and not (await api.status()).auth_url:
+            await api.ask_for_login_url()
 
 
 async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bus) -> None:

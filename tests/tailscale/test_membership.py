@@ -162,6 +162,25 @@ def test_a_node_that_was_deleted_while_it_was_off_logs_in_though_it_has_a_cached
     eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
 
 
+@pytest.mark.parametrize("key", [AUTH_KEY, None], ids=["a key", "a person"])
+def test_such_a_node_logs_in_though_tailscaled_has_dropped_the_login_url(lab, key):
+    """It does so whenever it enters Running. At a start on a cached map, that may be just after the URL has come."""
+    lab.manner = "headscale"
+    pod = lab.sidecar(version=parts.NEW)
+    cache_its_map(lab, pod)
+    lab.control.forget(old := pod.device)
+    # With no relay in its cache and no UDP, tailscaled needs seconds to choose a relay, and is not Running until then.
+    (cached_self,) = pod.state.glob(f"**/netmap-cache/{b'self'.hex()}")
+    cached_self.write_text(re.sub(r'"HomeDERP": *\d+', '"HomeDERP":0', cached_self.read_text()))
+    pod.sh("iptables-legacy -A OUTPUT -p udp -j DROP")
+    container = pod.run(env={"TS_AUTHKEY": key}).await_log("Starting -> Running")
+    assert container.log.index("Received auth URL") < container.log.index("Starting -> Running")
+    if not key:
+        container.await_log("To authenticate, visit")
+        assert lab.control.call("complete-login", eventually(lambda: container.status()["login_url"]))
+    eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id != old.id)
+
+
 def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
     lab.manner = "headscale"
     pod = lab.sidecar(version=parts.NEW)
@@ -169,7 +188,7 @@ def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
     lab.control.forget(pod.device)
     container = pod.run(env={"TS_AUTHKEY": None}).await_log("To authenticate, visit")
     throughout(lambda: container.get("/healthz").status == 503, 1)
-    assert lab.control.call("complete-login", container.status()["login_url"])
+    assert lab.control.call("complete-login", eventually(lambda: container.status()["login_url"]))
     eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
 
 
