@@ -7,23 +7,33 @@ BIN := .venv/bin
 UNIT_VENV := $(VENV_DIR)/installed-for-unit
 VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
-WORKERS ?= 4
+WORKERS ?= 8
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
 COMMIT := $(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
 
-.PHONY: demo unit test lint image release image-test release-test engine-test soak bench lab lock
+.PHONY: demo unit test test-all test-variants lint image release image-test release-test engine-test soak bench lab lock
 
 demo: $(VENV)
 	@$(BIN)/python -m tests.lab.demo
 
 # With ARGS only some tests may run, so coverage is not judged.
 unit: $(UNIT_VENV)
-	$(VENV_DIR)/bin/python -m tests.fakes.measure -q -n $(WORKERS) --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
+	$(VENV_DIR)/bin/python -m tests.fakes.measure -q -n 4 --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
 	@printf 'Statements covered, in percent: ' && $(VENV_DIR)/bin/coverage report --format=total $(if $(ARGS),--fail-under=0)
 
+LAB_TESTS = $(BIN)/pytest -n $(WORKERS) --dist worksteal
+IN_CI := not image and not engine and not soak
+
 test: lab
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not image and not engine and not soak" $(ARGS)
+	$(LAB_TESTS) -m "$(IN_CI) and not variant" $(ARGS)
+
+test-all: lab
+	$(LAB_TESTS) -m "$(IN_CI)" $(ARGS)
+
+# What `test-all` adds to `test`.
+test-variants: lab
+	$(LAB_TESTS) -m "$(IN_CI) and variant" $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check . $$(find rootfs/opt -type f)

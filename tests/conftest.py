@@ -14,6 +14,7 @@ from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.tailnet import MANNERS
 from tests.lab.world import World
+from tests.support.variants import VERSIONS, first_and_variants
 
 LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute")  # They must not begin last.
 
@@ -51,31 +52,36 @@ def sandbox():
         yield sandbox
 
 
-@pytest.fixture(params=parts.VERSIONS)
+@pytest.fixture(params=VERSIONS)
 def version(request):
     return request.param
 
 
-@pytest.fixture(params=[(parts.OLD, "iptables"), (parts.NEW, "nftables")], ids="-".join)
+@pytest.fixture(params=first_and_variants((parts.NEW, "nftables"), (parts.OLD, "iptables")), ids="-".join)
 def stack(request):
     """Each daemon and each backend once, for tests in which the two do not interact."""
     return request.param
 
 
-@pytest.fixture(params=[*((each, "test") for each in parts.VERSIONS), (parts.NEW, "headscale")], ids="-".join)
+@pytest.fixture(
+    params=first_and_variants(
+        (parts.NEW, "test"), (parts.NEW, "headscale"), *((each, "test") for each in parts.VERSIONS if each != parts.NEW)
+    ),
+    ids="-".join,
+)
 def version_and_manner(request, lab):
     """Each daemon under the test server's own manner, and the image's under Headscale's. It gives the version."""
     version, lab.manner = request.param
     return version
 
 
-@pytest.fixture(params=MANNERS)
+@pytest.fixture(params=first_and_variants(*MANNERS))
 def manner(request, lab):
     lab.manner = request.param
     return request.param
 
 
-@pytest.fixture(params=["iptables", "nftables"])
+@pytest.fixture(params=first_and_variants("iptables", "nftables"))
 def firewall(request):
     return request.param
 

@@ -19,7 +19,7 @@ FIRST, SECOND = site("127.0.0.1", HOST), site("127.0.0.2", HOST)
 WIKI = {"Services": {"svc:wiki": site("127.0.0.1", f"wiki.{DOMAIN}")}}
 
 
-def serving(lab, config, version=parts.OLD, **env):
+def serving(lab, config, version=parts.NEW, **env):
     pod = lab.sidecar(version=version, TS_SERVE_CONFIG=PATH, **env)
     pod.files = pod.volume("/config")
     if config is not None:

@@ -42,7 +42,7 @@ class Lab:
     def host(self, name="host"):
         return self.own(Host(self.world, name))
 
-    def pod(self, name, version=parts.OLD):
+    def pod(self, name, version=parts.NEW):
         self.pods.append(self.own(Pod(self, name, version)))
         return self.pods[-1]
 
@@ -52,7 +52,7 @@ class Lab:
         self.own(Backend(host, name, [host.ipv4, host.ipv6]))
         return host
 
-    def node(self, name="client", *flags, serves=(), version=parts.OLD):
+    def node(self, name="client", *flags, serves=(), version=parts.NEW):
         """A plain tailscaled, with no entrypoint, that answers on PORT at its tailnet addresses and at `serves`."""
         pod = self.pod(name, version)
         daemon = pod.daemon = pod.run(
@@ -69,7 +69,7 @@ class Lab:
         self.own(Backend(pod, name, addresses, PORT))
         return pod
 
-    def sidecar(self, name="sidecar", version=parts.OLD, *, extra_args="", **env):
+    def sidecar(self, name="sidecar", version=parts.NEW, *, extra_args="", **env):
         """As Compose would run it: variables, an auth key, and a volume for state."""
         pod = self.pod(name, version)
         pod.state = pod.plain_volume("/var/lib/tailscale")
@@ -84,7 +84,7 @@ class Lab:
         }
         return pod
 
-    def proxy(self, name="proxy", version=parts.OLD, *, cluster=None, sysctler=True, **env):
+    def proxy(self, name="proxy", version=parts.NEW, *, cluster=None, sysctler=True, **env):
         """With the environment that the operator gives every proxy, and /healthz on so that tests can ask."""
         pod = self.pod(name, version).join_cluster(**(cluster or {})).use_config_file(AuthKey=AUTH_KEY)
         pod.env |= {
@@ -108,7 +108,7 @@ class Lab:
         pod.env |= {"POD_IPS": f"{pod.ipv4},{pod.ipv6}", "TS_STATE": f"kube:{name}"}
         return pod
 
-    def ingress_replica(self, name="ingress-0", version=parts.OLD, *, cluster=None, **env):
+    def ingress_replica(self, name="ingress-0", version=parts.NEW, *, cluster=None, **env):
         group = {
             "TS_INTERNAL_APP": "k8s-operator-proxygroup-ingress",
             "TS_SERVE_CONFIG": "/etc/proxies/serve-config.json",
@@ -117,7 +117,7 @@ class Lab:
         }
         return self._replica(name, version, cluster, group | env)
 
-    def egress_replica(self, name="egress-0", version=parts.OLD, *, cluster=None, **env):
+    def egress_replica(self, name="egress-0", version=parts.NEW, *, cluster=None, **env):
         group = {
             "TS_INTERNAL_APP": "k8s-operator-proxygroup-egress",
             "TS_EGRESS_PROXIES_CONFIG_PATH": "/etc/proxies",

@@ -32,7 +32,7 @@ def create(cluster, document, namespace):
 class RunningPod:
     """A Pod object with its first container running."""
 
-    def __init__(self, lab, namespace, document, env=None, version=parts.OLD):
+    def __init__(self, lab, namespace, document, env=None, version=parts.NEW):
         self._namespace, self._cluster = namespace, namespace.cluster
         self.path = create(self._cluster, document, namespace.name)
         self.pod = pod = lab.pod(document["metadata"]["name"], version)
