@@ -12,7 +12,7 @@ from containerboot.base import log
 from containerboot.base.errors import Fatal, Refused, Shortage, Transient, naming_shortages
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.progress import Progress, Step
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.troubles import Effect, Source, Topic, Troubles
 
 P = TypeVar("P")
 T = TypeVar("T")
@@ -99,6 +99,7 @@ class Applier(Generic[P]):
     """Says what one outside resource should hold, and how to write it. `converge` does the rest."""
 
     topic: Topic  # Also its label in metrics.
+    effect = Effect.NOT_READY  # Of a failure.
     failure: str  # Begins the message for a Transient error.
     inputs: Sequence[Fact[Any]]  # What `plan` reads.
     voided_by: Sequence[Fact[Any]] = ()  # A change of one means that the resource has forgotten our write.
@@ -125,7 +126,8 @@ class Applier(Generic[P]):
 
 async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoReturn:
     """Keep one outside resource equal to the newest plan."""
-    source, planning = Source(applier.topic), Source(applier.topic, "planning")
+    source = Source(applier.topic, effect=applier.effect)
+    planning = source._replace(detail="planning")
     backoff = Backoff(longest_seconds=applier.longest_retry_seconds, patience_seconds=applier.patience_seconds)
     progress = Progress[P]()
     since_refusal: Changes | None = None

@@ -6,24 +6,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from containerboot.base.tasks import Job
-    from containerboot.base.troubles import Topic
+    from containerboot.base.troubles import Lack
     from containerboot.features.context import DaemonRun
-
-
-class Lack(NamedTuple):
-    """Something that a feature has not put in force yet. It makes a plain /readyz answer 503.
-
-    One that lasts is logged and becomes an Event, as a trouble does.
-    """
-
-    topic: Topic
-    reason: str
-    is_unhealthy: bool = False  # Then /healthz and the kubelet's probe fail too.
-    since: float = 0  # Unix time. 0 means since it was first seen.
 
 
 class Feature:

@@ -14,8 +14,8 @@ from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import read_file
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Effect, Lack, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.serve.cert_expiry import expiry_of
 from containerboot.serve.cert_schedule import Schedule
@@ -41,7 +41,7 @@ class CertDir(Feature):
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if max(self._exported.value.values(), default=0) < time.time():
             directory = self._context.settings.cert_dir
-            yield Lack(Topic.CERT_DIR, f"{CHAIN} and {KEY} are not in {directory} yet", is_unhealthy=True)
+            yield Lack(Topic.CERT_DIR, f"{CHAIN} and {KEY} are not in {directory} yet", Effect.UNHEALTHY)
 
 
 class CertDirApplier(Applier[tuple[str, float]]):

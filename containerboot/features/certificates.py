@@ -9,8 +9,8 @@ from typing import NamedTuple, NoReturn
 from containerboot.base.errors import Problem, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Kind, Source, Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Kind, Lack, Source, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.serve.cert_expiry import validity
 from containerboot.serve.cert_schedule import POLL_SECONDS, Schedule
@@ -65,7 +65,7 @@ class Certificates(Feature):
         self._context.troubles.set(Source(Topic.CERTIFICATE, domain), "" if is_covered else reason, gist=gist)
         if domain in self._exported.value:
             stays = f"{reason} The pair in {self._context.settings.cert_dir} is still valid."
-            self._context.notices.report(Kind.CERTIFICATE, {domain: stays} if reason and is_covered else {})
+            self._context.troubles.notice(Kind.CERTIFICATE, {domain: stays} if reason and is_covered else {})
 
     def _own_domains(self, served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
         settings, name = self._context.settings, node.fqdn.rstrip(".")

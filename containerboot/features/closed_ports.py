@@ -8,8 +8,8 @@ from containerboot.base.converge import TICK_SECONDS, Applier
 from containerboot.base.errors import Refused
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Lack, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.serve.closed_ports import with_closed_ports
 from containerboot.serve.model import parse_stored

@@ -15,9 +15,9 @@ from containerboot.base.facts import Fact
 from containerboot.base.files import MemoryFile
 from containerboot.base.mounted import Loaded, MountedFile
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic, Troubles
+from containerboot.base.troubles import Lack, Source, Topic, Troubles
 from containerboot.base.watch import MakeWatcher
-from containerboot.features import Feature, Lack
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.state import ReadState, StateStore
 from containerboot.settings.flags import daemon_flag

@@ -13,7 +13,7 @@ from containerboot.base.converge import TICK_SECONDS, Applier, Tally, converge
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job, first_to_end
-from containerboot.base.troubles import Notices, Troubles
+from containerboot.base.troubles import Troubles
 from containerboot.forward.plan import FirewallPlan
 from containerboot.forward.ruleset import Commit
 from containerboot.serve.cert_schedule import Certificate, Schedule
@@ -38,8 +38,7 @@ class Context:
         self.settings, self.api = settings, LocalApi(settings.socket, settings.state_file)
         self.has_wrapper = has_wrapper  # A script has started us, and may have gone on to change routes or rules.
         self.started = time.time()
-        self.troubles = Troubles()  # Those that a restart of tailscaled does not end.
-        self.notices = Notices()
+        self.troubles = Troubles()  # What is reported here outlives tailscaled.
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.stopping = Fact(False)
         self.readiness_asked_at = Fact(0.0)
@@ -84,7 +83,7 @@ class Shared:
 class DaemonRun:
     """One tailscaled process, and what we have put in force with it. Each restart of tailscaled makes a new one."""
 
-    def __init__(self, api: LocalApi, daemon: SupervisedDaemon | None, before: DaemonRun | None = None) -> None:
+    def __init__(self, context: Context, daemon: SupervisedDaemon | None, before: DaemonRun | None = None) -> None:
         self.daemon = daemon  # Until the launch, the process of the run before.
         self.restarts: int = before.restarts + 1 if before else 0
         self.version: str = before.version if before else ""
@@ -96,9 +95,9 @@ class DaemonRun:
         self.login_is_put_off = Fact(False)
         self.socket_is_overdue = Fact(False)
         self.has_withdrawn = Fact(False)  # A replica that is stopping has handed its Services over.
-        self.troubles = Troubles()
+        self.troubles = context.troubles.of_next_daemon()
         self.bus = Bus()
-        self.status_call = StatusCall(api)
+        self.status_call = StatusCall(context.api)
         self.exit_node: Fact[ExitNode | Unseen] = Fact(Unseen.NOT_CHECKED)
         # Receipts: what is known to be in force.
         self.loaded_config: Fact[DaemonConfig | None] = Fact(None)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from containerboot.base import host, log
 from containerboot.base.converge import Applier
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Effect, Lack, Source, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
 from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, plan_firewall
@@ -34,7 +34,7 @@ class Forwarding(Feature):
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if run.firewall.value is None:
-            yield Lack(Topic.FIREWALL, "forwarding is not set up yet", is_unhealthy=True)
+            yield Lack(Topic.FIREWALL, "forwarding is not set up yet", Effect.UNHEALTHY)
 
 
 class FirewallApplier(Applier[FirewallPlan]):

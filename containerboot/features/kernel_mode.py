@@ -67,8 +67,7 @@ class KernelMode(Feature):
 
         yield context.keep(SysctlApplier(settings, run.bus.prefs, self._commit), run.troubles)
         if settings.has_rules:
-            # These troubles are only logged: new flows work, so old ones are no reason to be unready.
-            yield context.keep(FlowsApplier(self._commit, self._flows_moved_to), Troubles())
+            yield context.keep(FlowsApplier(self._commit, self._flows_moved_to), run.troubles)
         if self._tables and self._audit:
             yield context.until_stopping(partial(remove_leftovers, self._tables))
             yield context.until_stopping(partial(audit, self._audit))

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Kind, Notices
+from containerboot.base.troubles import Kind, Troubles
 from containerboot.features import Feature
 from containerboot.features.context import DaemonRun
 from containerboot.tailscale.localapi import LocalApi, PeerStatus
@@ -25,15 +25,15 @@ class _Seen(NamedTuple):
 
 
 class Relay(Feature):
-    def __init__(self, api: LocalApi, notices: Notices) -> None:
-        self._api, self._notices = api, notices
+    def __init__(self, api: LocalApi, troubles: Troubles) -> None:
+        self._api, self._troubles = api, troubles
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_looking()
 
     async def _keep_looking(self) -> NoReturn:
         relayed, seen = 0.0, dict[str, _Seen]()
-        self._notices.report(Kind.RELAY, {})
+        self._troubles.notice(Kind.RELAY, {})
         while True:
             await asyncio.sleep(until_tick(LOOK_SECONDS))
             with suppress(Problem):
@@ -54,7 +54,7 @@ class Relay(Feature):
             seen[peer.id] = _Seen(carried, last.busy_looks + 1 if is_busy else 0, last.stun_at_first)
             if seen[peer.id].busy_looks >= BUSY_LOOKS:
                 reasons[name_of(peer)] = why_relayed(peer, last.stun_at_first, stun)
-        self._notices.report(Kind.RELAY, reasons)
+        self._troubles.notice(Kind.RELAY, reasons)
         return seen
 
 

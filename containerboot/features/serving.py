@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Lack, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.serve.apply import AdvertiseApplier, ServeApplier, ServeTarget
 from containerboot.serve.plan import ServePlan

@@ -11,8 +11,8 @@ from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Lack, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.extra_rules import segment_limit
 from containerboot.forward.rule_group import RuleGroup

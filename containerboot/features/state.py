@@ -17,8 +17,8 @@ from containerboot.base.converge import Applier
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Topic, Trouble, Troubles
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Lack, Topic, Troubles
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.record_files import RecordFiles
 from containerboot.settings.model import Settings
@@ -79,7 +79,7 @@ class StateStore(Feature):
     async def await_claims(self) -> None:
         """Return once the Secret says that the node is in service."""
 
-    def publishing_loops(self, current: Fact[DaemonRun], waiting: Callable[[], list[Trouble]]) -> Iterable[Job]:
+    def publishing_loops(self, current: Fact[DaemonRun]) -> Iterable[Job]:
         """Return the loops that show troubles and notices to the cluster."""
         return ()
 

@@ -12,8 +12,7 @@ from containerboot.base.errors import Fatal, Refused, Transient, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.mounted import Loaded
 from containerboot.base.tasks import Job, start_loop
-from containerboot.base.troubles import Source, Topic, Trouble, Troubles
-from containerboot.features import Lack
+from containerboot.base.troubles import Lack, Source, Topic, Troubles
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.state import FLAGS, LoginStore, Record, StateStore, Stored
 from containerboot.kube.api import ApiServer
@@ -112,13 +111,11 @@ class SecretStore(StateStore):
         if self.secret.writable:
             await self._claimed.until(lambda claims: claims and claims.in_service)
 
-    def publishing_loops(self, current: Fact[DaemonRun], waiting: Callable[[], list[Trouble]]) -> Iterator[Job]:
-        settings, notices = self._settings, self._context.notices.current
+    def publishing_loops(self, current: Fact[DaemonRun]) -> Iterator[Job]:
+        settings, troubles = self._settings, self._context.troubles
         if settings.pod_name:
-            yield publish_events(settings, self.secret.server, waiting, notices)
-            yield publish_summary(
-                settings, self.secret, self._was_reset, waiting, notices, lambda: current.value.version
-            )
+            yield publish_events(settings, self.secret.server, troubles)
+            yield publish_summary(settings, self.secret, self._was_reset, troubles, lambda: current.value.version)
 
     def secret_state(self, run: DaemonRun) -> str:
         if not self.secret.writable:

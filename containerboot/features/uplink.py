@@ -13,8 +13,8 @@ from containerboot.base import host, sockets
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Fatal, Shortage, naming_shortages
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Effect, Lack, Source, Topic, Troubles
+from containerboot.features import Feature
 from containerboot.features.context import DaemonRun
 from containerboot.settings.model import Settings
 
@@ -33,7 +33,7 @@ class Uplink(Feature):
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if self._loss:
-            yield Lack(Topic.NETWORK, self._loss, is_unhealthy=True)
+            yield Lack(Topic.NETWORK, self._loss, Effect.UNHEALTHY)
 
     async def _keep_looking(self) -> NoReturn:
         last_seen: set[str] = set()

@@ -9,13 +9,14 @@ from containerboot.base.converge import Applier
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Worker
-from containerboot.base.troubles import Topic
+from containerboot.base.troubles import Effect, Topic
 from containerboot.forward.flows_plan import Flow, parse_flow, stale_flows
 from containerboot.forward.ruleset import Commit, Ruleset
 
 
 class FlowsApplier(Applier[Commit]):
     topic = Topic.CONNTRACK
+    effect = Effect.LOGGED  # New flows work, so old ones are no reason to be unready.
     failure = "Running UDP flows keep their old backend"
     longest_retry_seconds = 600  # A kernel may lack the module for good.
 

@@ -16,7 +16,7 @@ from containerboot.base import log
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Problem, Transient
 from containerboot.base.facts import Fact
-from containerboot.base.troubles import Notice, Trouble
+from containerboot.base.troubles import Trouble, Troubles, notices_among, why_not_ready
 from containerboot.kube.api import ApiServer
 from containerboot.kube.plan import SUMMARY_KEY, Summary, shortened
 from containerboot.kube.secret import StateSecret
@@ -38,8 +38,7 @@ async def publish_summary(
     settings: Settings,
     secret: StateSecret,
     is_reset: Fact[bool],
-    waiting: Callable[[], list[Trouble]],
-    notices: Callable[[], list[Notice]],
+    troubles: Troubles,
     daemon_version: Callable[[], str],
 ) -> NoReturn:
     started = 0 if settings.pod_uid else int(time.time())
@@ -47,16 +46,20 @@ async def publish_summary(
     await asyncio.sleep(FIRST_SECONDS)
     spent_until, says_well = 0.0, True
     while True:
-        troubles = shortened([each.reason for each in waiting() if time.time() - each.since >= SUMMARY_AFTER_SECONDS])
-        noticed, version = shortened([each.reason for each in notices()]), daemon_version().partition("-")[0]
-        summary = Summary(__version__, settings.pod_uid, started, troubles, noticed, version, __commit__)
+        current = troubles.current()
+        lasting = [each for each in why_not_ready(current) if time.time() - each.since >= SUMMARY_AFTER_SECONDS]
+        unready = shortened([each.reason for each in lasting])
+        noticed = shortened([each.reason for each in notices_among(current)])
+        version = daemon_version().partition("-")[0]
+        summary = Summary(__version__, settings.pod_uid, started, unready, noticed, version, __commit__)
         encoded = msgspec.json.encode(summary)
         # `fleet` must never call a proxy well for want of a write.
-        may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and troubles)
+        may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and unready)
         if secret.writable and may_write and encoded != secret.summary:
             try:
                 await secret.patch({SUMMARY_KEY: encoded})
-                spent_until, says_well = max(spent_until, time.monotonic()) + PERIOD_SECONDS, not troubles
+                spent_until = max(spent_until, time.monotonic()) + PERIOD_SECONDS
+                says_well = not unready
             except Problem as error:
                 log.debug(f"The summary is not in the state Secret yet: {error}")
         await asyncio.sleep(until_tick(PASS_SECONDS))
@@ -69,14 +72,12 @@ class _Entry(NamedTuple):
     renewal: int  # How many times its Event has been made again.
 
 
-async def publish_events(
-    settings: Settings, server: ApiServer, troubles: Callable[[], list[Trouble]], notices: Callable[[], list[Notice]]
-) -> NoReturn:
+async def publish_events(settings: Settings, server: ApiServer, troubles: Troubles) -> NoReturn:
     not_before: dict[_Entry, float] = {}  # Infinite once its Event is there.
     has_said = False
     while True:
         await asyncio.sleep(until_tick(PASS_SECONDS))
-        current = dict(_entries(troubles(), notices(), time.time()))
+        current = dict(_entries(troubles.current(), time.time()))
         not_before = {entry: not_before.get(entry, 0) for entry in current}
         due = sorted((entry for entry, at in not_before.items() if at <= time.monotonic()), key=not_before.__getitem__)
         try:
@@ -95,17 +96,19 @@ async def publish_events(
             log.debug(f"An Event is not published yet: {error}")
 
 
-def _entries(troubles: list[Trouble], notices: list[Notice], now: float) -> Iterator[tuple[_Entry, tuple[str, str]]]:
+def _entries(troubles: list[Trouble], now: float) -> Iterator[tuple[_Entry, tuple[str, str]]]:
     """Yield each trouble and notice that is due an Event, with that Event's reason and message."""
-    for each in troubles:
-        if now - each.since >= EVENT_AFTER_SECONDS:
-            entry = _Entry(each.source, each.subject, each.since, int((now - each.since) // RENEW_SECONDS))
-            yield entry, (f"{each.topic.name.title().replace('_', '')}Trouble", each.reason)
-    for notice in notices:
-        entry = _Entry(
-            f"{notice.kind} notice", notice.subject, notice.since, int((now - notice.since) // RENEW_SECONDS)
-        )
-        yield entry, (f"{notice.kind.name.title().replace('_', '')}Notice", notice.reason)
+
+    def entry(trouble: Trouble, source: str, suffix: str) -> tuple[_Entry, tuple[str, str]]:
+        renewal = int((now - trouble.since) // RENEW_SECONDS)
+        reason = trouble.source.topic.name.title().replace("_", "") + suffix
+        return _Entry(source, trouble.subject, trouble.since, renewal), (reason, trouble.reason)
+
+    for trouble in why_not_ready(troubles):
+        if now - trouble.since >= EVENT_AFTER_SECONDS:
+            yield entry(trouble, str(trouble.source), "Trouble")
+    for notice in notices_among(troubles):
+        yield entry(notice, f"{notice.source} notice", "Notice")
 
 
 def _event(settings: Settings, namespace: str, entry: _Entry, reason: str, message: str) -> dict[str, Any]:

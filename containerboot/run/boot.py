@@ -10,7 +10,7 @@ from containerboot.base import host, log, sockets
 from containerboot.base.converge import Stopwatch, retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.tasks import forever, start_loop, task_group
-from containerboot.base.troubles import Source, Topic
+from containerboot.base.troubles import Source, Topic, why_not_ready
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.routing_rules import has_tailscale_rules
 from containerboot.kube.service_account import check_token_for_daemon
@@ -124,7 +124,9 @@ class Boot:
         start_loop(tasks, self._kill_without_state(daemon))
         watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
         start_loop(tasks, self._context.until_stopping(watchdog))
-        start_loop(tasks, self._context.until_stopping(partial(watch_membership, api, run.status_call, bus)))
+        start_loop(
+            tasks, self._context.until_stopping(partial(watch_membership, api, run.status_call, bus, run.troubles))
+        )
         start_loop(tasks, watch_exit_node(api, bus, run.exit_node, run.troubles, is_urgent=settings.has_kill_switch))
 
     async def _kill_without_state(self, daemon: SupervisedDaemon) -> NoReturn:
@@ -167,9 +169,7 @@ class Boot:
         stored = await state.await_reset()
         recorded = await retry(run.troubles, "read the last start's flags", state.read_flags)
         commands = LoginCommands(self._settings, self._api, self._bus, run.troubles, run.login_is_put_off, stored)
-        authenticator = Authenticator(
-            self._settings, self._api, self._bus, run.troubles, self._context.notices, commands
-        )
+        authenticator = Authenticator(self._settings, self._api, self._bus, run.troubles, commands)
         plan = await authenticator.log_in(
             recorded, tasks, is_first=not run.has_booted, keeps_prefs=run.flags_are_in_force
         )
@@ -228,7 +228,7 @@ class Boot:
 
     def _why_stuck(self) -> str:
         settings, secret, tailnet = self._settings, self._state.secret, self._bus.tailnet.value
-        reasons = [trouble.reason.rstrip(".") for trouble in self._run.troubles.current()]
+        reasons = [trouble.reason.rstrip(".") for trouble in why_not_ready(self._run.troubles.current())]
         has_own_route = settings.userspace or settings.has_kill_switch
         if secret and not has_own_route and tailnet and tailnet.running_node and tailnet.prefs.has_exit_node:
             reasons.append(

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -10,12 +9,11 @@ from containerboot import __version__
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition
-from containerboot.base.troubles import Source, Topic, Trouble, Troubles
-from containerboot.features import Lack
+from containerboot.base.troubles import Effect, Lack, Topic, Trouble, notices_among, why_not_ready, why_unhealthy
 from containerboot.features.context import Context, DaemonRun, Shared
 from containerboot.run.late import Features
 from containerboot.run.notices import Noticer
-from containerboot.run.report import Backend, Report
+from containerboot.run.report import Backend, Notice, Report, Unready
 from containerboot.settings.model import Settings, describe_extras, describe_mode
 from containerboot.tailscale.tailnet import State, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
@@ -54,7 +52,7 @@ class Health:
     ) -> None:
         self._context, self._settings, self._shared = context, context.settings, shared
         self._current, self._features, self._noticer = current, features, noticer
-        self._first_seen: dict[Lack, float] = {}
+        context.troubles.derive(self._lacks)
 
     async def why_dead(self) -> str:
         """Return why /livez fails, or nothing. It passes while a restart of the container would not help."""
@@ -68,7 +66,7 @@ class Health:
 
     def why_unhealthy(self) -> str:
         """Return why /healthz fails, or nothing. The Secret and the control server play no part."""
-        return next((lack.reason for lack in self._lacks() if lack.is_unhealthy), "")
+        return why_unhealthy(self._context.troubles.current())
 
     def probe_failures(self) -> Iterator[str]:
         """Yield why the kubelet's readiness probe fails, by Tailscale's meaning of ready.
@@ -88,50 +86,31 @@ class Health:
             yield f"certs: {len(missing)} missing, such as the one for {min(missing)}"
 
     def waiting(self) -> list[Trouble]:
-        """Return why a plain /readyz fails: the troubles, and then each lack that no trouble explains."""
-        troubles = self._troubles()
-        return troubles + self._unexplained_lacks(troubles)
+        """Return why a plain /readyz fails."""
+        return why_not_ready(self._context.troubles.current())
 
     async def log_lasting_lacks(self) -> NoReturn:
-        """Log each lack once, if it outlasts what a start or a change takes. The login and the stop log their own."""
-        logged = Troubles()
         while True:
             await asyncio.sleep(until_tick(PASS_SECONDS))
-            lasting = {
-                lack.topic.value: f"Not ready: {lack.reason.rstrip('.')}."
-                for lack in self._unexplained_lacks(self._troubles())
-                if time.time() - lack.since >= LASTING_SECONDS and lack.topic not in (Topic.NODE, Topic.SHUTDOWN)
-            }
-            logged.report(Source(Topic.NODE), lasting)
-
-    def _troubles(self) -> list[Trouble]:
-        return self._context.troubles.current() + self._current.value.troubles.current()
-
-    def _unexplained_lacks(self, troubles: list[Trouble]) -> list[Trouble]:
-        stopping, now = self._context.stopping, time.time()
-        lacks = [Lack(Topic.SHUTDOWN, "the container is stopping", since=stopping.changed_at)] if stopping.value else []
-        lacks += self._lacks()
-        self._first_seen = {lack: self._first_seen.get(lack, now) for lack in lacks}
-        explained = {trouble.topic for trouble in troubles}
-        return [
-            Trouble(lack.topic, "", lack.reason, lack.since or self._first_seen[lack], lack.topic)
-            for lack in lacks
-            if lack.topic not in explained
-        ]
+            self._context.troubles.log_lasting_lacks(LASTING_SECONDS)
 
     def _lacks(self) -> Iterator[Lack]:
+        stopping = self._context.stopping
+        if stopping.value:
+            yield Lack(Topic.SHUTDOWN, "the container is stopping", since=stopping.changed_at)
         run = self._current.value
         reason = why_not_running(self._settings, run.bus.tailnet.value, was_logged_in=run.is_logged_in)
         if reason or not run.bus.node.value:
-            yield Lack(Topic.NODE, reason, is_unhealthy=True, since=run.bus.node.changed_at)
+            yield Lack(Topic.NODE, reason, Effect.UNHEALTHY, since=run.bus.node.changed_at)
             return
         if tunnel_is_bare(self._settings, run.bus.node.value):
-            yield Lack(Topic.DAEMON, "tailscaled has not given its tunnel an address", is_unhealthy=True)
+            yield Lack(Topic.DAEMON, "tailscaled has not given its tunnel an address", Effect.UNHEALTHY)
         for feature in self._features.all:
             yield from feature.lacks(run)
 
     def report(self, login_url: str = "") -> Report:
         context, settings, run, tables = self._context, self._settings, self._current.value, self._features.tables
+        troubles = context.troubles.current()
         tailnet, firewall = run.bus.tailnet.value, run.firewall.value
         served, probes = self._noticer.serve_config(), self._noticer.probes.value
         routes = list(served.routes()) if served else []
@@ -147,8 +126,8 @@ class Health:
             daemon_restarts=run.restarts,
             state=tailnet.state.name if tailnet else "NotStarted",
             node=run.bus.node.value,
-            unhealthy=self.why_unhealthy(),
-            waiting=tuple(self.waiting()),
+            unhealthy=why_unhealthy(troubles),
+            waiting=tuple(map(Unready.of, why_not_ready(troubles))),
             firewall=tables.backend_name if tables else "",
             rules=firewall.rules if firewall else None,
             repairs=context.tallies[Topic.FIREWALL].repairs,
@@ -159,7 +138,7 @@ class Health:
             secret_name=settings.state_secret,
             secret_state=self._features.state.secret_state(run),
             routes=(tailnet.prefs.advertise_routes or ()) if tailnet else (),
-            notices=tuple(context.notices.current()),
+            notices=tuple(map(Notice.of, notices_among(troubles))),
             daemon_version=run.version,
             key_expires=tailnet.grants.key_expires if tailnet else None,
             login_url=login_url,

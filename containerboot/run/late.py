@@ -128,7 +128,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         state = secret_store = SecretStore(context, shared.config, groundwork.capability)
     features: list[Feature] = [
-        Relay(context.api, context.notices),
+        Relay(context.api, context.troubles),
         ClosedPorts(context),
         Uplink(settings, context.troubles),
     ]
@@ -136,7 +136,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     if settings.watches and secret_store:
         from containerboot.features.watch.feature import Watch  # With asyncinotify.
 
-        features.append(watches := Watch(settings, secret_store, context.notices))
+        features.append(watches := Watch(settings, secret_store, context.troubles))
         watch = watches.watcher
     if not settings.userspace:
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.

@@ -55,7 +55,7 @@ class Noticer(Feature):
         self.probes: Fact[Mapping[str, str]] = Fact({})  # Why each backend is down, or nothing for one that is up.
 
     def container_loops(self) -> Iterator[Job]:
-        self._context.notices.report(Kind.DNS, self._dns_notices)
+        self._context.troubles.notice(Kind.DNS, self._dns_notices)
         if RESTORED in self._dns_notices:
             yield self._end_restored_notice()
         if self._settings.serve_config:
@@ -94,7 +94,7 @@ class Noticer(Feature):
 
     async def _end_restored_notice(self) -> None:
         await asyncio.sleep(RESTORED_SECONDS)
-        self._context.notices.report(Kind.DNS, {key: why for key, why in self._dns_notices.items() if key != RESTORED})
+        self._context.troubles.notice(Kind.DNS, {key: why for key, why in self._dns_notices.items() if key != RESTORED})
 
     async def _forget_old_sites(self) -> NoReturn:
         """End the notices on what was served, if the serve file changes while the node is down."""
@@ -102,7 +102,7 @@ class Noticer(Feature):
             await Changes(self._shared.serve).wait()
             if not self._current.value.bus.node.value:
                 for kind in (Kind.BACKEND, Kind.FUNNEL):
-                    self._context.notices.report(kind, {})
+                    self._context.troubles.notice(kind, {})
 
     async def _keep_current(self) -> NoReturn:
         await asyncio.sleep(UNHURRIED_SECONDS)
@@ -115,7 +115,7 @@ class Noticer(Feature):
 
     def _update(self) -> None:
         """Report each kind of notice anew. While the node is down, the notices stay as they were."""
-        settings, report, now = self._settings, self._context.notices.report, time.time()
+        settings, report, now = self._settings, self._context.troubles.notice, time.time()
         tailnet = self._current.value.bus.tailnet.value
         if not (tailnet and (node := tailnet.running_node)) or self._context.stopping.value:
             return

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from containerboot.base.troubles import Notice, Trouble
+from containerboot.base.troubles import Kind, Topic, Trouble
 from containerboot.forward.ruleset import Ruleset
 from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.tailnet import Node
@@ -22,6 +22,33 @@ class Depth(StrEnum):
     READY = auto()  # The audits are brought forward.
     ALL = auto()  # The backends are probed too.
     PERMISSIONS = auto()  # The API server is asked. The answer is Permissions, and no Report.
+
+
+class Unready(Struct, frozen=True):
+    """A trouble that makes /readyz fail, with the fields that `status --json` prints."""
+
+    source: str
+    subject: str
+    reason: str
+    since: float  # Unix time.
+    topic: Topic
+
+    @classmethod
+    def of(cls, trouble: Trouble) -> "Unready":
+        return cls(str(trouble.source), trouble.subject, trouble.reason, trouble.since, Topic(trouble.source.topic))
+
+
+class Notice(Struct, frozen=True):
+    """A notice, with the fields that `status --json` prints."""
+
+    kind: Kind
+    subject: str
+    reason: str
+    since: float  # Unix time.
+
+    @classmethod
+    def of(cls, trouble: Trouble) -> "Notice":
+        return cls(Kind(trouble.source.topic), trouble.subject, trouble.reason, trouble.since)
 
 
 class Backend(Struct, frozen=True, gc=False, order=True):
@@ -40,7 +67,7 @@ class Report(Struct, frozen=True):
     state: str
     node: Node | None
     unhealthy: str  # Why /healthz is 503; empty while it is 200.
-    waiting: tuple[Trouble, ...]  # Why /readyz is 503; empty while it is 200.
+    waiting: tuple[Unready, ...]  # Why /readyz is 503; empty while it is 200.
     firewall: str
     rules: Ruleset | None
     repairs: int

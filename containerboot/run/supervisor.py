@@ -33,7 +33,7 @@ class Supervisor:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
         self._context = context = Context(prepared.settings, has_wrapper=prepared.has_wrapper)
-        self._current = Fact(DaemonRun(context.api, None))
+        self._current = Fact(DaemonRun(context, None))
         self._shared = shared = Shared(prepared.config)
         features = late.make_features(context, shared, prepared.groundwork)
         noticer = Noticer(context, shared, self._current, features.state.secret, prepared.dns_notices)
@@ -94,7 +94,7 @@ class Supervisor:
                 for feature in self._features.all:
                     for loop in feature.container_loops():
                         start_loop(tasks, loop, type(feature).__name__)
-                for loop in self._features.state.publishing_loops(self._current, self._health.waiting):
+                for loop in self._features.state.publishing_loops(self._current):
                     start_loop(tasks, loop)
                 start_loop(tasks, self._health.log_lasting_lacks())
                 start_loop(tasks, self._remove_leftovers())
@@ -138,7 +138,7 @@ class Supervisor:
                     " the container ends for it to run again. Give the container a restart policy."
                 )
             log.warning(f"tailscaled {ended}. Starting it again.")
-            self._current.set(DaemonRun(self._context.api, run.daemon, before=run))
+            self._current.set(DaemonRun(self._context, run.daemon, before=run))
             if ended.is_repair:
                 if daemon := run.live_daemon:
                     await daemon.stop(REPAIR_STOP_SECONDS)

@@ -10,7 +10,7 @@ from containerboot.base import host, log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.tasks import first_to_end
-from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
+from containerboot.base.troubles import Kind, Source, Topic, Troubles
 from containerboot.settings.model import Settings
 from containerboot.tailscale import saved_login
 from containerboot.tailscale.argv import PrefsPlan, plan_prefs
@@ -61,10 +61,11 @@ class Authenticator:
     """Logs in, with the saved login if there is one: `up` refuses a dropped flag, and wipes advertised Services."""
 
     def __init__(
-        self, settings: Settings, api: LocalApi, bus: Bus, troubles: Troubles, notices: Notices, commands: LoginCommands
+        self, settings: Settings, api: LocalApi, bus: Bus, troubles: Troubles, commands: LoginCommands
     ) -> None:
         self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
-        self._notices, self._commands, self._has_resumed = notices, commands, False
+        self._commands = commands
+        self._has_resumed = False
         self._key_trial: asyncio.Task[None] | None = None
 
     async def log_in(
@@ -174,7 +175,7 @@ class Authenticator:
             self._commands.used_checksum = checksum_before
             why = f"{what} had no effect: {str(error).rstrip('.')}. The saved login stays."
             if has_new_key:
-                self._notices.report(Kind.AUTH_KEY, {"": why})
+                self._troubles.notice(Kind.AUTH_KEY, {"": why})
             else:
                 log.warning(why)
             await retry(self._troubles, "go back to the saved login", partial(self._go_back, must_start=must_stop))

@@ -9,7 +9,7 @@ from containerboot.base import log
 from containerboot.base.converge import TICK_SECONDS, Backoff, retry, until_tick
 from containerboot.base.errors import Problem
 from containerboot.base.tasks import first_to_end
-from containerboot.base.troubles import Troubles
+from containerboot.base.troubles import Effect, Source, Topic, Troubles
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.localapi import LocalApi, Status
 from containerboot.tailscale.saved_login import is_tailscales_server
@@ -22,16 +22,17 @@ QUESTION_SECONDS = 5
 LISTEN_SECONDS = 50  # tailscaled asks for its map again within 45 s.
 MOST_WITNESSES = 12
 SILENCE_SECONDS = 2  # Most logins are answered sooner, and so cost no look at tailscaled's stacks.
+SAVED_LOGIN = Source(Topic.AUTH, "saved login", Effect.LOGGED)
 _PHONES = ("iOS", "android")  # A ping would wake their radio.
 
 
-async def watch_membership(api: LocalApi, status_call: StatusCall, bus: Bus) -> NoReturn:
+async def watch_membership(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> NoReturn:
     """Keep `bus.login_is_accepted` current, and tell the bus when the control server has forgotten the node."""
     while True:
         await _await_acceptance(api, status_call, bus)
         await first_to_end(
             bus.login_is_accepted.until(lambda is_accepted: not is_accepted),
-            _register_once_unknown(api, status_call, bus),
+            _register_once_unknown(api, status_call, bus, troubles),
         )
 
 
@@ -61,7 +62,7 @@ async def _replace_lost_login_url(api: LocalApi) -> None:
             await api.ask_for_login_url()
 
 
-async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bus) -> None:
+async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> None:
     """Wait for the control server to say that it knows no such node, and then have its answer to the saved login."""
     witnesses, looks = _Witnesses(api), 0
     while True:
@@ -81,7 +82,7 @@ async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bu
             if await api.logs_that_it_is_unknown(seconds, sends_update=status.is_online):
                 log.info("The control server says that it knows no such node. Offering it the saved login.")
                 await api.disconnect_control()  # It ends the old stream, which would pass for an acceptance.
-                await retry(Troubles(), "offer the saved login", api.register_again)
+                await retry(troubles, "offer the saved login", api.register_again, source=SAVED_LOGIN)
                 bus.login_is_accepted.set(False)
                 return
 

@@ -5,7 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base import log
-from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
+from containerboot.base.troubles import (
+    Effect,
+    Kind,
+    Lack,
+    Source,
+    Topic,
+    Troubles,
+    notices_among,
+    why_not_ready,
+    why_unhealthy,
+)
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import closed_funnels, dead_backends
 from containerboot.settings.read import parse_settings
@@ -34,10 +44,48 @@ def test_a_retry_is_logged_once_whatever_its_words_and_another_trouble_once_for_
 
 
 def test_a_notice_that_passes_in_time_is_never_given(lines):
-    notices = Notices()
-    notices.report(Kind.NAME, {"": "passing"}, 60)
-    notices.report(Kind.NAME, {}, 60)
-    assert (notices.current(), lines) == ([], [])
+    troubles = Troubles()
+    troubles.notice(Kind.NAME, {"": "passing"}, 60)
+    assert troubles.current() == []
+    troubles.notice(Kind.NAME, {}, 60)
+    assert (troubles.current(), lines) == ([], [])
+
+
+def reasons(troubles):
+    return [trouble.reason for trouble in troubles]
+
+
+def test_each_effect_shows_where_it_should_and_is_logged_once(lines):
+    troubles = Troubles()
+    troubles.derive(lambda: [Lack(Topic.ROUTE, "no exit node", Effect.UNHEALTHY)])
+    for number in range(2):
+        troubles.set(Source(Topic.DNS, effect=Effect.LOGGED), "only logged")
+        troubles.notice(Kind.DNS, {"": f"notice {number}"})
+        troubles.set(Source(Topic.DNS), "failed")
+        troubles.log_lasting_lacks(0)
+    assert lines == ["only logged", "notice 0", "failed", "Not ready: no exit node."]
+    assert reasons(notices_among(troubles.current())) == ["notice 1"]
+    assert reasons(why_not_ready(troubles.current())) == ["failed", "no exit node"]
+    assert why_unhealthy(troubles.current()) == "no exit node"
+
+
+def test_a_lack_that_a_failure_explains_is_not_said_twice_but_still_fails_health(lines):
+    troubles = Troubles()
+    troubles.derive(lambda: [Lack(Topic.FIREWALL, "no rules yet", Effect.UNHEALTHY)])
+    troubles.set(Source(Topic.FIREWALL), "the lock is held")
+    troubles.log_lasting_lacks(0)
+    assert reasons(why_not_ready(troubles.current())) == lines == ["the lock is held"]
+    assert why_unhealthy(troubles.current()) == "no rules yet"
+
+
+def test_the_troubles_of_a_tailscaled_end_with_it_and_its_notices_stay(lines):
+    troubles = Troubles()
+    of_first = troubles.of_next_daemon()
+    of_first.set(Source(Topic.SERVE), "refused")
+    of_first.notice(Kind.AUTH_KEY, {"": "spent"})
+    assert reasons(troubles.current()) == ["spent", "refused"]
+    troubles.of_next_daemon()
+    assert reasons(troubles.current()) == ["spent"]
 
 
 def test_a_change_to_a_long_list_is_a_short_line(lines):

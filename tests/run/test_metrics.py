@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from containerboot.base.converge import Tally
-from containerboot.base.troubles import Kind, Notice
+from containerboot.base.troubles import Kind
 from containerboot.forward.connections import Connections
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.run.metrics import MOST_SUBJECTS, own_metrics
-from containerboot.run.report import Backend, Figures, Report
+from containerboot.run.report import Backend, Figures, Notice, Report
 from containerboot.serve.cert_schedule import Certificate
 from tests.lab.traffic import assert_reaches, tcp_name
 from tests.support.configs import ingress_entry

@@ -14,7 +14,7 @@ from containerboot.base.converge import Applier, until_tick
 from containerboot.base.errors import Shortage, naming_shortages, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Kind, Topic, Troubles
+from containerboot.base.troubles import Effect, Kind, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.failover.plan import Say, Sibling, Standing, say, step
@@ -39,8 +39,7 @@ class Failover(Feature):
 
     def container_loops(self) -> Iterator[Job]:
         yield self._follow_siblings()
-        # These troubles are only logged: without our word, every replica goes on advertising.
-        yield self._context.keep(SayApplier(self._state, self._said), Troubles())
+        yield self._context.keep(SayApplier(self._state, self._said), self._context.troubles)
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_probing(run)
@@ -122,11 +121,12 @@ class Failover(Feature):
                     f" {results.get(backend) or 'it answers again'}. The Service returns once that has answered for"
                     f" {standing.hold_seconds:g} s. Check this Pod's node and network policy."
                 )
-        self._context.notices.report(Kind.FAILOVER, reasons)
+        self._context.troubles.notice(Kind.FAILOVER, reasons)
 
 
 class SayApplier(Applier[Say]):
     topic = Topic.FAILOVER
+    effect = Effect.LOGGED  # Without our message, every replica goes on advertising.
     failure = "The other replicas cannot be told which backends this one reaches"
     longest_retry_seconds = 5
 

@@ -13,8 +13,8 @@ from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact, until
 from containerboot.base.resolver import resolve
 from containerboot.base.tasks import Job, Worker
-from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Effect, Lack, Source, Topic
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.kill_switch.apply import KillSwitchWriter
 from containerboot.features.kill_switch.nat import NatWriter, plan_redirects
@@ -26,6 +26,7 @@ from containerboot.tailscale.supervised import SupervisedDaemon
 AUDIT_SECONDS = 1.5  # With the time to write them, the rules are back within 2 s.
 LOOKUP_SECONDS = 30
 HOLD_SOCKET = "\0containerboot-kill-switch"  # native/hold.c starts the app once this abstract socket is bound.
+NAT = Source(Topic.KILL_SWITCH, effect=Effect.LOGGED)
 _WHY_UNSEEN = {
     Unseen.NOT_CHECKED: "the exit node is not checked yet",
     Unseen.NOT_SET: "no exit node is set, so the kill switch stops the app's traffic. Restart, or set one",
@@ -55,9 +56,9 @@ class KillSwitch(Feature):
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if not self._rules_in_place.value:
-            yield Lack(Topic.KILL_SWITCH, "the kill switch's rules are being put back", is_unhealthy=True)
+            yield Lack(Topic.KILL_SWITCH, "the kill switch's rules are being put back", Effect.UNHEALTHY)
         if fault := _why_unusable(run.exit_node.value):
-            yield Lack(Topic.ROUTE, fault, is_unhealthy=True, since=run.exit_node.changed_at)
+            yield Lack(Topic.ROUTE, fault, Effect.UNHEALTHY, since=run.exit_node.changed_at)
 
     async def _follow_api_server(self, name: str) -> NoReturn:
         """Let the addresses of an API server that has only a name pass, as its address would."""
@@ -68,19 +69,19 @@ class KillSwitch(Feature):
             await asyncio.sleep(LOOKUP_SECONDS if self._lookups.value else 1)
 
     async def _keep_nat(self) -> NoReturn:
-        settings, writer, troubles = self._context.settings, self._writer, Troubles()  # These are only logged.
+        settings = self._context.settings
         # Such a proxy sends on all that arrives.
         takes_udp = settings.follows_peers or settings.target_ip or settings.cluster_traffic_ip
 
         def keep(daemon_pid: int) -> None:
             redirects = plan_redirects(settings.tunnel, daemon_pid) if daemon_pid and not takes_udp else frozenset()
-            self._nat.keep(writer.plan(), redirects)
+            self._nat.keep(self._writer.plan(), redirects)
 
         async def attempt() -> None:
             await self._worker.run(keep, self._daemon.process.pid if self._daemon else 0)
 
         while True:
-            await retry(troubles, "make published UDP ports answer", attempt, 30, Source(Topic.KILL_SWITCH))
+            await retry(self._context.troubles, "make published UDP ports answer", attempt, 30, NAT)
             await asyncio.sleep(until_tick(AUDIT_SECONDS) + 0.1)  # Just after the audit has read the firewall.
 
 

@@ -12,8 +12,8 @@ from containerboot.base.errors import Shortage
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.resolver import Lookup, look_up_again
 from containerboot.base.tasks import Job, first_to_end
-from containerboot.base.troubles import Kind, Notices, Source, Topic, Troubles
-from containerboot.features import Feature, Lack
+from containerboot.base.troubles import Kind, Lack, Source, Topic, Troubles
+from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.serve_record import ServeRecord
 from containerboot.features.serve_words.apply import ServeWordsApplier
@@ -43,7 +43,7 @@ class ServeWords(Feature):
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         settings = self._context.settings
         if any(word.target_name for word in (*settings.serve_words, *settings.udp_words)):
-            yield _follow_targets(settings, run.bus.node, self._targets, run.troubles, self._context.notices)
+            yield _follow_targets(settings, run.bus.node, self._targets, run.troubles)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if self._has_leftovers:
@@ -65,7 +65,6 @@ async def _follow_targets(
     node: Fact[Node | None],
     targets: Fact[Mapping[str, frozenset[Address]] | None],
     troubles: Troubles,
-    notices: Notices,
 ) -> NoReturn:
     """Look up the names that the words send traffic to, and report those that cannot work.
 
@@ -92,7 +91,7 @@ async def _follow_targets(
         troubles.report(OWN, {name: _own_name(words[name], "its tailnet name") for name in looped})
         with suppress(Shortage):
             local = {name for name in found.keys() - looped if any(map(sockets.is_local, found[name]))}
-            notices.report(Kind.TARGET, {name: _own_name(words[name], "this container's host name") for name in local})
+            troubles.notice(Kind.TARGET, {name: _own_name(words[name], "this container's host name") for name in local})
         await changes.wait(until_tick(FOLLOW_SECONDS if for_udp or looped else LOOK_SECONDS))
 
 

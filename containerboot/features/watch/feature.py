@@ -15,7 +15,7 @@ from containerboot.base.converge import retry
 from containerboot.base.facts import Changes, Fact, until
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Job, first_to_end
-from containerboot.base.troubles import Kind, Notices, Source, Troubles
+from containerboot.base.troubles import Effect, Kind, Source, Topic, Troubles
 from containerboot.base.watch import Watcher
 from containerboot.features import Feature
 from containerboot.features.state_secret import SecretStore
@@ -27,6 +27,7 @@ RECORD = "containerboot_watch"
 RECORD_SECONDS = 1  # A change waits this long at most for its record.
 LAG_SECONDS = 300  # While the API server answers, the kubelet has caught up by then.
 GROUP_DIRECTORY = "/etc/proxies"  # Where the operator mounts the group's ConfigMap.
+UNRECORDED = Source(Topic.SECRET, "watch", Effect.LOGGED)  # Traffic does not need the record.
 
 
 class _Histories(Struct, frozen=True):
@@ -105,8 +106,8 @@ class LiveWatcher(Watcher[T]):
 
 
 class Watch(Feature):
-    def __init__(self, settings: Settings, state: SecretStore, notices: Notices) -> None:
-        self._settings, self._state, self._secret, self._notices = settings, state, state.secret, notices
+    def __init__(self, settings: Settings, state: SecretStore, troubles: Troubles) -> None:
+        self._settings, self._state, self._secret, self._troubles = settings, state, state.secret, troubles
         group, kind = settings.state_secret.rpartition("-")[0], "egress" if settings.egress_dir else "ingress"
         objects = {
             os.path.normpath(settings.config_dir): (SECRETS, f"{settings.state_secret}-config"),
@@ -162,7 +163,7 @@ class Watch(Feature):
 
         while True:
             await until(lambda: self._wanted.value != self._recorded.value, self._wanted)
-            await retry(Troubles(), "record the versions of the watched files", write, 10)  # Traffic does not need it.
+            await retry(self._troubles, "record the versions of the watched files", write, 10, UNRECORDED)
 
     async def _report(self, feeds: list[Feed]) -> NoReturn:
         while True:
@@ -172,5 +173,5 @@ class Watch(Feature):
                 for feed in feeds
                 if (why := feed.why_down.value)
             }
-            self._notices.report(Kind.WATCH, reasons)
+            self._troubles.notice(Kind.WATCH, reasons)
             await changes.wait()
