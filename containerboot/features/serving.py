@@ -1,4 +1,4 @@
-"""What the node serves: writing the serve config from whichever source it has, and advertising its Services."""
+"""What the node serves: writing the serve config from whichever source it has."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
@@ -7,7 +7,7 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Lack, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
-from containerboot.serve.apply import AdvertiseApplier, ServeApplier, ServeTarget
+from containerboot.serve.apply import ServeApplier, ServeTarget
 from containerboot.serve.plan import ServePlan
 
 # It keeps one source of serve config in force, and returns once that source has nothing more to write.
@@ -15,17 +15,24 @@ ServeWriter = Callable[[ServeTarget], Awaitable[None]]
 
 
 class Serving(Feature):
-    def __init__(self, context: Context, writers: Sequence[ServeWriter], withdrawn: Fact[frozenset[str]]) -> None:
-        self._context, self._writers, self._withdrawn = context, writers, withdrawn
+    def __init__(self, context: Context, writers: Sequence[ServeWriter]) -> None:
+        self._context = context
+        self._writers = writers
         self._accepted: Fact[ServePlan | None] = Fact(None)
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         context = self._context
-        receipts = self._accepted, run.served, run.serve_bytes, run.loaded_config
-        target = ServeTarget(context.api, run.bus, run.troubles, *receipts, context.settings.closed_ports)
+        target = ServeTarget(
+            api=context.api,
+            bus=run.bus,
+            troubles=run.troubles,
+            accepted=self._accepted,
+            receipt=run.served,
+            stored_bytes=run.serve_bytes,
+            loaded_config=run.loaded_config,
+            closed_ports=context.settings.closed_ports,
+        )
         yield self._write_in_turn(target)
-        if context.settings.auto_advertise:
-            yield context.keep(AdvertiseApplier(target, self._withdrawn), run.troubles, ends_at_stop=True)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         if self._context.settings.serves and not (run.served.value and run.served.value.was_applied):

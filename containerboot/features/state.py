@@ -1,4 +1,4 @@
-"""Where the node's state is kept, our records beside it, and making sure that the login is stored there.
+"""Where the node's state is kept, and our records beside it.
 
 This file is for a directory and for memory. state_secret.py extends it for a Kubernetes Secret.
 """
@@ -6,26 +6,23 @@ This file is for a directory and for memory. state_secret.py extends it for a Ku
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import msgspec
 
 from containerboot.base import files, log
-from containerboot.base.converge import Applier
-from containerboot.base.errors import Fatal, Refused, Transient
+from containerboot.base.errors import Fatal, Refused
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Lack, Topic, Troubles
+from containerboot.base.troubles import Troubles
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.record_files import RecordFiles
-from containerboot.settings.model import Settings
 from containerboot.tailscale.flag_prefs import SOME_VALUE, flags_in_prefs
-from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.saved_login import KEY_CHECKSUM
-from containerboot.tailscale.state import FLAGS_RECORD, MACHINE_KEY, holds_login, parse_state_file
+from containerboot.tailscale.state import FLAGS_RECORD, holds_login, parse_state_file
 from containerboot.tailscale.tailnet import Node
 
 if TYPE_CHECKING:
@@ -92,7 +89,7 @@ class StateStore(Feature):
         return True
 
     async def holds_login_of(self, node_id: str) -> bool:
-        stored = await self._login_store().read()
+        stored = await self.login_store().read()
         return stored is None or holds_login(stored, node_id)
 
     async def replace_auth_key(self, why: str, path: str, failed_key: str, troubles: Troubles) -> NoReturn:
@@ -131,21 +128,7 @@ class StateStore(Feature):
         except Refused as error:
             log.warning(f"{error}. A flag that is dropped later will stay in force.")
 
-    def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        async def keep_login_stored(context: Context) -> None:
-            await self.await_reset()
-            facts = run.bus.node, run.stored_id, self._login_store(), context.readiness_asked_at
-            await context.keep(StoredLoginApplier(context.api, *facts, context.settings), run.troubles)
-
-        if not self._context.settings.state_is_in_memory:
-            yield keep_login_stored(self._context)
-
-    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
-        node = run.bus.node.value
-        if node and not self._context.settings.state_is_in_memory and run.stored_id.value != node.id:
-            yield Lack(Topic.IDENTITY, "the login is not known to be stored yet")
-
-    def _login_store(self) -> LoginStore:
+    def login_store(self) -> LoginStore:
         path = self._context.settings.state_file
 
         async def read() -> Stored | None:
@@ -156,62 +139,3 @@ class StateStore(Feature):
             return None
 
         return LoginStore(path or "its state", read, read, AUDIT_SECONDS)
-
-
-class StoredLoginApplier(Applier[str]):
-    """Makes sure that the login is stored, since tailscaled does not try a failed write again."""
-
-    topic = Topic.IDENTITY
-    longest_retry_seconds = 10
-    refusal_retry_seconds = 10
-
-    def __init__(
-        self,
-        api: LocalApi,
-        node: Fact[Node | None],
-        stored_id: Fact[str | None],
-        store: LoginStore,
-        readiness_asked_at: Fact[float],
-        settings: Settings,
-    ) -> None:
-        """`stored_id` is the receipt: the node whose whole login is in `store`."""
-        self.inputs, self.audit_inputs, self.audit_seconds = (node,), (readiness_asked_at,), store.audit_seconds
-        self.failure = f"The login is not known to be stored in {store.name}, so a restart could make a new device"
-        self._api, self._node, self._stored_id, self._store = api, node, stored_id, store
-        self._settings = settings
-        self._once_stored: str | None = None
-
-    async def plan(self) -> str | None:
-        return self._node.value.id if self._node.value else None
-
-    async def apply(self, wanted: str, done: str | None) -> None:
-        stored = await self._store.read()
-        if not self._holds(stored, wanted) and wanted != self._once_stored and MACHINE_KEY in (stored or {}):
-            log.info(f"tailscaled has not stored its login in {self._store.name}. Asking it to do so again.")
-            await self._have_it_stored()
-            if not self._holds(stored := await self._store.read(), wanted):
-                raise Transient(f"tailscaled could not write it. For the cause, read {self._settings.daemon_log}")
-        if not self._holds(stored, wanted):
-            # People delete state on purpose, to start over, so it is never put back.
-            self._stored_id.set(None)
-            raise Refused(
-                f"The login is gone from {self._store.name}. The node runs on, but a restart will make a new device."
-                " Restore the state from a backup, or restart to start over."
-            )
-        self._once_stored = wanted
-        self._stored_id.set(wanted)
-
-    async def is_intact(self, done: str) -> bool:
-        return self._node.value is None or self._holds(await self._store.read_for_audit(), done)
-
-    @staticmethod
-    def _holds(stored: Stored | None, node_id: str) -> bool:
-        return stored is None or holds_login(stored, node_id)
-
-    async def _have_it_stored(self) -> None:
-        """Make tailscaled write its whole profile, which it does at a reload and whenever a pref changes."""
-        if self._settings.config_dir:
-            await self._api.reload_config()
-            return
-        with suppress(Transient):  # The caller reads the store.
-            await self._api.check_prefs_are_stored()

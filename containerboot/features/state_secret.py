@@ -177,11 +177,9 @@ class SecretStore(StateStore):
             self._unwritten[record.secret_key] = content or None
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        yield from super().daemon_loops(run)
         yield self._keep_claims(run)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
-        yield from super().lacks(run)
         if self.secret_state(run) == "behind":
             since = max(run.firewall.changed_at, run.served.changed_at)
             yield Lack(Topic.SECRET, "the state Secret is not current yet", since=since)
@@ -228,9 +226,9 @@ class SecretStore(StateStore):
             serve_bytes=run.serve_bytes.value,
         )
 
-    def _login_store(self) -> LoginStore:
+    def login_store(self) -> LoginStore:
         if daemon_flag(self._settings.daemon_args, "state") is not None:
-            return super()._login_store()
+            return super().login_store()
         return LoginStore(f"Secret {self.secret.name}", self.secret.keys, self.secret.keys_for_audit, AUDIT_SECONDS)
 
 

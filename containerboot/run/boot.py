@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from containerboot import __version__
 from containerboot.base import host, log, sockets
@@ -29,6 +29,9 @@ from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exi
 from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import await_socket, watch_daemon
+
+if TYPE_CHECKING:
+    from containerboot.tailscale.config_model import DaemonConfig
 
 EXIT_GRACE_SECONDS = 0.2
 RECORD_SECONDS = 1  # If changed flags take longer to store, boot goes on, and the node is not ready meanwhile.
@@ -64,16 +67,18 @@ class Boot:
         state.start_reset(run, tasks)
 
         if run.daemon and not run.restarts:  # The entrypoint has launched it already.
-            run.loaded_config.set(self._prepared.config)
+            config = self._prepared.config
         else:
             await state.await_reset()  # A tailscaled that cannot read its state would register a second device.
-            await retry(run.troubles, "start tailscaled", self._launch)
+            config = await retry(run.troubles, "start tailscaled", self._launch)
         assert run.daemon
         start_loop(tasks, self._await_exit(run.daemon))
 
         await await_socket(self._settings.socket, run.socket_is_overdue, has_deadline=not run.has_booted)
         self._watch(run.daemon, tasks)
         await self._await_first_message()
+        if config_file := self._features.config_file:
+            config_file.note_accepted(run, config)
 
         for feature in self._features.all:
             for loop in feature.login_loops(run):
@@ -90,14 +95,15 @@ class Boot:
                 start_loop(tasks, loop, type(feature).__name__)
         await self._announce()
 
-    async def _launch(self) -> None:
+    async def _launch(self) -> "DaemonConfig | None":
+        """Start tailscaled, and return the config that it was given."""
         run, secret, config_file = self._run, self._state.secret, self._features.config_file
         config = await config_file.for_launch() if config_file else None
         started = self._prepared.launch(config, secret.server.daemon_environ if secret else {})
         if run.daemon:
             run.daemon.process.release()
         run.daemon = SupervisedDaemon(started)
-        run.loaded_config.set(config)
+        return config
 
     async def _await_exit(self, daemon: SupervisedDaemon) -> NoReturn:
         """Wait for tailscaled to end, and raise what its exit means for the container."""
@@ -144,8 +150,6 @@ class Boot:
         except Refused as error:
             log.warning(str(error))
         await self._bus.tailnet.until(lambda tailnet: tailnet and not tailnet.health.store_failure)
-        if config_file := self._features.config_file:
-            config_file.accepted.set(self._run.loaded_config.value)
         generation = await self._bus.generation.known()
         self._run.version = generation.version
         if generation.is_newer_than_known and not self._run.has_booted:
@@ -169,7 +173,8 @@ class Boot:
         stored = await state.await_reset()
         recorded = await retry(run.troubles, "read the last start's flags", state.read_flags)
         commands = LoginCommands(self._settings, self._api, self._bus, run.troubles, run.login_is_put_off, stored)
-        authenticator = Authenticator(self._settings, self._api, self._bus, run.troubles, commands)
+        keeping_services = partial(self._features.advertising.kept_through_login, run.troubles)
+        authenticator = Authenticator(self._settings, self._api, self._bus, run.troubles, commands, keeping_services)
         plan = await authenticator.log_in(
             recorded, tasks, is_first=not run.has_booted, keeps_prefs=run.flags_are_in_force
         )

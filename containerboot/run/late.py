@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from containerboot.base.troubles import Source, Troubles
     from containerboot.base.watch import MakeWatcher, Watcher
     from containerboot.features import Feature
-    from containerboot.features.config_file import ConfigFile
+    from containerboot.features.advertising.feature import Advertising
+    from containerboot.features.config_file.feature import ConfigFile
     from containerboot.features.context import Context, Shared
     from containerboot.features.kill_switch.apply import KillSwitchWriter
     from containerboot.features.own_routes.feature import OwnRoutes
@@ -52,6 +53,7 @@ class Features(NamedTuple):
 
     all: tuple[Feature, ...]
     state: StateStore
+    advertising: Advertising
     config_file: ConfigFile | None
     tables: Tables | None
     egress_hook: Callable[[], Awaitable[Response]] | None
@@ -112,6 +114,7 @@ def protect_own_routes(settings: Settings, groundwork: Groundwork) -> Groundwork
 
 def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> Features:
     # Every mode has these. They need asyncio, so they wait until tailscaled is launched.
+    from containerboot.features.advertising.feature import Advertising
     from containerboot.features.closed_ports import ClosedPorts
     from containerboot.features.forwarding import Forwarding
     from containerboot.features.relay import Relay
@@ -119,6 +122,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
     from containerboot.features.serve_words.feature import ServeWords
     from containerboot.features.serving import ServeWriter, Serving
     from containerboot.features.state import StateStore
+    from containerboot.features.stored_login import StoredLogin
     from containerboot.features.uplink import Uplink
 
     settings, state = context.settings, StateStore(context)
@@ -163,8 +167,17 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         features.append(CertDir(context, shared.schedules, shared.exported))
 
+    if groundwork.config_file:
+        from containerboot.features.config_file.feature import ConfigFile  # With asyncinotify.
+
+        config_file = ConfigFile(context, groundwork.config_file, shared.config, shared.withdrawn, state, watch)
+        features.append(config_file)
+    advertising = Advertising(context, config_file, shared.withdrawn)
+    features.append(advertising)
+    if not settings.state_is_in_memory:
+        features.append(StoredLogin(context, state, advertising))
     record = ServeRecord(state)
-    words = ServeWords(context, shared.targets, record)
+    words = ServeWords(context, shared.targets, record, advertising)
     # The operator never takes a Pod's serve file away, and its sites must not wait for a record in the Secret.
     has_record = not (settings.serve_config and (settings.operator_app or settings.ingress_path))
     writers: list[ServeWriter] = [words.write] if has_record else []
@@ -173,7 +186,7 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         features.append(serve_file := ServeFile(context, shared.serve, watch, record if has_record else None))
         writers.append(serve_file.write)
-    features += [Serving(context, writers, shared.withdrawn), words]
+    features += [Serving(context, writers), words]
     if settings.serves or settings.cert_dir:
         from containerboot.features.certificates import Certificates  # With the probes: 14 ms and 1.2 MiB.
 
@@ -187,16 +200,13 @@ def make_features(context: Context, shared: Shared, groundwork: Groundwork) -> F
 
         features.append(group := ProxyGroup(settings, shared.ingress, shared.egress, context.troubles, watch))
         egress_hook = group.preshutdown if settings.egress_dir else None
-    if groundwork.config_file:
-        from containerboot.features.config_file import ConfigFile  # With asyncinotify.
-
-        config_file = ConfigFile(context, groundwork.config_file, shared.config, shared.withdrawn, state, watch)
-        features.append(config_file)
     if settings.fails_over and secret_store:
         from containerboot.features.failover.feature import Failover  # With forward/flows and the probes.
 
         features.append(Failover(context, secret_store, shared.withdrawn))
-    return Features((*features, state), state, config_file, tables, egress_hook, groundwork.small_mtu, own_routes)
+    return Features(
+        (*features, state), state, advertising, config_file, tables, egress_hook, groundwork.small_mtu, own_routes
+    )
 
 
 def _volume_watcher(file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:

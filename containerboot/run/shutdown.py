@@ -39,10 +39,12 @@ SHORTEST_FAILOVER_SECONDS = 3
 class Shutdown:
     """The steps of a stop. HTTP keeps answering. A step that fails is logged and skipped."""
 
-    def __init__(
-        self, settings: Settings, api: LocalApi, secret: "StateSecret | None", current: Fact[DaemonRun]
-    ) -> None:
-        self._settings, self._api, self._secret, self._current = settings, api, secret, current
+    def __init__(self, settings: Settings, api: LocalApi, features: late.Features, current: Fact[DaemonRun]) -> None:
+        self._settings = settings
+        self._api = api
+        self._secret = features.state.secret
+        self._advertising = features.advertising
+        self._current = current
         self._term_seconds, self._kill_seconds = KUBERNETES_LIMITS if settings.api_server else DOCKER_LIMITS
         # Whoever asks for a longer drain has also given the container longer to stop.
         self._started = time.monotonic() + max(0, settings.drain_seconds + AFTER_DRAIN_SECONDS - self._term_seconds)
@@ -108,7 +110,7 @@ class Shutdown:
             await meter.quiet_seconds()
             failover_seconds = settings.drain_seconds if settings.drain_is_set else SHORTEST_FAILOVER_SECONDS
             is_alone = await _hand_over(self._secret, daemon, services, end - failover_seconds)
-        await api.set_prefs(AdvertiseServices=[])
+        await self._advertising.withdraw_all()
         if not has_clients:
             return
         self._current.value.has_withdrawn.set(settings.is_replica and not is_alone)

@@ -65,7 +65,7 @@ class Supervisor:
             log.info("Stop signal received")
         if not self._current.value.is_logged_in:
             work.cancel()
-        shutdown = Shutdown(settings, self._context.api, self._features.state.secret, self._current)
+        shutdown = Shutdown(settings, self._context.api, self._features, self._current)
         await shutdown.wind_down()  # Rules are still kept in force meanwhile.
         work.cancel()
         await asyncio.wait([work])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from containerboot.base import log
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
-from containerboot.base.facts import Changes, Fact
+from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.serve.closed_ports import with_closed_ports, without_closed_ports
 from containerboot.serve.model import ServeConfig, parse_stored
@@ -17,7 +17,6 @@ from containerboot.tailscale.localapi import ConfigIsLocked, LocalApi
 
 HTTPS = Source(Topic.HTTPS)
 _NO_SITE = "containerboot.invalid:1"
-AdvertisePlan = tuple[frozenset[str], frozenset[str]]  # Those that are served, and those that no longer are.
 
 
 class ServeTarget(NamedTuple):
@@ -42,9 +41,15 @@ class ServeApplier(Applier[ServePlan]):
     setting = "TS_SERVE_CONFIG"
 
     def __init__(self, target: ServeTarget) -> None:
-        self._api, self._bus, self._troubles, self._accepted, self._receipt, self._stored_bytes = target[:6]
+        self._api = target.api
+        self._bus = target.bus
+        self._troubles = target.troubles
+        self._accepted = target.accepted
+        self._receipt = target.receipt
+        self._stored_bytes = target.stored_bytes
         self._closed_ports = target.closed_ports
-        self.inputs, self.refusal_inputs = (), (target.bus.node, target.loaded_config)
+        self.inputs = ()
+        self.refusal_inputs = (target.bus.node, target.loaded_config)
         self.voided_by = (target.bus.profiles,)
         self._has_failed_write = False
 
@@ -136,47 +141,3 @@ class ServeApplier(Applier[ServePlan]):
                 await self._api.set_serve_config(encoded)  # On a full disk this closes access until a restart.
             raise
         self._has_failed_write = False
-
-
-class AdvertiseApplier(Applier[AdvertisePlan]):
-    topic = Topic.ADVERTISE
-    failure = "Services are not advertised as the serve config says yet"
-    longest_retry_seconds = 10
-
-    def __init__(self, target: ServeTarget, withdrawn: Fact[frozenset[str]]) -> None:
-        self.inputs, self.refusal_inputs = (target.receipt, withdrawn), (target.loaded_config,)
-        self.voided_by = target.bus.profiles, target.bus.logins_by_hand, target.api.reloads
-        self._api, self._served, self._withdrawn = target.api, target.receipt, withdrawn
-        self._taken: AdvertisePlan | None = None  # A retry must not write it again, over what a person did since.
-        self._since_taken = Changes()
-        self._must_be_stored = False  # Only a withdrawal must, since every start advertises the rest again.
-
-    async def plan(self) -> AdvertisePlan | None:
-        served = self._served.value
-        if served is None:
-            return None
-        held_back = served.config.unadvertised | self._withdrawn.value
-        return frozenset(served.config.services) - held_back, served.dropped | held_back
-
-    async def apply(self, wanted: AdvertisePlan, done: AdvertisePlan | None) -> None:
-        services, dropped = wanted
-        if not (services or dropped):  # Then the pref is not ours to touch.
-            return
-        async with self._api.services_lock:
-            try:
-                if wanted != self._taken or self._since_taken:
-                    self._taken, self._since_taken = None, Changes(*self.voided_by)
-                    advertised = (await self._api.prefs()).advertised
-                    after = services or advertised - dropped
-                    self._must_be_stored |= bool(advertised - after)
-                    await self._api.advertise(after)
-                    self._taken = wanted
-                if self._must_be_stored:
-                    await self._api.check_prefs_are_stored()
-                    self._must_be_stored = False
-            except Refused as error:
-                self._must_be_stored = False
-                raise Refused(
-                    f"Services cannot be advertised: {error}. Correct their names, or set"
-                    " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
-                ) from None

@@ -31,8 +31,7 @@ class Bus:
         self.grants: Fact[Grants] = Fact(Grants())
         # Each rises when the node runs again after a login that made tailscaled forget some of what was set.
         self.profiles = Fact(0)  # After `tailscale logout`, or as another node: the serve config is gone too.
-        self.logins_by_hand = Fact(0)  # After a person's `tailscale up` with a key, which wipes advertised Services.
-        self.login_is_ours = False  # Then whoever logs in puts the Services back.
+        self.logins = Fact(0)  # After a `tailscale up` with a key, which wipes advertised Services.
         # Running proves nothing of the login, since tailscaled may run on an old map. membership.py sets this.
         self.login_is_accepted = Fact(False)
         self._is_forgotten = False
@@ -65,8 +64,8 @@ class Bus:
         if node := tailnet.running_node:
             if self._ran_as and (self._has_logged_out or node.id != self._ran_as):
                 self.profiles.set(self.profiles.value + 1)
-            elif self._ran_as and self._has_begun_login and not self.login_is_ours:
-                self.logins_by_hand.set(self.logins_by_hand.value + 1)
+            elif self._ran_as and self._has_begun_login:
+                self.logins.set(self.logins.value + 1)
             self._ran_as, self._has_logged_out, self._has_begun_login = node.id, False, False
 
 

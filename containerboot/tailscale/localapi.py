@@ -104,7 +104,6 @@ class LocalApi:
         self._socket, self._state_file, self._check_lock = socket_path, state_file, asyncio.Lock()
         self._exit_node_address = self._push_token = ""
         self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
-        self.services_lock = asyncio.Lock()  # Held from a read of those until the write that follows has been checked.
 
     async def generation(self) -> Generation:
         """Ask tailscaled which release it is. The CLI on PATH may be of another."""

@@ -1,8 +1,8 @@
 """Deciding whether to use the saved login or to log in, staying logged in, and applying the environment's prefs."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -61,10 +61,17 @@ class Authenticator:
     """Logs in, with the saved login if there is one: `up` refuses a dropped flag, and wipes advertised Services."""
 
     def __init__(
-        self, settings: Settings, api: LocalApi, bus: Bus, troubles: Troubles, commands: LoginCommands
+        self,
+        settings: Settings,
+        api: LocalApi,
+        bus: Bus,
+        troubles: Troubles,
+        commands: LoginCommands,
+        keeping_services: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
         self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
         self._commands = commands
+        self._keeping_services = keeping_services
         self._has_resumed = False
         self._key_trial: asyncio.Task[None] | None = None
 
@@ -115,8 +122,10 @@ class Authenticator:
             return await self._move(plan, tailnet.prefs.control_url)
         if not status.have_node_key or _needs_up(tailnet) or (may_log_in and login.flags.get("force-reauth") == "true"):
             return await self._commands.up(plan, first=is_first)
-        if has_new_key or (may_log_in and login.flags.get("reset") == "true"):
-            await self._try_up(plan, tasks, has_new_key=has_new_key)
+        is_reset = login.flags.get("reset") == "true"
+        if has_new_key or (may_log_in and is_reset):
+            async with nullcontext() if is_reset else self._keeping_services():
+                await self._try_up(plan, tasks, has_new_key=has_new_key)
         if not await self._resume(plan, tasks, keeps_prefs):
             return await self._commands.up(plan, first=False)
         if server is not Server.SAME:
@@ -164,12 +173,9 @@ class Authenticator:
 
     async def _try_up(self, plan: PrefsPlan, tasks: asyncio.TaskGroup, *, has_new_key: bool) -> None:
         """Run `up` for a new key or for --reset. If that fails, the saved login goes on."""
-        services = (await retry(self._troubles, "read the advertised Services", self._api.prefs)).advertised
         must_stop = has_new_key and not self._commands.has_auth_key
-        what, checksum_before = (
-            self._commands.sources() if has_new_key else "--reset in TS_EXTRA_ARGS",
-            self._commands.used_checksum,
-        )
+        what = self._commands.sources() if has_new_key else "--reset in TS_EXTRA_ARGS"
+        checksum_before = self._commands.used_checksum
 
         async def fall_back(error: Problem) -> None:
             self._commands.used_checksum = checksum_before
@@ -186,7 +192,6 @@ class Authenticator:
             except Refused as error:
                 await fall_back(error)
 
-        self._bus.login_is_ours = True
         try:
             if self._settings.login.refusals:
                 raise Fatal(*self._settings.login.refusals)
@@ -199,9 +204,6 @@ class Authenticator:
             if has_new_key:
                 self._key_trial = tasks.create_task(await_verdict())
                 await asyncio.wait([self._key_trial], timeout=VERDICT_SECONDS)
-        self._bus.login_is_ours = False
-        if self._settings.login.flags.get("reset") != "true":
-            await self._advertise_again(services)
 
     async def _go_back(self, *, must_start: bool) -> None:
         """Offer the saved login alone, since tailscaled would go on offering a key that was refused."""
@@ -217,20 +219,8 @@ class Authenticator:
             await first_to_end(asyncio.wait([self._key_trial]), self._bus.tailnet.until(_is_out_with_no_refusal))
         while True:
             log.warning(f"{await await_logout(self._api, self._bus)}. Logging in again.")
-            async with self._api.services_lock:  # A change in between would be wiped, or overwritten with the old list.
-                await self._log_in_again()
-
-    async def _log_in_again(self) -> None:
-        services = (await retry(self._troubles, "read the advertised Services", self._api.prefs)).advertised
-        self._bus.login_is_ours = True
-        await self._commands.up(self._plan({}), first=False)
-        self._bus.login_is_ours = False
-        await self._advertise_again(services)
-
-    async def _advertise_again(self, services: frozenset[str]) -> None:
-        if services:  # `up` has wiped them.
-            with suppress(Refused):
-                await retry(self._troubles, "advertise the Services again", partial(self._api.advertise, services), 10)
+            async with self._keeping_services():
+                await self._commands.up(self._plan({}), first=False)
 
     async def await_flags_stored(self, plan: PrefsPlan) -> None:
         """Return once a saved login's changed flags are stored. `set` succeeds even if tailscaled drops them."""

@@ -4,6 +4,7 @@ import asyncio
 
 from containerboot.base import log
 from containerboot.base.errors import Transient
+from containerboot.features.advertising.feature import Advertising
 from containerboot.features.serve_record import ServeRecord
 from containerboot.features.serve_words.plan import lay_over, plan_words
 from containerboot.serve.apply import ServeApplier, ServeTarget
@@ -19,11 +20,14 @@ class ServeWordsApplier(ServeApplier):
 
     setting = SETTING
 
-    def __init__(self, target: ServeTarget, settings: Settings, record: ServeRecord) -> None:
+    def __init__(self, target: ServeTarget, settings: Settings, record: ServeRecord, advertising: Advertising) -> None:
         super().__init__(target)
         self.inputs = (self._bus.tailnet,)
         self.has_applied = asyncio.Event()
-        self._settings, self._words, self._record = settings, settings.serve_words, record
+        self._settings = settings
+        self._words = settings.serve_words
+        self._record = record
+        self._advertising = advertising
 
     async def to_undo(self) -> list[Entry]:
         """Return what earlier starts have set. A serve file's part stays while there is a file to replace it."""
@@ -50,8 +54,6 @@ class ServeWordsApplier(ServeApplier):
         if self._words or merged != stored or self._has_failed_write:
             await self._put_in_force(ServePlan(merged, wanted.https_endpoint, wanted.declined or held_back))
         if (served := self._receipt.value) and served.dropped and self._settings.auto_advertise:
-            async with self._api.services_lock:  # Only the record tells a later start that these must go.
-                await self._api.advertise((await self._api.prefs()).advertised - served.dropped)
-                await self._api.check_prefs_are_stored()
+            await self._advertising.await_withdrawn(served.dropped)  # Only the record tells a later start of these.
         await self._record.replace(kept + ours)
         self.has_applied.set()

@@ -14,6 +14,7 @@ from containerboot.base.resolver import Lookup, look_up_again
 from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Kind, Lack, Source, Topic, Troubles
 from containerboot.features import Feature
+from containerboot.features.advertising.feature import Advertising
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.serve_record import ServeRecord
 from containerboot.features.serve_words.apply import ServeWordsApplier
@@ -29,8 +30,15 @@ UNRESOLVED, OWN = Source(Topic.DNS, "target"), Source(Topic.SERVE, "target")
 
 
 class ServeWords(Feature):
-    def __init__(self, context: Context, targets: Fact[Mapping[str, frozenset[Address]] | None], record: ServeRecord):
+    def __init__(
+        self,
+        context: Context,
+        targets: Fact[Mapping[str, frozenset[Address]] | None],
+        record: ServeRecord,
+        advertising: Advertising,
+    ) -> None:
         self._context, self._targets, self._record = context, targets, record
+        self._advertising = advertising
         self._has_leftovers = not context.settings.serves  # Until that is known. Other nodes await their own config.
         words = context.settings.serve_words
         self.certificate_labels = {word.service.removeprefix("svc:") for word in words if word.needs_certificate}
@@ -51,7 +59,7 @@ class ServeWords(Feature):
 
     async def write(self, target: ServeTarget) -> None:
         """Keep the words in force. With no words, remove what an earlier start has recorded, and return."""
-        applier = ServeWordsApplier(target, self._context.settings, self._record)
+        applier = ServeWordsApplier(target, self._context.settings, self._record, self._advertising)
         if self._context.settings.serve_words:
             await self._context.keep(applier, target.troubles)
         if await applier.to_undo():
