@@ -2,11 +2,14 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from containerboot.base.addresses import Address, maybe_address
+from containerboot.base.converge import Backoff, until_tick
 from containerboot.base.errors import Transient
+from containerboot.base.facts import Fact
 from containerboot.base.tasks import Threads
 
 # Not the loop's own threads, which a silent DNS server would take from the planners.
@@ -24,6 +27,24 @@ class Lookup(NamedTuple):
     addresses: frozenset[Address] | None = None  # The last answer outlives an outage. Empty once the name is gone.
     failure: str = ""
     denials: int = 0  # In a row.
+
+
+async def follow_name(
+    name: str,
+    answer: Fact[Lookup],
+    every_seconds: Callable[[Lookup], float],
+    timeout_seconds: float,
+    longest_retry_seconds: float,
+) -> NoReturn:
+    """Keep `answer` at a name's last good addresses, and its last failure."""
+    backoff = Backoff(min(1, longest_retry_seconds), longest_retry_seconds)
+    while True:
+        answer.set(await look_up_again(name, answer.value, timeout_seconds))
+        if answer.value.failure:
+            await asyncio.sleep(backoff.delay(answer.value.failure))
+        else:
+            backoff.reset()
+            await asyncio.sleep(until_tick(every_seconds(answer.value)))
 
 
 async def look_up_again(name: str, before: Lookup, timeout_seconds: float) -> Lookup:

@@ -16,6 +16,7 @@ from containerboot.commands.inputs import Inputs, network_problems
 from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import ask, fetch_report
 from containerboot.features.relay import BUSY_BYTES, why_relayed
+from containerboot.features.small_mtu.detect import TUNNEL_BYTES, find_small_mtu
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.netfilter import choose_firewall
 from containerboot.forward.sysctls import forwarding_needs, needs_in_force
@@ -26,7 +27,6 @@ from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings, describe_state
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.mtu import TUNNEL_BYTES, find_small_mtu
 
 _COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
 

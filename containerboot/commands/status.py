@@ -15,12 +15,12 @@ from containerboot.base.errors import Transient
 from containerboot.base.troubles import Kind
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
 from containerboot.commands.running import fetch_report
+from containerboot.features.certificates.schedule import Certificate
 from containerboot.forward.legacy_counters import ChainCounts
 from containerboot.forward.netfilter import Nftables
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import iptables_chain
 from containerboot.run.report import Depth, Report
-from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.notices import WARNING_SECONDS
 
 NOT_RUNNING = 3

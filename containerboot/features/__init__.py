@@ -1,6 +1,6 @@
 """The parts of the entrypoint that settings turn on. Each keeps its own state, loops and reports together.
 
-`run/late.py` makes the features that a mode has. This file loads before tailscaled's launch, so it imports no asyncio.
+`run/wiring.py` makes the features that a mode has. This file loads before tailscaled's launch, so it has no asyncio.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from containerboot.base.tasks import Job
     from containerboot.base.troubles import Lack
     from containerboot.features.context import DaemonRun
+
+UNHURRIED_SECONDS = 0.25  # What traffic does not need waits this long, so that traffic flows first.
 
 
 class Feature:

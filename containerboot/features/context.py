@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from containerboot.base.addresses import Address
 from containerboot.base.converge import TICK_SECONDS, Applier, Tally, converge
 from containerboot.base.facts import Fact
-from containerboot.base.mounted import Condition, Loaded
 from containerboot.base.tasks import Job, first_to_end
 from containerboot.base.troubles import Troubles
 from containerboot.forward.plan import FirewallPlan
-from containerboot.forward.ruleset import Commit
-from containerboot.serve.cert_schedule import Certificate, Schedule
-from containerboot.serve.model import ServeConfig
 from containerboot.serve.plan import Served
 from containerboot.settings.model import Settings
 from containerboot.tailscale.bus import Bus
@@ -27,7 +22,6 @@ from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.watchdog import StatusCall
 
 if TYPE_CHECKING:  # Most sidecars never load these.
-    from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.tailscale.config_model import DaemonConfig
 
 
@@ -35,7 +29,8 @@ class Context:
     """What every feature may use, for as long as the container runs."""
 
     def __init__(self, settings: Settings, *, has_wrapper: bool) -> None:
-        self.settings, self.api = settings, LocalApi(settings.socket, settings.state_file)
+        self.settings = settings
+        self.api = LocalApi(settings.socket, settings.state_file)
         self.has_wrapper = has_wrapper  # A script has started us, and may have gone on to change routes or rules.
         self.started = time.time()
         self.troubles = Troubles()  # What is reported here outlives tailscaled.
@@ -58,28 +53,6 @@ class Context:
             self.readiness_asked_at.set(time.monotonic())
 
 
-class Shared:
-    """The facts that one feature writes and another reads. They outlive tailscaled."""
-
-    def __init__(self, config: DaemonConfig | None) -> None:
-        self.config: Fact[Loaded[DaemonConfig]] = Fact(Loaded(Condition.GOOD, config) if config else Loaded())
-        self.serve: Fact[Loaded[ServeConfig]] = Fact(Loaded())
-        self.ingress: Fact[Loaded[Services[IngressService]]] = Fact(Loaded())
-        self.egress: Fact[Loaded[Services[EgressService]]] = Fact(Loaded())
-        self.backends: Fact[frozenset[Address] | None] = Fact(None)  # Of an ExternalName Service.
-        self.targets: Fact[Mapping[str, frozenset[Address]] | None] = Fact(None)  # Of the names that UDP is sent to.
-        self.commit: Fact[Commit | None] = Fact(None)  # The rules that the kernel holds.
-        self.withdrawn: Fact[frozenset[str]] = Fact(frozenset())  # Services that are left to another replica for now.
-        self.schedules: Fact[dict[str, Schedule]] = Fact({})  # Of the certificates that we obtain.
-        self.expiries: Fact[Mapping[str, float]] = Fact({})  # Of the other certificates.
-        self.exported: Fact[Mapping[str, float]] = Fact({})  # When the pair in CONTAINERBOOT_CERT_DIR expires, or 0.
-
-    def certificates(self) -> list[Certificate]:
-        known = {domain: Certificate(domain, expires=at) for domain, at in self.expiries.value.items()}
-        known |= {domain: schedule.certificate for domain, schedule in self.schedules.value.items()}
-        return [known[domain] for domain in sorted(known)]
-
-
 class DaemonRun:
     """One tailscaled process, and what we have put in force with it. Each restart of tailscaled makes a new one."""
 
@@ -99,15 +72,12 @@ class DaemonRun:
         self.bus = Bus()
         self.status_call = StatusCall(context.api)
         self.exit_node: Fact[ExitNode | Unseen] = Fact(Unseen.NOT_CHECKED)
-        # Receipts: what is known to be in force.
-        self.loaded_config: Fact[DaemonConfig | None] = Fact(None)
-        self.stored_id: Fact[str | None] = Fact(None)
-        self.firewall: Fact[FirewallPlan | None] = Fact(None)
-        self.served: Fact[Served | None] = Fact(None)
-        self.serve_bytes: Fact[int | None] = Fact(None)
-        # On a replica that only reads them: when each that tailscaled holds ends, or 0 if it has none that works.
-        self.held_certificates: Fact[dict[str, float]] = Fact({})
-        self.missing_certificates: Fact[frozenset[str] | None] = Fact(None)
+        # Receipts: what is known to be in force. Each has one writer.
+        self.loaded_config: Fact[DaemonConfig | None] = Fact(None)  # features/config_file/
+        self.stored_id: Fact[str | None] = Fact(None)  # features/stored_login.py
+        self.firewall: Fact[FirewallPlan | None] = Fact(None)  # features/forwarding.py
+        self.served: Fact[Served | None] = Fact(None)  # serve/apply.py
+        self.serve_bytes: Fact[int | None] = Fact(None)  # serve/apply.py
 
     @property
     def live_daemon(self) -> SupervisedDaemon | None:

@@ -3,33 +3,48 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot.base import host, log
+from containerboot.base.addresses import Address
 from containerboot.base.converge import Applier
+from containerboot.base.facts import Fact
+from containerboot.base.mounted import Loaded
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Effect, Lack, Source, Topic
 from containerboot.features import Feature
-from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
 from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
+    from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.forward.tables import Tables
 
 TARGET, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
 
 
+class ForwardSources(NamedTuple):
+    """What other features have found that the rules are planned from. A mode that lacks one leaves it unknown."""
+
+    ingress: Fact[Loaded[Services[IngressService]]]
+    egress: Fact[Loaded[Services[EgressService]]]
+    backends: Fact[frozenset[Address] | None]  # Of an ExternalName Service.
+    udp_targets: Fact[Mapping[str, frozenset[Address]] | None]
+
+
 class Forwarding(Feature):
-    def __init__(self, context: Context, shared: Shared, tables: Tables | None) -> None:
-        self._context, self._shared = context, shared
+    def __init__(self, context: Context, sources: ForwardSources, tables: Tables | None) -> None:
+        self.commit: Fact[Commit | None] = Fact(None)  # The rules that the kernel holds.
+        self._context = context
+        self._sources = sources
         self._tables = tables if context.settings.has_rules else None
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        applier = FirewallApplier(self._context.settings, self._tables, self._shared, run)
+        applier = FirewallApplier(self._context.settings, self._tables, self._sources, self.commit, run)
         yield self._context.keep(applier, run.troubles)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
@@ -44,12 +59,23 @@ class FirewallApplier(Applier[FirewallPlan]):
     longest_retry_seconds = 5
     first_audit_seconds = 2  # It reads the rules back. Done at once, that would hold up the claim and the next write.
 
-    def __init__(self, settings: Settings, tables: Tables | None, shared: Shared, run: DaemonRun) -> None:
-        self.inputs = run.bus.tailnet, shared.ingress, shared.egress, shared.backends, shared.targets
-        self._tailnet, self._ingress, self._egress, self._backends, self._targets = self.inputs
+    def __init__(
+        self,
+        settings: Settings,
+        tables: Tables | None,
+        sources: ForwardSources,
+        commit: Fact[Commit | None],
+        run: DaemonRun,
+    ) -> None:
+        self.inputs = (run.bus.tailnet, *sources)
         self.audit_seconds = tables.audit_seconds if tables else None
-        self._settings, self._tables, self._troubles = settings, tables, run.troubles
-        self._commit, self._receipt = shared.commit, run.firewall
+        self._settings = settings
+        self._tables = tables
+        self._sources = sources
+        self._commit = commit
+        self._tailnet = run.bus.tailnet
+        self._troubles = run.troubles
+        self._receipt = run.firewall
         self._known: FirewallInputs | None = None
         self._as_printed: Chains | None = None
         first, last = map(int, (host.sysctl("net.ipv4.ip_local_port_range") or "").split() or USUAL_OWN_PORTS)
@@ -59,16 +85,27 @@ class FirewallApplier(Applier[FirewallPlan]):
         tailnet = self._tailnet.value
         if tailnet is None or (node := tailnet.running_node) is None:
             return None
-        files = self._ingress.value.value, self._egress.value.value
-        names = self._backends.value, self._targets.value
-        known = FirewallInputs(node, tailnet.peers, tailnet.dns, *files, *names, self._own_ports)
+        sources = self._sources
+        ingress = sources.ingress.value.value
+        egress = sources.egress.value.value
+        known = FirewallInputs(
+            node,
+            tailnet.peers,
+            tailnet.dns,
+            ingress,
+            egress,
+            sources.backends.value,
+            sources.udp_targets.value,
+            self._own_ports,
+        )
         if known == self._known:  # Thousands of services are not planned again for a health message.
             return None
         self._known = known
         families = self._tables.nat_families if self._tables else frozenset()
         arguments = self._settings, families, known, self._commit.value.rules if self._commit.value else None
-        # A file of services may be large.
-        return await asyncio.to_thread(plan_firewall, *arguments) if any(files) else plan_firewall(*arguments)
+        if ingress or egress:  # A file of services may be large.
+            return await asyncio.to_thread(plan_firewall, *arguments)
+        return plan_firewall(*arguments)
 
     async def apply(self, wanted: FirewallPlan, done: FirewallPlan | None) -> None:
         tables = self._tables if done is None or wanted.rules != done.rules else None

@@ -27,20 +27,15 @@ PINGS_AT_ONCE = 64
 
 
 class ProxyGroup(Feature):
-    def __init__(
-        self,
-        settings: Settings,
-        ingress: Fact[Loaded[Services[IngressService]]],
-        egress: Fact[Loaded[Services[EgressService]]],
-        troubles: Troubles,
-        watch: MakeWatcher,
-    ) -> None:
+    def __init__(self, settings: Settings, troubles: Troubles, watch: MakeWatcher) -> None:
+        self.ingress: Fact[Loaded[Services[IngressService]]] = Fact(Loaded())
+        self.egress: Fact[Loaded[Services[EgressService]]] = Fact(Loaded())
         self._pod_ips = settings.pod_ips
         self._ingress = self._egress = self._pings = None
         if settings.ingress_path:
-            self._ingress = watch(ingress_file(settings), ingress, troubles, Source(Topic.INGRESS, "file"))
+            self._ingress = watch(ingress_file(settings), self.ingress, troubles, Source(Topic.INGRESS, "file"))
         if settings.egress_dir:
-            self._egress = watch(egress_file(settings), egress, troubles, Source(Topic.EGRESS, "file"))
+            self._egress = watch(egress_file(settings), self.egress, troubles, Source(Topic.EGRESS, "file"))
             pings = Fact(Loaded[int]())
             self._pings = watch(pings_file(settings), pings, troubles, Source(Topic.EGRESS, "pings file"))
 

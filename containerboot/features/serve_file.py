@@ -25,22 +25,24 @@ from containerboot.tailscale.tailnet import Node
 
 
 class ServeFile(Feature):
-    def __init__(
-        self, context: Context, loaded: Fact[Loaded[ServeConfig]], watch: MakeWatcher, record: ServeRecord | None
-    ) -> None:
-        self._context, self._loaded, self._watcher, self._record = context, loaded, None, record
-        if context.settings.serve_config_is_inline:
-            loaded.set(inline_serve(context.settings))
+    def __init__(self, context: Context, watch: MakeWatcher, record: ServeRecord | None) -> None:
+        self.loaded: Fact[Loaded[ServeConfig]] = Fact(Loaded())
+        self._context = context
+        self._record = record
+        self._watcher = None
+        settings = context.settings
+        if settings.serve_config_is_inline:
+            self.loaded.set(inline_serve(settings))
         else:
-            self._watcher = watch(serve_file(context.settings), loaded, context.troubles, Source(Topic.SERVE, "file"))
+            self._watcher = watch(serve_file(settings), self.loaded, context.troubles, Source(Topic.SERVE, "file"))
 
     def container_loops(self) -> Iterator[Job]:
         if self._watcher:
             yield self._watcher.follow()
-            yield _explain_blank(self._context.settings.serve_config, self._loaded)
+            yield _explain_blank(self._context.settings.serve_config, self.loaded)
 
     async def write(self, target: ServeTarget) -> None:
-        await self._context.keep(ServeFileApplier(target, self._loaded, self._record), target.troubles)
+        await self._context.keep(ServeFileApplier(target, self.loaded, self._record), target.troubles)
 
 
 class ServeFileApplier(ServeApplier):

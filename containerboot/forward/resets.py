@@ -13,9 +13,9 @@ from contextlib import suppress
 from containerboot.base import host, log, sockets
 from containerboot.base.addresses import Address, family
 from containerboot.base.errors import Refused
-from containerboot.forward.extra_rules import resets
 from containerboot.forward.flows import list_flows
 from containerboot.forward.flows_plan import Flow
+from containerboot.forward.reset_rules import resets
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.tables import Tables
 

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 
-from containerboot.base import log, programs
-from containerboot.base.converge import TICK_SECONDS, retry
+from containerboot.base import programs
+from containerboot.base.converge import TICK_SECONDS
 from containerboot.base.errors import Transient
 from containerboot.base.tasks import Worker
-from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.forward.connections import Connections
-from containerboot.forward.extra_rules import resets, segment_limit
 from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.listing import Chains
 from containerboot.forward.netfilter import Firewall, Nftables
@@ -64,24 +62,18 @@ class Tables:
     async def remove(self, group: RuleGroup) -> None:
         await self._worker.run(self._firewall.backend.remove, group.table, group.places)
 
-    async def remove_leftovers(self, tunnel: str, troubles: Troubles, *, has_rules: bool, limits_tcp: bool) -> None:
-        """Remove the rules that an earlier run of ours left in this network, in another mode or backend."""
-        firewall, places = self._firewall, [place_of(hook, tunnel) for hook in HOOKS]
-        source = Source(Topic.FIREWALL, "leftovers")
+    async def remove_from_both(self, group: RuleGroup) -> None:
+        """Remove a group that an earlier run may have left, with either backend."""
+        chains = await self.read()
+        for backend in (self._firewall.backend, self._firewall.other):
+            if group.chains_in(chains, backend.name):
+                await self._worker.run(backend.remove, group.table, group.places)
 
-        async def remove_extras() -> None:
-            chains = await self.read()
-            for extra in (resets(tunnel, only_backends=False), *([] if limits_tcp else [segment_limit(tunnel, 0)])):
-                for each in (firewall.backend, firewall.other):
-                    if extra.chains_in(chains, each.name):
-                        await self._worker.run(each.remove, extra.table, extra.places)
-
-        await retry(troubles, "remove the rules of an earlier run", remove_extras, 30, source)
-        for backend in [firewall.other] if has_rules else [firewall.backend, firewall.other]:
-            what = f"the {backend.name} rules of an earlier run"
-            attempt = partial(self._worker.run, backend.remove, nft_table(tunnel), places)
-            if await retry(troubles, f"remove {what}", attempt, 30, source):
-                log.info(f"Removed {what}")
+    async def remove_old_forwarding(self, tunnel: str, *, keeps_own_backend: bool) -> list[str]:
+        """Remove the forwarding rules of an earlier run, and return the names of the backends that had any."""
+        places = [place_of(hook, tunnel) for hook in HOOKS]
+        backends = [self._firewall.other] if keeps_own_backend else [self._firewall.backend, self._firewall.other]
+        return [each.name for each in backends if await self._worker.run(each.remove, nft_table(tunnel), places)]
 
     def _write(self, group: RuleGroup) -> bool:
         self._last = None

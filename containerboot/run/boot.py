@@ -15,8 +15,8 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.routing_rules import has_tailscale_rules
 from containerboot.kube.service_account import check_token_for_daemon
 from containerboot.run.health import why_not_running
-from containerboot.run.late import Features
 from containerboot.run.launch import Prepared
+from containerboot.run.wiring import Features
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS
 from containerboot.tailscale.bus import follow_bus
 from containerboot.tailscale.exit_node import watch_exit_node

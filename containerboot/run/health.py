@@ -10,10 +10,9 @@ from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Condition
 from containerboot.base.troubles import Effect, Lack, Topic, Trouble, notices_among, why_not_ready, why_unhealthy
-from containerboot.features.context import Context, DaemonRun, Shared
-from containerboot.run.late import Features
-from containerboot.run.notices import Noticer
+from containerboot.features.context import Context, DaemonRun
 from containerboot.run.report import Backend, Notice, Report, Unready
+from containerboot.run.wiring import Features
 from containerboot.settings.model import Settings, describe_extras, describe_mode
 from containerboot.tailscale.tailnet import State, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
@@ -47,11 +46,11 @@ def why_not_running(settings: Settings, tailnet: Tailnet | None, *, was_logged_i
 
 
 class Health:
-    def __init__(
-        self, context: Context, shared: Shared, current: Fact[DaemonRun], features: Features, noticer: Noticer
-    ) -> None:
-        self._context, self._settings, self._shared = context, context.settings, shared
-        self._current, self._features, self._noticer = current, features, noticer
+    def __init__(self, context: Context, current: Fact[DaemonRun], features: Features) -> None:
+        self._context = context
+        self._settings = context.settings
+        self._current = current
+        self._features = features
         context.troubles.derive(self._lacks)
 
     async def why_dead(self) -> str:
@@ -77,8 +76,9 @@ class Health:
             yield f"netmap: {reason}"
         if not self._settings.serves:
             return
-        served, missing = self._current.value.served.value, self._current.value.missing_certificates.value
-        if not (self._shared.serve.value.condition is Condition.ABSENT or (served and served.was_applied)):
+        served = self._current.value.served.value
+        missing = self._features.certificates.missing.value
+        if not (self._features.serve_file.value.condition is Condition.ABSENT or (served and served.was_applied)):
             yield "serve: the serve config is not applied yet"
         elif served and missing is None:
             yield "certs: they are not checked yet"
@@ -112,7 +112,8 @@ class Health:
         context, settings, run, tables = self._context, self._settings, self._current.value, self._features.tables
         troubles = context.troubles.current()
         tailnet, firewall = run.bus.tailnet.value, run.firewall.value
-        served, probes = self._noticer.serve_config(), self._noticer.probes.value
+        served = self._features.sites.in_force(run)
+        probes = self._features.backends.probes.value
         routes = list(served.routes()) if served else []
         probed = {
             Backend(each.service, each.backend, not probes[each.backend]) for each in routes if each.backend in probes
@@ -134,7 +135,7 @@ class Health:
             served=tuple((route.served, route.backend) for route in routes),
             served_services=tuple(sorted(served.services)) if served else (),
             advertised=tuple(sorted(tailnet.prefs.advertised)) if tailnet else (),
-            certificates=tuple(self._shared.certificates()),
+            certificates=tuple(self._features.certificates.known()),
             secret_name=settings.state_secret,
             secret_state=self._features.state.secret_state(run),
             routes=(tailnet.prefs.advertise_routes or ()) if tailnet else (),

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot.base import files, log, sockets
 from containerboot.base.addresses import maybe_address
+from containerboot.features.small_mtu.detect import NO_GSO
 from containerboot.kube.service_account import environ_for
 from containerboot.run import late
 from containerboot.settings.model import Settings
 from containerboot.tailscale.argv import daemon_argv
-from containerboot.tailscale.mtu import NO_GSO
 from containerboot.tailscale.process import Daemon, DaemonLog
 
 if TYPE_CHECKING:  # tailscaled's launch waits for every import here. run/late.py has those that only some modes need.

@@ -11,12 +11,12 @@ from containerboot import init
 from containerboot.base import files, host, log, sockets
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Refused
+from containerboot.features.small_mtu.detect import find_small_mtu
 from containerboot.forward.sysctls import target_needs
 from containerboot.run import late
 from containerboot.run.launch import Prepared
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
-from containerboot.tailscale.mtu import find_small_mtu
 from containerboot.tailscale.process import capability_version
 from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from containerboot.base.troubles import Kind, Topic, Trouble
+from containerboot.features.certificates.schedule import Certificate
 from containerboot.forward.ruleset import Ruleset
-from containerboot.serve.cert_schedule import Certificate
 from containerboot.tailscale.tailnet import Node
 
 if TYPE_CHECKING:  # `status` must not load asyncio.

@@ -22,6 +22,7 @@ from containerboot.run.callers import is_from_a_peer
 from containerboot.run.health import Health
 from containerboot.run.notices import ANSWER_SECONDS, Noticer
 from containerboot.run.report import Depth, Figures
+from containerboot.run.wiring import Features
 from containerboot.settings.read import report_socket
 
 DEBUG_SECONDS = 300  # A profile takes as long as its caller asks for.
@@ -32,7 +33,7 @@ _METRICS_TYPE = (b"Content-Type", b"text/plain; version=0.0.4; charset=utf-8")
 
 class Routes:
     def __init__(
-        self, context: Context, health: Health, noticer: Noticer, features: late.Features, current: Fact[DaemonRun]
+        self, context: Context, health: Health, noticer: Noticer, features: Features, current: Fact[DaemonRun]
     ) -> None:
         self._current = current
         self._context, self._settings, self._health, self._noticer = context, context.settings, health, noticer

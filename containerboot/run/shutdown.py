@@ -12,6 +12,7 @@ from containerboot.base.facts import Fact
 from containerboot.features.context import DaemonRun
 from containerboot.forward.ruleset import Ruleset
 from containerboot.run import late
+from containerboot.run.wiring import Features
 from containerboot.settings.model import Settings
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.state import state_is_whole
@@ -39,7 +40,7 @@ SHORTEST_FAILOVER_SECONDS = 3
 class Shutdown:
     """The steps of a stop. HTTP keeps answering. A step that fails is logged and skipped."""
 
-    def __init__(self, settings: Settings, api: LocalApi, features: late.Features, current: Fact[DaemonRun]) -> None:
+    def __init__(self, settings: Settings, api: LocalApi, features: Features, current: Fact[DaemonRun]) -> None:
         self._settings = settings
         self._api = api
         self._secret = features.state.secret

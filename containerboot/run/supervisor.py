@@ -13,14 +13,16 @@ from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Threads, start_loop, task_group
-from containerboot.features.context import Context, DaemonRun, Shared
+from containerboot.features import UNHURRIED_SECONDS
+from containerboot.features.context import Context, DaemonRun
 from containerboot.run import late
 from containerboot.run.boot import Boot
 from containerboot.run.health import Health
 from containerboot.run.launch import Prepared
-from containerboot.run.notices import UNHURRIED_SECONDS, Noticer
+from containerboot.run.notices import Noticer
 from containerboot.run.routes import Routes
 from containerboot.run.shutdown import Shutdown
+from containerboot.run.wiring import make_features
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
 from containerboot.tailscale.supervised import SupervisedDaemon
 
@@ -34,11 +36,10 @@ class Supervisor:
         self._prepared = prepared
         self._context = context = Context(prepared.settings, has_wrapper=prepared.has_wrapper)
         self._current = Fact(DaemonRun(context, None))
-        self._shared = shared = Shared(prepared.config)
-        features = late.make_features(context, shared, prepared.groundwork)
-        noticer = Noticer(context, shared, self._current, features.state.secret, prepared.dns_notices)
+        features = make_features(context, prepared.groundwork, self._current)
+        noticer = Noticer(context, features, self._current, prepared.dns_notices)
         self._features = features._replace(all=(*features.all, noticer))
-        self._health = Health(context, shared, self._current, features, noticer)
+        self._health = Health(context, self._current, features)
         self._routes = Routes(context, self._health, noticer, features, self._current)
 
     def run(self, daemon: Daemon | None) -> None:
@@ -80,7 +81,7 @@ class Supervisor:
         if settings.logs_out and (is_asked_for or settings.state_is_in_memory):
             await shutdown.log_out()
         await shutdown.stop_daemon()
-        if is_asked_for and self._features.tables and (commit := self._shared.commit.value):
+        if is_asked_for and self._features.tables and (commit := self._features.commit.value):
             await shutdown.park_rules(self._features.tables, commit.rules)
         if is_asked_for and self._features.own_routes:
             await shutdown.remove_routing_rules(self._features.own_routes)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from containerboot.base.errors import shown
 from containerboot.serve.model import ServeConfig
 from containerboot.settings.model import Settings
-from containerboot.tailscale.notices import WARNING_SECONDS, moment
 from containerboot.tailscale.tailnet import Grants
 
 _IN_OUR_NETWORK = r"[0-9]+$|([a-z+]+://)?(localhost\b(?![.-])|127\.|\[::1])"
@@ -52,14 +51,3 @@ def _is_among(port: str, listed: str) -> bool:
     spans = (span.split("-") for span in re.findall(r"[0-9]{1,5}(?:-[0-9]{1,5})?", listed))
     number = int(port) if re.fullmatch(r"[0-9]{1,5}", port) else -1
     return any(int(ends[0]) <= number <= int(ends[-1]) for ends in spans)
-
-
-def expiring_certificates(expiries: Mapping[str, float], now: float, settings: Settings) -> dict[str, str]:
-    fix = f"A visit to the site renews it. If this stays after one, read {settings.daemon_log}."
-    if settings.cert_share:
-        fix = "Replica 0 renews it: read that Pod's log."
-    return {
-        domain: f"The certificate for {domain} {'expires' if at > now else 'expired'} on {moment(at)}. {fix}"
-        for domain, at in sorted(expiries.items())
-        if at - now <= WARNING_SECONDS
-    }

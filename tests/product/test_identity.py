@@ -5,7 +5,7 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from containerboot.features.cert_refresh import TURN_SECONDS, TURNS, seconds_until_turn
+from containerboot.features.certificates.refresh import TURN_SECONDS, TURNS, seconds_until_turn
 from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret

@@ -8,11 +8,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from containerboot.base.converge import Tally
 from containerboot.base.troubles import Kind
+from containerboot.features.certificates.schedule import Certificate
 from containerboot.forward.connections import Connections
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.run.metrics import MOST_SUBJECTS, own_metrics
 from containerboot.run.report import Backend, Figures, Notice, Report
-from containerboot.serve.cert_schedule import Certificate
 from tests.lab.traffic import assert_reaches, tcp_name
 from tests.support.configs import ingress_entry
 from tests.support.waiting import eventually

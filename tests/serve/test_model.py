@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
-from containerboot.serve.cert_expiry import validity
+from containerboot.features.certificates.expiry import validity
 from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.plan import certificate_domains, without_changed_ports

@@ -14,9 +14,9 @@ from containerboot.base.http_client import Response
 from containerboot.base.http_server import Server
 from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Troubles
-from containerboot.serve import certificates
-from containerboot.serve.cert_schedule import Certificate, Schedule
-from containerboot.serve.certificates import CertificateKeeper, shared_domains
+from containerboot.features.certificates import keeper as certificates
+from containerboot.features.certificates.keeper import CertificateKeeper, shared_domains
+from containerboot.features.certificates.schedule import Certificate, Schedule
 from containerboot.serve.load import parse_serve
 from containerboot.serve.plan import Served, certificate_domains, plan_serve
 from containerboot.tailscale.localapi import LocalApi

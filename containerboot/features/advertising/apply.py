@@ -29,7 +29,7 @@ class OwnLogin(NamedTuple):
 
 
 class Requests:
-    """What other loops ask for. Only feature.py writes these."""
+    """What other loops ask for. Only `Advertising` writes these."""
 
     def __init__(self) -> None:
         self.login: Fact[OwnLogin | None] = Fact(None)

@@ -31,9 +31,12 @@ MOST_PROBES_A_SECOND = 50
 
 
 class Failover(Feature):
-    def __init__(self, context: Context, state: SecretStore, withdrawn: Fact[frozenset[str]]) -> None:
-        self._context, self._state, self._withdrawn = context, state, withdrawn
-        self._siblings, self._ports = Siblings(state.secret), Ports()
+    def __init__(self, context: Context, state: SecretStore) -> None:
+        self.left_to_siblings: Fact[frozenset[str]] = Fact(frozenset())
+        self._context = context
+        self._state = state
+        self._siblings = Siblings(state.secret)
+        self._ports = Ports()
         self._standings: dict[str, Standing] = {}
         self._said = Fact(Say(context.settings.pod_uid))
 
@@ -67,7 +70,7 @@ class Failover(Feature):
         shared = frozenset[str]().union(*(sibling.advertised.union(sibling.say.asks) for sibling in siblings))
         if shared:
             await self._ports.learn(rules)
-        own, asked = self._backends(served, rules, (advertised & shared) | self._withdrawn.value, siblings)
+        own, asked = self._backends(served, rules, (advertised & shared) | self.left_to_siblings.value, siblings)
         wanted = asked.union(*own.values())
         results = await probe(wanted, as_daemon=not self._context.settings.userspace)
         if len(results) < len(wanted):
@@ -79,7 +82,7 @@ class Failover(Feature):
             if (down := tuple(sorted(backends - reached))) or service in before:
                 nonce = os.urandom(8).hex()
                 self._standings[service] = step(before.get(service, Standing()), service, down, siblings, now, nonce)
-        self._withdrawn.set(frozenset(service for service, each in self._standings.items() if each.is_withdrawn))
+        self.left_to_siblings.set(frozenset(service for service, each in self._standings.items() if each.is_withdrawn))
         offered = frozenset[str]() if self._context.stopping.value else advertised
         self._said.set(say(self._context.settings.pod_uid, self._standings, offered, reached, siblings))
         self._report(results)

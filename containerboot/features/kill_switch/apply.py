@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 
 import psutil
@@ -58,13 +59,8 @@ class KillSwitchWriter:
         log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(switch.ranges)}")
 
     def plan(self) -> KillSwitchRules:
-        settings, subnets = self._settings, set(map(host_prefix, self.api_addresses))
-        for link, addresses in psutil.net_if_addrs().items():
-            for each in addresses if link not in ("lo", settings.tunnel, sink_link(settings.tunnel)) else ():
-                # A link-local address has a zone, and needs no route.
-                if each.family in (socket.AF_INET, socket.AF_INET6) and each.netmask and maybe_address(each.address):
-                    bits = int(ipaddress.ip_address(each.netmask)).bit_count()
-                    subnets |= {str(ipaddress.ip_network((each.address, bits), strict=False))} if bits else set()
+        settings = self._settings
+        subnets = {*map(host_prefix, self.api_addresses), *_own_subnets(settings.tunnel)}
         bypass = settings.kill_switch.ranges if settings.kill_switch else ()
         return KillSwitchRules(settings.tunnel, tuple(sorted(subnets)), bypass, self._has_group, self._name_servers)
 
@@ -100,6 +96,21 @@ class KillSwitchWriter:
     def _loosen_path_filter(self) -> None:
         for link in loosen_path_filter(self._settings.tunnel):
             log.info(f"Set rp_filter to 2 on {link}. With an exit node, 1 would drop all that comes from afar.")
+
+
+def _own_subnets(tunnel: str) -> Iterator[str]:
+    """Yield the subnets of the container's own links."""
+    for link, addresses in psutil.net_if_addrs().items():
+        if link in ("lo", tunnel, sink_link(tunnel)):
+            continue
+        for address in addresses:
+            if address.family not in (socket.AF_INET, socket.AF_INET6) or not address.netmask:
+                continue
+            if not maybe_address(address.address):
+                continue  # A link-local address has a zone, and needs no route.
+            prefix_length = int(ipaddress.ip_address(address.netmask)).bit_count()
+            if prefix_length:
+                yield str(ipaddress.ip_network((address.address, prefix_length), strict=False))
 
 
 def _name_servers() -> tuple[Address, ...]:

@@ -3,15 +3,14 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NoReturn
 
 from containerboot.base import log
-from containerboot.base.addresses import EXIT_ROUTES
+from containerboot.base.addresses import EXIT_ROUTES, Address
 from containerboot.base.converge import Applier, retry, until_tick
 from containerboot.base.errors import Transient
-from containerboot.base.facts import Fact, until
-from containerboot.base.resolver import resolve
+from containerboot.base.facts import Changes, Fact, until
+from containerboot.base.resolver import Lookup, follow_name
 from containerboot.base.tasks import Job, Worker
 from containerboot.base.troubles import Effect, Lack, Source, Topic
 from containerboot.features import Feature
@@ -25,6 +24,7 @@ from containerboot.tailscale.supervised import SupervisedDaemon
 
 AUDIT_SECONDS = 1.5  # With the time to write them, the rules are back within 2 s.
 LOOKUP_SECONDS = 30
+LOOKUP_RETRY_SECONDS = 2
 HOLD_SOCKET = "\0containerboot-kill-switch"  # native/hold.c starts the app once this abstract socket is bound.
 NAT = Source(Topic.KILL_SWITCH, effect=Effect.LOGGED)
 _WHY_UNSEEN = {
@@ -37,18 +37,22 @@ _WHY_UNSEEN = {
 
 class KillSwitch(Feature):
     def __init__(self, context: Context, writer: KillSwitchWriter) -> None:
-        self._context, self._writer, self._worker = context, writer, Worker("kill switch")
+        self._context = context
+        self._writer = writer
+        self._worker = Worker("kill switch")
         self._nat = NatWriter(writer.keeper)
-        self._lookups = Fact(0)
+        self._api_server = Fact(Lookup())
+        self._api_addresses = Fact(writer.api_addresses)
         self._daemon: SupervisedDaemon | None = None
         self._rules_in_place = Fact(True)  # Preflight has written them.
 
     def container_loops(self) -> Iterator[Job]:
-        applier = KillSwitchApplier(self._writer, self._worker, self._rules_in_place, self._lookups)
+        applier = KillSwitchApplier(self._writer, self._worker, self._rules_in_place, self._api_addresses)
         yield self._context.keep(applier, self._context.troubles)
         yield self._keep_nat()
-        if self._writer.api_server_name:
-            yield self._follow_api_server(self._writer.api_server_name)
+        if name := self._writer.api_server_name:
+            yield follow_name(name, self._api_server, lambda _: LOOKUP_SECONDS, LOOKUP_SECONDS, LOOKUP_RETRY_SECONDS)
+            yield self._let_api_server_pass()
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         self._daemon = run.daemon
@@ -60,13 +64,13 @@ class KillSwitch(Feature):
         if fault := _why_unusable(run.exit_node.value):
             yield Lack(Topic.ROUTE, fault, Effect.UNHEALTHY, since=run.exit_node.changed_at)
 
-    async def _follow_api_server(self, name: str) -> NoReturn:
+    async def _let_api_server_pass(self) -> NoReturn:
         """Let the addresses of an API server that has only a name pass, as its address would."""
         while True:
-            with suppress(Transient):
-                self._writer.api_addresses = await resolve(name, LOOKUP_SECONDS)
-                self._lookups.set(self._lookups.value + 1)
-            await asyncio.sleep(LOOKUP_SECONDS if self._lookups.value else 1)
+            changes = Changes(self._api_server)
+            if addresses := self._api_server.value.addresses:
+                self._api_addresses.set(addresses)
+            await changes.wait()
 
     async def _keep_nat(self) -> NoReturn:
         settings = self._context.settings
@@ -92,13 +96,21 @@ class KillSwitchApplier(Applier[KillSwitchRules]):
     longest_retry_seconds = 0.5
 
     def __init__(
-        self, writer: KillSwitchWriter, worker: Worker, rules_in_place: Fact[bool], resolved: Fact[int]
+        self,
+        writer: KillSwitchWriter,
+        worker: Worker,
+        rules_in_place: Fact[bool],
+        api_addresses: Fact[frozenset[Address]],
     ) -> None:
-        self.inputs = (resolved,)
-        self._writer, self._worker, self._rules_in_place = writer, worker, rules_in_place
+        self.inputs = (api_addresses,)
+        self._writer = writer
+        self._worker = worker
+        self._rules_in_place = rules_in_place
+        self._api_addresses = api_addresses
 
     async def plan(self) -> KillSwitchRules:
         """Plan from the interfaces as they are now, since the container may join another network at any time."""
+        self._writer.api_addresses = self._api_addresses.value
         return await self._worker.run(self._writer.plan)
 
     async def apply(self, wanted: KillSwitchRules, done: KillSwitchRules | None) -> None:

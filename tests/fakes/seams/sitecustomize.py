@@ -43,8 +43,8 @@ TIMERS = {
         "containerboot.kube.publish:REFUSED_SECONDS": 0.3,
     },
     "probes": {
-        "containerboot.run.notices:APP_START_SECONDS": 0.1,
-        "containerboot.run.notices:PROBE_SECONDS": 0.1,
+        "containerboot.features.backends:APP_START_SECONDS": 0.1,
+        "containerboot.features.backends:PROBE_SECONDS": 0.1,
     },
     "reissue": {
         "containerboot.features.state_secret:REISSUE_SECONDS": 0.5,
@@ -56,8 +56,8 @@ TIMERS = {
         "containerboot.tailscale.watchdog:RECHECK_SECONDS": 0.05,
     },
     "silence": {"containerboot.tailscale.watchdog:ANSWER_SECONDS": 0.3},
-    "certificate check": {"containerboot.features.certificates:RECHECK_SECONDS": 0.1},
-    "dns": {"containerboot.features.kernel_mode:REFRESH_SECONDS": 0.1},
+    "certificate check": {"containerboot.features.certificates.check:RECHECK_SECONDS": 0.1},
+    "dns": {"containerboot.features.external_name:REFRESH_SECONDS": 0.1},
     "hook": {
         "containerboot.features.proxy_group:ROUND_SECONDS": 0.05,
         "containerboot.features.proxy_group:SETTLE_SECONDS": 0.05,
@@ -77,8 +77,8 @@ TIMERS = {
         "containerboot.tailscale.membership:QUESTION_SECONDS": 2,
     },
     "lab names": {
-        "containerboot.features.kernel_mode:REFRESH_SECONDS": 0.5,
-        "containerboot.features.serve_words.feature:FOLLOW_SECONDS": 0.3,
+        "containerboot.features.external_name:REFRESH_SECONDS": 0.5,
+        "containerboot.features.serve_words.targets:FOLLOW_SECONDS": 0.3,
     },
     "lab own routes": {"containerboot.features.own_routes.feature:AUDIT_SECONDS": 1},
     "lab closed ports": {"containerboot.features.closed_ports:AUDIT_SECONDS": 1},
@@ -87,10 +87,10 @@ TIMERS = {
         "containerboot.features.uplink:SECOND_LOOK_SECONDS": 2,
     },
     "lab certificate turns": {
-        "containerboot.features.cert_refresh:SHORTEST_WAIT_SECONDS": 1,
-        "containerboot.features.cert_refresh:POLL_SECONDS": 1,
-        "containerboot.features.cert_refresh:TURN_SECONDS": 4,
-        "containerboot.features.cert_refresh:TURNS": 2,
+        "containerboot.features.certificates.refresh:SHORTEST_WAIT_SECONDS": 1,
+        "containerboot.features.certificates.refresh:POLL_SECONDS": 1,
+        "containerboot.features.certificates.refresh:TURN_SECONDS": 4,
+        "containerboot.features.certificates.refresh:TURNS": 2,
     },
     "lab boot timeout": {"containerboot.run.boot:DEFAULT_BOOT_SECONDS": 5},
     "lab deadlock": {
@@ -99,7 +99,7 @@ TIMERS = {
         "containerboot.tailscale.watchdog:POLL_SECONDS": 0.5,
     },
     "lab listening": {"containerboot.tailscale.watchdog:LISTEN_SECONDS": 6},
-    "lab certificates": {"containerboot.serve.cert_schedule:POLL_SECONDS": 2},
+    "lab certificates": {"containerboot.features.certificates.schedule:POLL_SECONDS": 2},
     "lab notices": {
         "containerboot.run.notices:PASS_SECONDS": 0.5,
         "containerboot.run.notices:APPROVAL_SECONDS": 0.5,

@@ -1,8 +1,4 @@
-"""A network whose MTU is too small for a whole tunnel packet.
-
-tailscaled hands the kernel its UDP packets in batches (GSO). The kernel fragments a lone packet that is too large, but
-refuses a whole batch of them, so small requests work and every transfer crawls.
-"""
+"""Finding out whether the network's MTU is too small for a whole tunnel packet."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -13,8 +13,8 @@ from containerboot.base.errors import Problem, Transient, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import task_group
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.serve.cert_expiry import expiry_of, validity
-from containerboot.serve.cert_schedule import Certificate, Schedule
+from containerboot.features.certificates.expiry import expiry_of, validity
+from containerboot.features.certificates.schedule import Certificate, Schedule
 from containerboot.serve.plan import Served, certificate_domains
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
 from containerboot.tailscale.notices import moment

@@ -16,12 +16,13 @@ from containerboot.base.facts import Changes
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature
+from containerboot.features.certificates.expiry import validity
+from containerboot.features.certificates.facts import CertificateFacts
+from containerboot.features.certificates.schedule import DAY_SECONDS, POLL_SECONDS
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.restarts import why_restart_must_wait
 from containerboot.features.state_secret import SecretStore
 from containerboot.kube.secret import read_secret
-from containerboot.serve.cert_expiry import validity
-from containerboot.serve.cert_schedule import DAY_SECONDS, POLL_SECONDS
 from containerboot.tailscale.process import DaemonEnded
 
 # Replica 0 renews with 22 days left or more. A restart cuts connections, so one serves for all renewed until then.
@@ -38,8 +39,11 @@ def seconds_until_turn(ordinal: int, now: float) -> float:
 
 
 class CertRefresh(Feature):
-    def __init__(self, context: Context, state: SecretStore) -> None:
-        self._context, self._state, self._server = context, state, state.secret.server
+    def __init__(self, context: Context, facts: CertificateFacts, state: SecretStore) -> None:
+        self._context = context
+        self._held = facts.held
+        self._state = state
+        self._server = state.secret.server
         number = context.settings.pod_name.rpartition("-")[2]
         self._ordinal = int(number) if number.isascii() and number.isdigit() else 0
         self._restarted_for: dict[str, float] = {}  # A certificate that tailscaled rejects costs only one restart.
@@ -51,7 +55,8 @@ class CertRefresh(Feature):
         if (await run.bus.generation.known()).follows_shared_certificates:
             return
         while True:
-            changes, held = Changes(run.held_certificates), run.held_certificates.value
+            changes = Changes(self._held)
+            held = self._held.value
             with suppress(Problem):
                 if renewed := await self._renewed(held):
                     await self._restart_in_turn(run, renewed)

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 from containerboot.base import log
@@ -16,11 +16,9 @@ from containerboot.base.files import read_file
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Effect, Lack, Topic
 from containerboot.features import Feature
+from containerboot.features.certificates.expiry import expiry_of
+from containerboot.features.certificates.facts import CertificateFacts
 from containerboot.features.context import Context, DaemonRun
-from containerboot.serve.cert_expiry import expiry_of
-from containerboot.serve.cert_schedule import Schedule
-from containerboot.settings.model import Settings
-from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.tailnet import Node
 
 CHAIN, KEY, CURRENT = "tls.crt", "tls.key", "..data"
@@ -28,18 +26,15 @@ AUDIT_SECONDS = 60
 
 
 class CertDir(Feature):
-    def __init__(
-        self, context: Context, schedules: Fact[dict[str, Schedule]], exported: Fact[Mapping[str, float]]
-    ) -> None:
-        self._context, self._schedules, self._exported = context, schedules, exported
+    def __init__(self, context: Context, facts: CertificateFacts) -> None:
+        self._context = context
+        self._facts = facts
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        context = self._context
-        facts = run.bus.node, self._schedules, context.readiness_asked_at, self._exported
-        yield context.keep(CertDirApplier(context.settings, context.api, *facts), run.troubles)
+        yield self._context.keep(CertDirApplier(self._context, run.bus.node, self._facts), run.troubles)
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
-        if max(self._exported.value.values(), default=0) < time.time():
+        if max(self._facts.exported.value.values(), default=0) < time.time():
             directory = self._context.settings.cert_dir
             yield Lack(Topic.CERT_DIR, f"{CHAIN} and {KEY} are not in {directory} yet", Effect.UNHEALTHY)
 
@@ -52,18 +47,15 @@ class CertDirApplier(Applier[tuple[str, float]]):
     audit_seconds = AUDIT_SECONDS
     refusal_retry_seconds = 10
 
-    def __init__(
-        self,
-        settings: Settings,
-        api: LocalApi,
-        node: Fact[Node | None],
-        schedules: Fact[dict[str, Schedule]],
-        readiness_asked_at: Fact[float],
-        exported: Fact[Mapping[str, float]],
-    ) -> None:
-        self.inputs, self.audit_inputs = (node, schedules), (readiness_asked_at,)
-        self._directory, self._owner = settings.cert_dir, settings.cert_owner
-        self._api, self._node, self._schedules, self._exported = api, node, schedules, exported
+    def __init__(self, context: Context, node: Fact[Node | None], facts: CertificateFacts) -> None:
+        self.inputs = (node, facts.schedules)
+        self.audit_inputs = (context.readiness_asked_at,)
+        self._directory = context.settings.cert_dir
+        self._owner = context.settings.cert_owner
+        self._api = context.api
+        self._node = node
+        self._schedules = facts.schedules
+        self._exported = facts.exported
         self._chain = b""
 
     async def plan(self) -> tuple[str, float] | None:
