@@ -1,4 +1,4 @@
-"""A stand-in API server: access reviews, Secrets and Events of one namespace, over TLS."""
+"""A stand-in API server: access reviews, Secrets, their watches, and Events of one namespace, over TLS."""
 
 import base64
 import json
@@ -59,6 +59,8 @@ class ApiServer:
 
     def __init__(self, directory, secret_name, faults):
         self.secret_name, self.secret, self.events = secret_name, Secret(), {}
+        self.secrets = {secret_name: self.secret}  # A test may add others, which can be read and watched.
+        self._closed = threading.Event()
         self.token = "first-token"
         self.allowed = {"secrets": {"get", "update", "patch", "create"}, "events": {"create"}}
         self.refused_reasons = set()  # Of Events, as by an admission policy.
@@ -72,7 +74,14 @@ class ApiServer:
         self._listener = Listener(socket.create_server(("127.0.0.1", 0)), self._handle, faults)
         self.port = self._listener.address[1]
 
+    def add_secret(self, name, fields):
+        secret = Secret()
+        secret.patch(fields)
+        self.secrets[name] = secret
+        return secret
+
     def close(self):
+        self._closed.set()
         self._listener.close()
 
     def _handle(self, connection):
@@ -97,7 +106,9 @@ class ApiServer:
             return Answer(201, body | {"status": {"allowed": allowed}})
         resource, _, name = request.path.removeprefix(f"/api/v1/namespaces/{NAMESPACE}/").partition("/")
         verb = {"GET": "get", "PATCH": "patch", "POST": "create", "PUT": "update"}[request.method]
-        if verb not in self.allowed[resource]:
+        if request.query.get("watch"):
+            verb, name = "watch", request.query["fieldSelector"].removeprefix("metadata.name=")
+        if verb not in self.allowed.get(resource, ()):
             return _failure(403, f'{resource} "{name}" is forbidden: this user cannot {verb} it')
         if resource == "events" and body["reason"] in self.refused_reasons:
             self.turned_away += 1
@@ -105,15 +116,27 @@ class ApiServer:
         if resource == "events":
             is_new = self.events.setdefault(body["metadata"]["name"], body) is body
             return Answer(201, body) if is_new else _failure(409, "the event already exists")
-        if name != self.secret_name or not self.secret.exists:
+        if name not in self.secrets or not self.secrets[name].exists:
             return _failure(404, f'secrets "{name}" not found')
-        return self._patch(request, body) if verb == "patch" else self._get(verb)
+        if verb == "watch":
+            return Answer(200, self._watch(name))
+        if verb == "patch" and name == self.secret_name:
+            return self._patch(request, body)
+        assert verb == "get", f"an entrypoint has no reason to {verb} the Secret {name}"
+        return Answer(200, self._object(name))
 
-    def _get(self, verb="get"):
-        assert verb == "get", f"an entrypoint has no reason to {verb} a Secret"
-        data = {key: base64.b64encode(value.encode()).decode() for key, value in self.secret.read().items()}
-        metadata = {"name": self.secret_name, "resourceVersion": str(len(self.secret.history))}
-        return Answer(200, {"kind": "Secret", "metadata": metadata} | ({"data": data} if data else {}))
+    def _object(self, name):
+        secret = self.secrets[name]
+        metadata = {"name": name, "resourceVersion": str(len(secret.history))}
+        data = {key: base64.b64encode(value.encode()).decode() for key, value in secret.read().items()}
+        return {"kind": "Secret", "metadata": metadata} | ({"data": data} if data else {})
+
+    def _watch(self, name):
+        sent = None
+        while not self._closed.wait(0.02):
+            if (newest := self._object(name)) != sent:
+                yield {"type": "MODIFIED" if sent else "ADDED", "object": newest}
+                sent = newest
 
     def _patch(self, request, body):
         if not request.headers["Content-Type"].endswith("merge-patch+json"):
@@ -122,4 +145,4 @@ class ApiServer:
             self.secret.patch({key: text and base64.b64decode(text).decode() for key, text in body["data"].items()})
         except TooLong as error:
             return _failure(422, f'Secret "{self.secret_name}" is invalid: {error}')
-        return self._get()
+        return Answer(200, self._object(self.secret_name))

@@ -129,6 +129,7 @@ class Firewall:
         self.legacy, self.nft = {4: Legacy(), 6: Legacy()}, Nft()
         self.broken = set()  # Of "iptables" and "nftables".
         self.refuses_removal = False
+        self.drops_writes = False  # As if something flushed each write at once.
         self.writes = 0
         self.lock = threading.RLock()
         for prefix in ("iptables", "ip6tables"):
@@ -150,7 +151,7 @@ class Firewall:
             if self.refuses_removal and "\n-X " in script:
                 raise Failed("iptables-restore: line 5 failed: Device or resource busy")
             with self.lock:
-                tables.restore(script, commit="--test" not in words)
+                tables.restore(script, commit="--test" not in words and not self.drops_writes)
                 self.writes += "--test" not in words
 
     def _nft(self, call):
@@ -175,7 +176,7 @@ class Firewall:
                     raise NotImplementedError(script)
                 case ["delete", "table", *_] if self.refuses_removal:
                     raise Failed("Error: Could not process rule: Device or resource busy")
-                case _:
+                case _ if not self.drops_writes:
                     self.nft.run(script)
                     self.writes += 1
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 
 NET_ADMIN, NET_RAW, MKNOD = 12, 13, 27
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
@@ -60,6 +61,16 @@ class Kernel:
         """tailscaled's. No kernel has this file: it is for seams/pyroute2.py."""
         path = self.path("/run/routing-rules")
         path.touch() if present else path.unlink(missing_ok=True)
+
+    @property
+    def own_routing_rules(self):
+        """Those that the entrypoint has written, through seams/pyroute2.py."""
+        path = self.path("/run/own-routing-rules.json")
+        return json.loads(path.read_text()) if path.exists() else []
+
+    def is_bound(self, abstract_name):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            return probe.connect_ex(str(self.path(f"/run/{abstract_name}"))) == 0
 
     @property
     def has_tun(self):

@@ -141,6 +141,7 @@ class Sandbox:
 
     def ingress_replica(self, version=wire.NEW, name="ingress-0", **env):
         group = {
+            "TS_INTERNAL_APP": "k8s-operator-proxygroup-ingress",
             "TS_SERVE_CONFIG": self.directory / "proxies/serve-config.json",
             "TS_INGRESS_PROXIES_CONFIG_PATH": self.directory / "proxies/ingress-config.json",
             "TS_EXPERIMENTAL_CERT_SHARE": "true",

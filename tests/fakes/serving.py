@@ -74,9 +74,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         if isinstance(body, Iterator):
             self.send_header("Connection", "close")
+            self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
             for line in body:
-                self.wfile.write(json.dumps(line).encode() + b"\n")
+                chunk = json.dumps(line).encode() + b"\n"
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+            self.wfile.write(b"0\r\n\r\n")
             return
         body = body if isinstance(body, bytes) else (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_header("Content-Length", str(len(body)))

@@ -1,11 +1,13 @@
 """Stands in for pyroute2, over the files of kernel.py: a real netlink socket would reach the machine's own kernel."""
 
+import json
 import os
 import sys
 from types import SimpleNamespace
 from typing import NamedTuple
 
 _FLOWS = "/proc/net/nf_conntrack"
+_OWN_RULES = "/run/own-routing-rules.json"
 _UNDER_NETLINK = ("exceptions", "nfnetlink.nfctsocket", "nlsocket", "rtnl", "rtnl.ifinfmsg", "rtnl.rtmsg")
 for name in ("conntrack", "iproute.linux", "netlink", *(f"netlink.{each}" for each in _UNDER_NETLINK)):
     sys.modules[f"pyroute2.{name}"] = sys.modules[__name__]
@@ -73,4 +75,24 @@ class NetlinkSocket:
 
 class IPRoute(NetlinkSocket):
     def get_rules(self, family):
-        return [{"table": 52}] if os.path.exists("/run/routing-rules") else []
+        tailscales = [{"table": 52}] if os.path.exists("/run/routing-rules") else []
+        return tailscales + [rule for rule in _own_rules() if rule["family"] == family]
+
+    def rule(self, command, *, dst="/0", table=0, **fields):
+        address, _, length = dst.partition("/")
+        rule = fields | {"dst": address, "dst_len": int(length), "table": table}
+        rules = [each for each in _own_rules() if each != rule]
+        with open(_OWN_RULES, "w") as file:
+            json.dump([*rules, rule] if command == "add" else rules, file)
+
+    def link(self, command, **fields):
+        pass
+
+    route = link
+
+
+def _own_rules():
+    if not os.path.exists(_OWN_RULES):
+        return []
+    with open(_OWN_RULES) as file:
+        return json.load(file)

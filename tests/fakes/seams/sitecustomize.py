@@ -30,7 +30,16 @@ TIMERS = {
         "containerboot.run.notices:APPROVAL_SECONDS": 0,
         "containerboot.kube.publish:PASS_SECONDS": 0.1,
     },
+    "kill switch": {
+        "containerboot.features.kill_switch.feature:KillSwitchApplier.audit_seconds": 0.2,
+        "containerboot.tailscale.exit_node:RECHECK_SECONDS": 0.1,
+    },
     "watch": {"containerboot.kube.feed:DENIED_SECONDS": 1},
+    "quick failover": {
+        "containerboot.features.failover.feature:ROUND_SECONDS": 0.1,
+        "containerboot.features.failover.feature:SECOND_TRY_SECONDS": 0.05,
+        "containerboot.features.failover.plan:FIRST_HOLD_SECONDS": 0.3,
+    },
     "failover": {
         "containerboot.features.failover.feature:ROUND_SECONDS": 0.5,
         "containerboot.features.failover.feature:SECOND_TRY_SECONDS": 0.2,
@@ -135,7 +144,8 @@ MOVED = (
     "/var/run",
 )
 _PREFIXES = tuple(f"{path}/" for path in MOVED)
-_LINKS = ("lo", "eth0", "tailscale0")
+_LINKS = ("lo", "eth0", "tailscale0", "cb-closed")
+_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
 _SIOCGIFADDR = 0x8915
 ROOT = os.environ.get("QUICK_TEST_ROOT")
 
@@ -202,6 +212,12 @@ def _replace_network():
         return _LINKS.index(name)
 
     def ioctl(file, request, *arguments):
+        if request == _TUNSETIFF:
+            link = os.fsdecode(arguments[0][:16]).rstrip("\0")
+            for directory in ("/sys/class/net", "/proc/sys/net/ipv4/conf"):
+                os.makedirs(f"{directory}/{link}", exist_ok=True)
+        if request in (_TUNSETIFF, _TUNSETPERSIST):
+            return 0
         if request != _SIOCGIFADDR:
             return control(file, request, *arguments)
         link = os.fsdecode(arguments[0]).rstrip("\0")
@@ -211,7 +227,26 @@ def _replace_network():
             raise OSError(errno.EADDRNOTAVAIL, os.strerror(errno.EADDRNOTAVAIL))
         return arguments[0]
 
-    _socket.getaddrinfo, fcntl.ioctl = getaddrinfo, ioctl
+    class Socket(_socket.socket):
+        """One that listens for changes of routes hears nothing, and an abstract name is a file under /run."""
+
+        __slots__ = ()
+
+        def __init__(self, family=_socket.AF_INET, kind=_socket.SOCK_STREAM, proto=0, fileno=None):
+            if family == _socket.AF_NETLINK and kind == _socket.SOCK_RAW | _socket.SOCK_NONBLOCK:
+                family, kind = _socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK
+            super().__init__(family, kind, proto, fileno)
+
+        def bind(self, address):
+            if self.family == _socket.AF_UNIX and isinstance(address, tuple):
+                return
+            if isinstance(address, str) and address.startswith("\0"):
+                address = f"{ROOT}/run/{address[1:]}"
+                if os.path.exists(address):
+                    os.unlink(address)
+            super().bind(address)
+
+    _socket.socket, _socket.getaddrinfo, fcntl.ioctl = Socket, getaddrinfo, ioctl
     _socket.if_nametoindex, _socket.if_indextoname = if_nametoindex, _LINKS.__getitem__
     sys.modules["iptc"] = None  # It would read the machine's own tables.
     import pyroute2  # noqa: F401  The stand-in beside this file, whose one module is also each of its submodules.
