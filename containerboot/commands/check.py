@@ -9,12 +9,12 @@ from msgspec import Struct
 from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
 from containerboot.base.errors import Fatal
-from containerboot.base.host import FORWARDING
+from containerboot.base.sysctls import FORWARDING
 from containerboot.commands.inputs import STAND_INS, Inputs, kill_switch_listing, with_stand_ins
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
+from containerboot.forward.families import forwarding_needs
 from containerboot.forward.plan import plan_firewall
 from containerboot.forward.syntax import iptables_listing, nft_script
-from containerboot.forward.sysctls import forwarding_needs
 from containerboot.settings import load as inputs
 from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from containerboot.base import host, log, programs
+from containerboot.base import log, own_process, programs, sysctls, tun
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
@@ -17,9 +17,9 @@ from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, F
 from containerboot.commands.running import ask, fetch_report
 from containerboot.features.relay import BUSY_BYTES, why_relayed
 from containerboot.features.small_mtu.detect import TUNNEL_BYTES, find_small_mtu
+from containerboot.forward.families import forwarding_needs, needs_in_force
 from containerboot.forward.listing import is_in_place
 from containerboot.forward.netfilter import choose_firewall
-from containerboot.forward.sysctls import forwarding_needs, needs_in_force
 from containerboot.kube.api import ApiServer
 from containerboot.kube.secret import REVIEW_SECONDS, Permissions, StateSecret
 from containerboot.run import preflight
@@ -59,7 +59,7 @@ def _examine() -> Iterator[Finding]:
     yield from [Finding("settings", FAIL, problem) for problem in problems] or [Finding("settings", OK, "valid")]
     yield from (Finding("settings", WARN, warning) for warning in warnings)
     if not settings.userspace:
-        yield _attempt("tun", lambda: f"{host.TUN} {'opens' if host.check_tun() else 'will be made at start'}")
+        yield _attempt("tun", lambda: f"{tun.TUN} {'opens' if tun.check_tun() else 'will be made at start'}")
         yield _attempt("capabilities", lambda: _capabilities(settings))
         yield from _sysctls(settings, mounted, report)
         yield _attempt("firewall", lambda: _firewall(settings, report))
@@ -83,21 +83,21 @@ def _attempt(test: str, attempt: Callable[[], str]) -> Finding:
 
 
 def _capabilities(settings: Settings) -> str:
-    host.check_net_admin()
-    if settings.firewall_mode == "iptables" and not host.has_capability(host.NET_RAW):
+    own_process.check_net_admin()
+    if settings.firewall_mode == "iptables" and not own_process.has_capability(own_process.NET_RAW):
         raise Refused("iptables needs the NET_RAW capability. Add it, or set TS_DEBUG_FIREWALL_MODE=nftables.")
     return "NET_ADMIN is granted"
 
 
 def _sysctls(settings: Settings, mounted: Inputs, report: Report | None) -> Iterator[Finding]:
-    uplink = bool(host.ipv6_default_routes())
+    uplink = bool(sysctls.ipv6_default_routes())
     set_at_start = forwarding_needs(settings, mounted.config_routes, ipv6_uplink=uplink)
     in_force = needs_in_force(settings, report.routes, report.rules, ipv6_uplink=uplink) if report else {}
     for_groups = {family(address) for address in settings.pod_ips} if settings.has_rules else set()
 
     def examine(needed: int) -> str:
-        name = host.FORWARDING[needed]
-        if host.check_forwarding(needed):
+        name = sysctls.FORWARDING[needed]
+        if sysctls.check_forwarding(needed):
             return f"{name} is 1"
         if report is None and needed in set_at_start:
             return f"{name} will be set at start"

@@ -1,6 +1,6 @@
 """What `check` and `doctor` judge: the files that the settings name, and stand-ins for what only a tailnet can give."""
 
-from containerboot.base import host
+from containerboot.base import sysctls
 from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
@@ -102,4 +102,4 @@ def kill_switch_listing(settings: Settings) -> list[str]:
 
 def network_problems(settings: Settings) -> list[str]:
     """Name the settings that do harm in the network that this command runs in."""
-    return [ON_THE_HOST] if settings.kill_switch and host.is_hosts_network() else []
+    return [ON_THE_HOST] if settings.kill_switch and sysctls.is_hosts_network() else []

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from containerboot.base import host, log
+from containerboot.base import log, sysctls
 from containerboot.base.addresses import Address
 from containerboot.base.converge import Applier
 from containerboot.base.facts import Fact
@@ -78,7 +78,7 @@ class FirewallApplier(Applier[FirewallPlan]):
         self._receipt = run.firewall
         self._known: FirewallInputs | None = None
         self._as_printed: Chains | None = None
-        first, last = map(int, (host.sysctl("net.ipv4.ip_local_port_range") or "").split() or USUAL_OWN_PORTS)
+        first, last = map(int, (sysctls.read("net.ipv4.ip_local_port_range") or "").split() or USUAL_OWN_PORTS)
         self._own_ports = first, last
 
     async def plan(self) -> FirewallPlan | None:

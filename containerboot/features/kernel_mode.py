@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from containerboot.base import host, log
+from containerboot.base import log, sysctls
 from containerboot.base.converge import Applier, retry
 from containerboot.base.errors import Refused
 from containerboot.base.facts import Fact
@@ -14,11 +14,12 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.features.restarts import why_restart_must_wait
 from containerboot.features.state import StateStore
 from containerboot.forward.daemon_audit import DaemonAudit
+from containerboot.forward.families import needs_in_force
 from containerboot.forward.flows import FlowsApplier
 from containerboot.forward.reset_rules import resets
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Commit
-from containerboot.forward.sysctls import needs_in_force
+from containerboot.forward.syntax import IPTABLES, NFTABLES
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Prefs
@@ -60,14 +61,19 @@ class KernelMode(Feature):
         """Remove the rules that an earlier run of ours left in this network, in another mode or backend."""
         settings = self._context.settings
 
-        async def attempt() -> None:
+        async def remove_groups() -> None:
             for group in (resets(settings.tunnel, only_backends=False), *self._unused_groups):
                 await tables.remove_from_both(group)
-            for backend in await tables.remove_old_forwarding(settings.tunnel, keeps_own_backend=settings.has_rules):
-                log.info(f"Removed the {backend} rules of an earlier run")
 
         await run.firewall.known()  # Traffic may need an earlier run's rules until ours are in.
-        await retry(run.troubles, "remove the rules of an earlier run", attempt, 30, LEFTOVERS)
+        await retry(run.troubles, "remove the rules of an earlier run", remove_groups, 30, LEFTOVERS)
+        for backend in (IPTABLES, NFTABLES):
+            if settings.has_rules and backend == tables.backend_name:
+                continue
+            what = f"the {backend} rules of an earlier run"
+            attempt = partial(tables.remove_forwarding, settings.tunnel, backend)
+            if await retry(run.troubles, f"remove {what}", attempt, 30, LEFTOVERS):
+                log.info(f"Removed {what}")
 
     async def _audit_daemon(self, audit: DaemonAudit, run: DaemonRun) -> None:
         await run.firewall.known()
@@ -88,14 +94,14 @@ class SysctlApplier(Applier[dict[int, str]]):
     async def plan(self) -> dict[int, str]:
         prefs, commit = self._prefs.value, self._commit.value
         routes = (prefs and prefs.advertise_routes) or ()
-        has_ipv6_uplink = bool(routes and host.ipv6_default_routes())
+        has_ipv6_uplink = bool(routes and sysctls.ipv6_default_routes())
         return needs_in_force(self._settings, routes, commit.rules if commit else None, ipv6_uplink=has_ipv6_uplink)
 
     async def apply(self, wanted: dict[int, str], done: dict[int, str] | None) -> None:
         refusals = []
         for needed, reason in sorted(wanted.items()):
             try:
-                if not host.check_forwarding(needed):
+                if not sysctls.check_forwarding(needed):
                     _turn_on(needed)
                     log.info(f"Turned IPv{needed} forwarding on, for {reason}")
             except Refused as error:
@@ -104,13 +110,13 @@ class SysctlApplier(Applier[dict[int, str]]):
             raise Refused(" ".join(refusals))
 
     async def is_intact(self, done: dict[int, str]) -> bool:
-        return all(host.sysctl(host.FORWARDING[needed]) == "1" for needed in done)
+        return all(sysctls.read(sysctls.FORWARDING[needed]) == "1" for needed in done)
 
 
 def _turn_on(needed: int) -> None:
-    if needed == 6 and any(host.ipv6_default_routes()):
+    if needed == 6 and any(sysctls.ipv6_default_routes()):
         raise Refused(
             "turning it on would lose the default route, which comes from router advertisements."
-            f" Set accept_ra to 2 on that interface, and then {host.FORWARDING[6]} to 1."
+            f" Set accept_ra to 2 on that interface, and then {sysctls.FORWARDING[6]} to 1."
         )
-    host.enable_forwarding(needed)
+    sysctls.enable_forwarding(needed)

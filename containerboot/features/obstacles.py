@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from containerboot.base import host, sockets
+from containerboot.base import sockets, sysctls
 from containerboot.base.addresses import TAILNET_RANGES, Address, maybe_address
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
@@ -14,9 +14,9 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Source, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
+from containerboot.forward.families import needs_in_force
 from containerboot.forward.obstacles import chains_dropping_tailnet_range, forward_policies, overlaps_tailnet
 from containerboot.forward.plan import FirewallPlan
-from containerboot.forward.sysctls import needs_in_force
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.serve.plan import Served
 
@@ -43,7 +43,7 @@ class Obstacles(Feature):
             plan, prefs = run.firewall.value, run.bus.prefs.value
             if plan and prefs:
                 routes = prefs.advertise_routes or ()
-                uplink = bool(routes and host.ipv6_default_routes())
+                uplink = bool(routes and sysctls.ipv6_default_routes())
                 families = needs_in_force(self._settings, routes, plan.rules, ipv6_uplink=uplink).keys()
                 with suppress(Transient):
                     chains = await self._tables.read_both() if families else {}

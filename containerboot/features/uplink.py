@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
-from containerboot.base import host, sockets
+from containerboot.base import sockets, sysctls
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Fatal, Shortage, naming_shortages
 from containerboot.base.tasks import Job
@@ -28,7 +28,7 @@ class Uplink(Feature):
         self._loss = ""
 
     def container_loops(self) -> Iterator[Job]:
-        if not host.is_hosts_network():  # A host's links come and go, and a restart would join the same network.
+        if not sysctls.is_hosts_network():  # A host's links come and go, and a restart would join the same network.
             yield self._keep_looking()
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:

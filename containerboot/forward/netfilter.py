@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from containerboot.base import host, programs
+from containerboot.base import programs, sysctls
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
@@ -228,7 +228,7 @@ class Firewall(NamedTuple):
 def choose_firewall(settings: Settings) -> Firewall:
     """Choose the backend. Raises Locked while the legacy tables cannot be tried, since a guess could be wrong."""
     backend, other, why = _choose(settings.firewall_mode)
-    no_ipv6 = host.why_no_ipv6()
+    no_ipv6 = sysctls.why_no_ipv6()
     if not no_ipv6 and settings.has_rules and not backend.has_ipv6_nat():
         if settings.firewall_mode != backend.name and _probe(other) is not None:
             backend, other, why = other, backend, "the legacy tables have no IPv6 NAT here"

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable
 from contextlib import suppress
 
-from containerboot.base import host, log, sockets
+from containerboot.base import log, own_process, sockets
 from containerboot.base.addresses import Address, family
 from containerboot.base.errors import Refused
 from containerboot.forward.flows import list_flows
@@ -28,7 +28,7 @@ Packet = tuple[bytes, Address]  # With the address that it is routed by.
 async def reset_connections(tables: Tables, rules: Ruleset) -> None:
     if not (flows := await asyncio.to_thread(_open_connections, rules)):
         return
-    if not host.has_capability(host.NET_RAW):
+    if not own_process.has_capability(own_process.NET_RAW):
         raise Refused("that needs the NET_RAW capability")
     to_backends = ((_segment(*_sent(flow), _SYN), flow.reply_source) for flow in flows)
     to_clients = ((_segment(*_answered(flow), _SYN_ACK), flow.source) for flow in flows)

@@ -69,11 +69,10 @@ class Tables:
             if group.chains_in(chains, backend.name):
                 await self._worker.run(backend.remove, group.table, group.places)
 
-    async def remove_old_forwarding(self, tunnel: str, *, keeps_own_backend: bool) -> list[str]:
-        """Remove the forwarding rules of an earlier run, and return the names of the backends that had any."""
-        places = [place_of(hook, tunnel) for hook in HOOKS]
-        backends = [self._firewall.other] if keeps_own_backend else [self._firewall.backend, self._firewall.other]
-        return [each.name for each in backends if await self._worker.run(each.remove, nft_table(tunnel), places)]
+    async def remove_forwarding(self, tunnel: str, backend_name: str) -> bool:
+        """Remove the forwarding rules from one backend, and return whether it had any."""
+        backend = self._firewall.backend if backend_name == self.backend_name else self._firewall.other
+        return await self._worker.run(backend.remove, nft_table(tunnel), [place_of(hook, tunnel) for hook in HOOKS])
 
     def _write(self, group: RuleGroup) -> bool:
         self._last = None

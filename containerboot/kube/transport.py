@@ -1,5 +1,9 @@
-"""One request through the `kubernetes` package's REST client, alike on each release that we support."""
+"""Requests through the `kubernetes` package's REST client.
 
+They go to its pool, since its own `request` reads bodies and reports errors differently from release to release.
+"""
+
+import json
 import socket
 import ssl
 import struct
@@ -10,7 +14,6 @@ from typing import Any, NamedTuple
 
 import urllib3
 from kubernetes.client.configuration import Configuration
-from kubernetes.client.exceptions import ApiException
 from kubernetes.client.rest import RESTClientObject
 
 from containerboot.base.errors import Transient
@@ -98,15 +101,13 @@ def send(
     """Send one request. The timeouts are to connect and for the whole call. Raises Transient if there is no answer."""
     if context := client.pool_manager.connection_pool_kw.get("ssl_context"):
         context.deadline = time.monotonic() + timeout_seconds[1]
+    timeout = urllib3.Timeout(connect=timeout_seconds[0], read=timeout_seconds[1])
+    content = None if body is None else json.dumps(body).encode()
     try:
-        response = client.request(method, url, headers=dict(headers), body=body, _request_timeout=timeout_seconds)
-        # Before release 37, the body is read already, and an error status is raised.
-        content = response.read() if response.data is None else response.data
-        return Answer(response.status, response.getheader("Retry-After") or "", _as_bytes(content))
-    except (urllib3.exceptions.HTTPError, ApiException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, ApiException) and error.status:
-            return Answer(error.status, error.headers.get("Retry-After", ""), _as_bytes(error.body))
+        response = client.pool_manager.request(method, url, headers=dict(headers), body=content, timeout=timeout)
+    except (urllib3.exceptions.HTTPError, OSError) as error:
         raise Transient(_root_cause(error)) from None
+    return Answer(response.status, response.headers.get("Retry-After", ""), response.data)
 
 
 def stream(
@@ -116,7 +117,6 @@ def stream(
     client.pool_manager.connection_pool_kw["ssl_context"].deadline = time.monotonic() + timeout_seconds[1]
     timeout = urllib3.Timeout(connect=timeout_seconds[0], read=timeout_seconds[1])
     try:
-        # The package's own `request` reads the whole body first in some releases.
         with client.pool_manager.request(
             "GET", url, headers=dict(headers), timeout=timeout, preload_content=False
         ) as response:
@@ -133,11 +133,6 @@ def interrupt(client: RESTClientObject) -> None:
     if context.in_use:
         with suppress(OSError):
             socket.socket.shutdown(context.in_use, socket.SHUT_RDWR)
-
-
-def _as_bytes(body: str | bytes) -> bytes:
-    """Return a body as bytes. Release 35 of the package gives text."""
-    return body.encode() if isinstance(body, str) else body
 
 
 def _root_cause(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from containerboot.base import host, sockets
+from containerboot.base import sockets, sysctls
 from containerboot.base.errors import Transient
 from containerboot.settings.model import Settings
 
@@ -77,7 +77,7 @@ def protect_own_routes(settings: Settings, groundwork: Groundwork) -> Groundwork
     has_exit_node = config.has_exit_node if config else flags.get("exit-node")
     if settings.userspace or has_exit_node or not accepts_routes:
         return groundwork
-    if host.is_hosts_network() or sockets.other_tunnels(settings.tunnel):
+    if sysctls.is_hosts_network() or sockets.other_tunnels(settings.tunnel):
         return groundwork
     from containerboot.features.own_routes import apply  # With psutil.
 

@@ -1,18 +1,19 @@
 """All that comes before tailscaled: check everything, and only then prepare the host."""
 
 import os
+import socket
 import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot import init
-from containerboot.base import files, host, log, sockets
-from containerboot.base.addresses import family
+from containerboot.base import files, host, log, own_process, sockets, sysctls, tun
+from containerboot.base.addresses import Endpoint, family
 from containerboot.base.errors import Fatal, Refused
 from containerboot.features.small_mtu.detect import find_small_mtu
-from containerboot.forward.sysctls import target_needs
+from containerboot.forward.families import target_needs
 from containerboot.run import late
 from containerboot.run.launch import Prepared
 from containerboot.settings import load as inputs
@@ -22,6 +23,7 @@ from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 
 if TYPE_CHECKING:  # tailscaled's launch waits for every import here. run/late.py has those that only some modes need.
     from containerboot.forward.netfilter import Firewall
+    from containerboot.tailscale.config_model import DaemonConfig
 
 TUNNEL_SECONDS = 2  # For the tailscaled of a container that is just ending.
 
@@ -35,63 +37,91 @@ def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
         problems += [f"{prefix}{reason}" for reason in error.args]
 
 
+class _Checked(NamedTuple):
+    groundwork: late.Groundwork
+    config: "DaemonConfig | None"
+    local_listener: socket.socket | None
+    health_listener: socket.socket | None
+
+
 def prepare(settings: Settings) -> Prepared:
     if missing := list(missing_programs()):
         raise Fatal(*missing)
-    has_wrapper = host.has_wrapper()  # Before we have children of our own.
+    has_wrapper = own_process.has_wrapper()  # Before we have children of our own.
+    checked = _check_start(settings)
+    try:
+        if not settings.userspace:
+            _prepare_kernel(settings)
+        groundwork = late.install_kill_switch(settings, checked.groundwork)
+    except Refused as error:
+        raise Fatal(*error.args) from None
+    groundwork = late.protect_own_routes(settings, groundwork)
+    if small := groundwork.small_mtu:
+        log.info(f"{small}, so {small.with_firewall if groundwork.firewall else small.without_firewall}")
+    return Prepared(
+        settings=settings,
+        groundwork=groundwork,
+        config=checked.config,
+        local_listener=checked.local_listener,
+        health_listener=checked.health_listener,
+        dns_notices=prepare_dns(settings, is_accepted=accepts_dns(settings, checked.config)),
+        has_wrapper=has_wrapper,
+    )
+
+
+def _check_start(settings: Settings) -> _Checked:
+    """Change nothing, and raise Fatal with every problem that is found."""
     problems = [*socket_problems(settings), *state_owner_problems(settings)]
     for problem in (*state_problems(settings), *inputs.credential_problems(settings)):
-        # A saved login needs neither. People delete the key's file after the first one.
-        (log.warning if inputs.may_have_saved_login(settings) else problems.append)(problem)
-
+        if inputs.may_have_saved_login(settings):
+            log.warning(problem)  # A saved login needs neither. People delete the key's file after the first one.
+        else:
+            problems.append(problem)
     if settings.serve_config_is_inline:
         with collect(problems):
             late.check_inline_serve(settings)
-    capability, config_file = 0, None
+
+    capability = 0
+    config_file = None
     with collect(problems):
         if settings.config_dir or settings.state_secret:
             capability = capability_version()
         if settings.config_dir:
             config_file = late.load_config_file(settings.config_dir, capability)
-
     config = config_file.loaded.value if config_file else None
     if config:
         problems += settings.config_file_problems(has_exit_node=config.has_exit_node)
     problems += cert_dir_problems(settings)
 
-    listeners, excused = {}, list[str]()
-    for name, endpoint in (
-        ("TS_LOCAL_ADDR_PORT", settings.local_listener),
-        ("TS_HEALTHCHECK_ADDR_PORT", settings.health_listener),
-    ):
-        if endpoint:
-            is_needed = settings.needs_local_listener or name != "TS_LOCAL_ADDR_PORT"
-            with collect(problems if is_needed else excused, f"{name}={endpoint} cannot be used: "):
-                listeners[name] = sockets.listen_tcp(endpoint)
+    excused: list[str] = []
+    local = _listen(
+        "TS_LOCAL_ADDR_PORT", settings.local_listener, problems if settings.needs_local_listener else excused
+    )
+    health = _listen("TS_HEALTHCHECK_ADDR_PORT", settings.health_listener, problems)
     for problem in excused:
         log.warning(problem)
 
     firewall = None if settings.userspace else _check_kernel(settings, problems)
-    if not problems and not settings.userspace:
-        with collect(problems):
-            host.ensure_tun()
-            for needed in target_needs(settings):
-                host.enable_forwarding(needed)
-            for needed in set(map(family, settings.login.routes)):
-                with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
-                    host.enable_forwarding(needed)
-    groundwork = late.Groundwork(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
-    if not problems:
-        with collect(problems):
-            groundwork = late.install_kill_switch(settings, groundwork)
     if problems:
         raise Fatal(*problems)
-    groundwork = late.protect_own_routes(settings, groundwork)
-    if small := groundwork.small_mtu:
-        log.info(f"{small}, so {small.with_firewall if firewall else small.without_firewall}")
-    local, health = listeners.get("TS_LOCAL_ADDR_PORT"), listeners.get("TS_HEALTHCHECK_ADDR_PORT")
-    dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, config))
-    return Prepared(settings, groundwork, config, local, health, dns_notices, has_wrapper)
+    groundwork = late.Groundwork(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
+    return _Checked(groundwork, config, local, health)
+
+
+def _listen(setting: str, endpoint: Endpoint | None, problems: list[str]) -> socket.socket | None:
+    if endpoint:
+        with collect(problems, f"{setting}={endpoint} cannot be used: "):
+            return sockets.listen_tcp(endpoint)
+    return None
+
+
+def _prepare_kernel(settings: Settings) -> None:
+    tun.ensure_tun()
+    for ip_version in target_needs(settings):
+        sysctls.enable_forwarding(ip_version)
+    for ip_version in set(map(family, settings.login.routes)):
+        with suppress(Refused):  # The node has other uses, so this is only a trouble, once it runs.
+            sysctls.enable_forwarding(ip_version)
 
 
 def cert_dir_problems(settings: Settings) -> Iterator[str]:
@@ -102,7 +132,7 @@ def cert_dir_problems(settings: Settings) -> Iterator[str]:
         )
     owner = settings.cert_owner if settings.cert_dir else None
     is_ours = not owner or (owner[0] == os.geteuid() and owner[1] in (os.getegid(), *os.getgroups()))
-    if not (is_ours or host.has_capability(host.CHOWN)):
+    if not (is_ours or own_process.has_capability(own_process.CHOWN)):
         yield "CONTAINERBOOT_CERT_OWNER needs the CHOWN capability, which this process lacks. Run as root and add it."
 
 
@@ -152,16 +182,16 @@ def _state_directory(settings: Settings) -> tuple[str, str]:
 
 def _check_kernel(settings: Settings, problems: list[str]) -> "Firewall | None":
     with collect(problems):
-        host.check_tun()
+        tun.check_tun()
     with collect(problems):
         _check_tunnel_is_free(settings.tunnel)
     for needed, reason in target_needs(settings).items():
         with collect(problems, f"IPv{needed} forwarding is needed for {reason}, but "):
-            host.check_forwarding(needed)
+            sysctls.check_forwarding(needed)
     if settings.dest_ip and family(settings.dest_ip) == 6:
         log.warning("TS_DEST_IP is IPv6, so clients reach it through this node's IPv6 address only.")
     with collect(problems):
-        host.check_net_admin()
+        own_process.check_net_admin()
         try:
             firewall = _choose_once_unlocked(settings)
         except Refused as error:

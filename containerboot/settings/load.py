@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 
-from containerboot.base import files, host, limits, log, programs
+from containerboot.base import files, host, limits, log, own_process, programs, tun
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.settings import state_volume
 from containerboot.settings.flags import Flag, daemon_flag, parse_help
@@ -54,12 +54,12 @@ def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) 
     has_second_choice = "userspace-networking" in (daemon_flag(settings.daemon_args, "tun") or "").split(",")
     if environ["TS_USERSPACE"] in GO_BOOLEANS and not has_second_choice:
         return ""
-    if not host.has_capability(host.NET_ADMIN):
+    if not own_process.has_capability(own_process.NET_ADMIN):
         return "NET_ADMIN"
     try:
-        host.check_tun()
+        tun.check_tun()
     except Refused:
-        return f"a usable {host.TUN}"
+        return f"a usable {tun.TUN}"
     return ""
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 
 from containerboot.base import limits, log
@@ -14,7 +14,7 @@ from containerboot.tailscale.generations import RATE_LIMITED
 from containerboot.tailscale.process import start_failure
 
 LONGEST_SHOWN = 2000
-_LONGEST_KEPT_BYTES = limits.MIB  # Room for the command line that `up` suggests, with thousands of routes.
+LONGEST_LINE_BYTES = 8 * limits.MIB  # Room for the command line that `up` suggests, with thousands of routes.
 # The CLI itself calls the control server to turn an OAuth secret or an ID token into a key.
 _PASSING_FAULTS = (
     "dial tcp",
@@ -67,35 +67,26 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
                 stderr=asyncio.subprocess.STDOUT,
                 pass_fds=[file.descriptor for file in files.values()],
                 process_group=0,
+                limit=LONGEST_LINE_BYTES,
             )
         except OSError as error:
             raise start_failure("tailscale", error) from None
     output = []
     try:
         assert process.stdout
-        async for raw in _lines(process.stdout):
+        async for raw in process.stdout:
             line = raw.decode(errors="replace").rstrip()
             if line:
                 output.append(line.strip())
                 relay(_cut_short(line))
         status = await process.wait()
+    except ValueError:
+        raise Refused(f"it printed a line of over {LONGEST_LINE_BYTES // limits.MIB} MiB") from None
     finally:
         if process.returncode is None:
             process.kill()
     if status:
         raise _failure(status, output)
-
-
-async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    """Yield a stream's lines. Its own `readline` would raise on a line of over 64 KiB."""
-    line = b""
-    while chunk := await stream.read(64 * limits.KIB):
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield line + end
-            line = b""
-        line = (line + rest)[:_LONGEST_KEPT_BYTES]
-    yield line
 
 
 def _cut_short(line: str) -> str:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
-from containerboot.base import host, log
+from containerboot.base import log, sysctls
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.tasks import first_to_end
@@ -246,7 +246,7 @@ class Authenticator:
         flags = {name: value for name, value in login.flags.items() if generation.takes_flag(name)}
         for name in login.flags.keys() - flags.keys():
             log.warning(f"--{name} in TS_EXTRA_ARGS has no effect, since {generation} is too old for it.")
-        if self._settings.has_kill_switch and "1" in map(host.sysctl, _PATH_FILTERS):
+        if self._settings.has_kill_switch and "1" in map(sysctls.read, _PATH_FILTERS):
             # v1.94 refuses an exit node if any link is strict. We have loosened those on which that matters.
             flags["accept-risk"] = ",".join(filter(None, (flags.get("accept-risk"), "linux-strict-rp-filter")))
         return plan_prefs(login._replace(flags=flags), recorded)

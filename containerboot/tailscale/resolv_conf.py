@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from containerboot.base import files, host, limits
+from containerboot.base import files, limits, sysctls
 from containerboot.base.errors import Refused
 from containerboot.base.host import RESOLV_BACKUP, RESOLV_CONF
 from containerboot.settings.model import Settings
@@ -51,7 +51,7 @@ def _restore(settings: Settings, *, is_accepted: bool) -> dict[str, str]:
         if is_accepted and current and not settings.userspace:
             files.leave_note(OUR_COPY, current)
         return {}
-    if host.has_link(settings.tunnel) or host.has_link("tailscale0"):  # Another tailscaled answers there.
+    if sysctls.has_link(settings.tunnel) or sysctls.has_link("tailscale0"):  # Another tailscaled answers there.
         return {}
     left = f"{RESOLV_CONF} was left pointing at tailscaled by a container that was killed"
     for original in (_read(RESOLV_BACKUP), files.read_note(OUR_COPY)):

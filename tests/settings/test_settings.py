@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from containerboot.base.addresses import Endpoint, parse_address, parse_endpoint, parse_routes
 from containerboot.base.errors import Fatal
-from containerboot.forward.sysctls import forwarding_needs
+from containerboot.forward.families import forwarding_needs
 from containerboot.settings.conflicts import VIA_INGRESS
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
 from containerboot.settings.model import describe_mode

@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping, Set
 from contextlib import suppress
 
+import psutil
+
 from containerboot.base.addresses import Address, join_host_port
 from containerboot.base.errors import Transient
 from containerboot.forward.flows import list_flows
@@ -23,7 +25,8 @@ class Ports:
     def __init__(self) -> None:
         self._answered: dict[Address, dict[str, float]] = {}  # When each backend last did.
         self._unanswered: dict[Address, list[str]] = {}
-        self._looked_after, self._not_before = "", 0.0
+        self._counters_at_last_look: object = None
+        self._not_before = 0.0
 
     def backends(self, address: Address) -> list[str]:
         """A port that has never answered counts only if none has, since anyone can try any port."""
@@ -40,23 +43,21 @@ class Ports:
         """Read the kernel's flows, if the tunnel has carried something since the last time."""
         wanted = {rule.destination: rule.to for rule in rules.forwards if rule.destination}
         self._answered = {address: self._answered.get(address, {}) for address in wanted.values()}
-        began, counters = time.monotonic(), _counters_of(rules.tunnel) if wanted else ""
-        if began < self._not_before or (counters == self._looked_after and not self._unanswered):
+        began = time.monotonic()
+        counters = psutil.net_io_counters(pernic=True).get(rules.tunnel) if wanted else None
+        if began < self._not_before or (counters == self._counters_at_last_look and not self._unanswered):
             return
         with suppress(Transient):
             used, seconds = await asyncio.to_thread(_ports_in_use, wanted)
-            self._looked_after, self._not_before, self._unanswered = counters, began + seconds * PAUSE_PER_SECOND, {}
+            self._counters_at_last_look = counters
+            self._not_before = began + seconds * PAUSE_PER_SECOND
+            self._unanswered = {}
             for (address, port), is_answered in used.items():
                 answered, backend = self._answered[address], backend_at(address, port)
                 if is_answered and len(answered) < MOST_PORTS:
                     answered.setdefault(backend, began)
                 elif not answered and len(self._unanswered.setdefault(address, [])) < MOST_PORTS:
                     self._unanswered[address].append(backend)
-
-
-def _counters_of(link: str) -> str:
-    with open("/proc/net/dev") as links:
-        return next((line for line in links if line.lstrip().startswith(f"{link}:")), "")
 
 
 def _ports_in_use(wanted: Mapping[Address, Address]) -> tuple[dict[tuple[Address, int], bool], float]:

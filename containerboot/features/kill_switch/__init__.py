@@ -7,7 +7,7 @@ Every start without the setting loads this file, so it holds only the cheap test
 
 from contextlib import suppress
 
-from containerboot.base import host
+from containerboot.base import own_process, sysctls
 from containerboot.features.kill_switch.plan import kill_switch_table, sink_link
 from containerboot.forward.nft_query import has_inet_table
 from containerboot.settings.model import Settings
@@ -19,17 +19,19 @@ SHUT_IN = (
 
 
 def is_shut_in(settings: Settings) -> bool:
-    is_anothers = settings.userspace and host.has_link(settings.tunnel)
-    return host.has_link(sink_link(settings.tunnel)) and not (is_anothers or host.has_capability(host.NET_ADMIN))
+    is_anothers = settings.userspace and sysctls.has_link(settings.tunnel)
+    return sysctls.has_link(sink_link(settings.tunnel)) and not (
+        is_anothers or own_process.has_capability(own_process.NET_ADMIN)
+    )
 
 
 def may_have_old_kill_switch(settings: Settings) -> bool:
     """Return whether an earlier run's kill switch could be in this network, and be ours to remove."""
-    if not host.has_capability(host.NET_ADMIN):
+    if not own_process.has_capability(own_process.NET_ADMIN):
         return False
-    if settings.userspace and host.has_link(settings.tunnel):
+    if settings.userspace and sysctls.has_link(settings.tunnel):
         return False  # The rules would be another node's.
     with suppress(OSError), open("/proc/net/ip_tables_names") as tables:
         if "mangle" in tables.read().split():
             return True
-    return host.has_link(sink_link(settings.tunnel)) or has_inet_table(kill_switch_table(settings.tunnel))
+    return sysctls.has_link(sink_link(settings.tunnel)) or has_inet_table(kill_switch_table(settings.tunnel))

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from containerboot.base import files, host, log
+from containerboot.base import files, host, log, sysctls
 from containerboot.base.addresses import Address, host_prefix, maybe_address
 from containerboot.base.errors import Refused, Transient
 from containerboot.features.kill_switch.plan import GROUP, KillSwitchRules, guard_rules, sink_link, tables_and_places
@@ -40,7 +40,7 @@ class KillSwitchWriter:
         self._name_servers = _name_servers() if self.api_server_name else ()
 
     def install(self) -> None:
-        if host.is_hosts_network():
+        if sysctls.is_hosts_network():
             log.warning(ON_THE_HOST)
             log.flush(1)  # The rules may cut off whoever reads the log.
         try:

@@ -12,7 +12,7 @@ import struct
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from containerboot.base import host, sockets
+from containerboot.base import sockets, sysctls, tun
 from containerboot.base.addresses import EXIT_ROUTES, TAILNET_RANGES, Address, maybe_address
 from containerboot.base.errors import Transient
 from containerboot.base.sockets import socket_family
@@ -55,11 +55,11 @@ def write_routes(switch: KillSwitchRules) -> bool:
     """Put the sink and the routing rules in place, and return whether any rule was not."""
     sink = sink_link(switch.tunnel)
     try:
-        with open(host.TUN, "rb", 0) as device:
+        with open(tun.TUN, "rb", 0) as device:
             fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", sink.encode(), _PLAIN_TUN))
             fcntl.ioctl(device, _TUNSETPERSIST, 1)
     except OSError as error:
-        if not host.has_link(sink):
+        if not sysctls.has_link(sink):
             raise Transient(f"the link {sink} cannot be made: {error.strerror}") from None
     return bool(in_child(_write, "changed", sink, plan_routing(switch)))
 
@@ -93,7 +93,7 @@ def _write(netlink: Any, sink: str, listed: list[list[Any]]) -> bool:
             hint = {"prefsrc": source} if maybe_address(source) and not source.startswith("fe80:") else {}
             with if_supported():
                 netlink.route("replace", family=socket_family(every), dst=every, oif=link, table=SINK_TABLE, **hint)
-    elif host.has_link(sink):
+    elif sysctls.has_link(sink):
         netlink.link("del", index=socket.if_nametoindex(sink))
     return has_changed
 

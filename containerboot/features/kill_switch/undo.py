@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from containerboot.base import host, log
+from containerboot.base import log, sysctls
 from containerboot.base.converge import T, retry
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features.kill_switch.plan import sink_link, tables_and_places
@@ -17,7 +17,7 @@ async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
         what = "remove the kill switch of an earlier run"
         return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))
 
-    was_there = host.has_link(sink_link(tunnel))
+    was_there = sysctls.has_link(sink_link(tunnel))
     for backend in (Iptables(), Nftables()):
         for table, places in tables_and_places(tunnel).items():
             was_there |= await insist(partial(backend.remove, table, places))

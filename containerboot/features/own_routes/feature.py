@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NamedTuple, NoReturn
 
-from containerboot.base import host, sockets
+from containerboot.base import sockets, sysctls
 from containerboot.base.addresses import EXIT_ROUTES, Address, is_tailnet_address
 from containerboot.base.converge import TICK_SECONDS, Applier, until_tick
 from containerboot.base.errors import Problem, naming_shortages
@@ -43,7 +43,7 @@ class OwnRoutes(Feature):
         self._written = Fact(Written(written_at_start, count))
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        if host.is_hosts_network() or sockets.other_tunnels(self._context.settings.tunnel):
+        if sysctls.is_hosts_network() or sockets.other_tunnels(self._context.settings.tunnel):
             yield self._keep_naming_routes(run)
         else:
             yield self._context.keep(RulesApplier(self._context.settings, run.bus.prefs, self._written), run.troubles)
