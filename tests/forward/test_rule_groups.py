@@ -2,38 +2,42 @@
 
 import pytest
 
-from tests.lab import parts
 from tests.lab.internet import exit_node, isolate
 from tests.lab.traffic import Backend
 from tests.support.hurry import hurried
+from tests.support.variants import first_and_variants
 from tests.support.waiting import eventually, throughout
 
 # The table, the built-in chain and our chain.
 LEGACY_GROUPS = [
     ("mangle", "POSTROUTING", "CB-GUARD"),
     ("nat", "PREROUTING", "CB-UDP"),
+    ("nat", "PREROUTING", "CB-DNAT"),
     ("mangle", "PREROUTING", "CB-MSS-IN"),
 ]
 NFT_GROUPS = [
     ("containerboot_guard", "postrouting"),
     ("containerboot_guard_nat", "prerouting"),
+    ("containerboot", "prerouting"),
     ("containerboot_mss", "prerouting"),
 ]
 
 
 def node_with_every_group(lab, firewall):
     env = {"TS_USERSPACE": "false", "TS_DEBUG_FIREWALL_MODE": firewall, "CONTAINERBOOT_KILL_SWITCH": "true"}
-    pod = lab.sidecar(version=parts.NEW, extra_args=f"--exit-node={exit_node(lab).device.ipv4}", **env)
+    backend = lab.host()
+    env["CONTAINERBOOT_SERVE"] = f"udp:53={backend.ipv4}:53 udp:54=[{backend.ipv6}]:53"
+    pod = lab.sidecar(extra_args=f"--exit-node={exit_node(lab).device.ipv4}", **env)
     isolate(pod)
     pod.sh("ip link set eth0 mtu 1280")
     lab.own(Backend(pod, "app", ["::"]))
     return pod, pod.start(*hurried("lab firewall audit")).await_ready()
 
 
-@pytest.mark.parametrize("tool", ["iptables-legacy", "ip6tables-legacy"])
+@pytest.mark.parametrize("tool", first_and_variants("iptables-legacy", "ip6tables-legacy"))
 def test_legacy_chains_are_repaired(lab, tool):
     pod, container = node_with_every_group(lab, "iptables")
-    eventually(lambda: "-j DNAT" in pod.sh(f"{tool}-save"))
+    eventually(lambda: "-A CB-UDP -d" in pod.sh(f"{tool}-save"))
     throughout(lambda: "Something else changed" not in container.log, 2)  # tailscaled's own rules displace nothing.
     for table, hook, chain in LEGACY_GROUPS:
         run = f"{tool} -w -t {table}"
@@ -51,7 +55,8 @@ def test_legacy_chains_are_repaired(lab, tool):
 
 def test_nftables_tables_are_repaired(lab):
     pod, container = node_with_every_group(lab, "nftables")
-    eventually(lambda: "dnat ip to" in pod.sh("nft list ruleset") and "dnat ip6 to" in pod.sh("nft list ruleset"))
+    for redirect in ("dnat ip to", "dnat ip6 to"):
+        eventually(lambda redirect=redirect: redirect in pod.sh("nft list table inet containerboot_guard_nat"))
     for table, chain in NFT_GROUPS:
         listing = f"nft list table inet {table}"
         as_written = pod.sh(listing)
