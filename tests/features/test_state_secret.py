@@ -25,6 +25,8 @@ STALE = {
     "someone-elses": "kept",
 }
 
+CAPABILITIES = {parts.OLD: "131", parts.NEW: "142"}
+
 
 def test_reset_then_device_id_then_rules_then_name_and_addresses(lab, version):
     backend = lab.backend()
@@ -46,7 +48,7 @@ def test_reset_then_device_id_then_rules_then_name_and_addresses(lab, version):
         eventually(lambda: "device_fqdn" in history[-1])
         assert pod.mentions(backend.ipv4)
 
-    capability = {parts.OLD: "131", parts.NEW: "142"}[version]
+    capability = CAPABILITIES[version]
     reset = {
         "pod_uid": pod.env["POD_UID"],
         "tailscale_capver": capability,
@@ -106,7 +108,7 @@ def test_a_missing_secret_is_created_by_tailscaled_and_then_filled(lab):
     assert (stored["device_fqdn"], stored["pod_uid"], stored["tailscale_capver"]) == (
         pod.device.fqdn,
         pod.env["POD_UID"],
-        "131",
+        CAPABILITIES[pod.version],
     )
 
 

@@ -1,4 +1,4 @@
-"""Cases that repeat a test on another tailscaled, firewall backend or control server. `make test` leaves them out."""
+"""Cases that repeat a test on another version, firewall backend or control server. `make test` leaves them out."""
 
 import pytest
 
