@@ -31,11 +31,14 @@ class Stopwatch:
     """Counts the time in which we ran. A longer gap between readings than expected means that we were paused."""
 
     def __init__(self, longest_gap_seconds: float) -> None:
-        self._longest_gap, self._read_at, self._seconds = longest_gap_seconds, time.monotonic(), 0.0
+        self._longest_gap = longest_gap_seconds
+        self._read_at = time.monotonic()
+        self._seconds = 0.0
 
     def read(self) -> float:
         now = time.monotonic()
-        self._read_at, self._seconds = now, self._seconds + min(now - self._read_at, self._longest_gap)
+        self._seconds += min(now - self._read_at, self._longest_gap)
+        self._read_at = now
         return self._seconds
 
 
@@ -43,7 +46,9 @@ class Backoff:
     """Delays that double, with jitter so that replicas do not retry in step."""
 
     def __init__(self, first_seconds: float = 0.25, longest_seconds: float = 30, patience_seconds: float | None = None):
-        self._first, self._longest, self._patience = first_seconds, longest_seconds, patience_seconds
+        self._first = first_seconds
+        self._longest = longest_seconds
+        self._patience = patience_seconds
         self.reset()
 
     def reset(self) -> None:
@@ -131,7 +136,8 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
     backoff = Backoff(longest_seconds=applier.longest_retry_seconds, patience_seconds=applier.patience_seconds)
     progress = Progress[P]()
     since_refusal: Changes | None = None
-    since_audit, since_write = Changes(*applier.audit_inputs), Changes(*applier.voided_by)
+    since_audit = Changes(*applier.audit_inputs)
+    since_write = Changes(*applier.voided_by)
     while True:
         changes = Changes(*applier.inputs, *applier.voided_by, *applier.refusal_inputs, *applier.audit_inputs)
         if (planned := await retry(troubles, f"plan the {applier.topic}", applier.plan, 2, planning)) is not None:
@@ -144,14 +150,17 @@ async def converge(applier: Applier[P], troubles: Troubles, tally: Tally) -> NoR
         if step is Step.WAIT:
             await changes.wait(None if progress.due is None else progress.due - now)
             continue
-        since_refusal, since_attempt, runs_before = None, Changes(*applier.refusal_inputs), tally.runs
+        since_refusal = None
+        since_attempt = Changes(*applier.refusal_inputs)
+        runs_before = tally.runs
         if step is Step.AUDIT or progress.done is None:
             since_audit = Changes(*applier.audit_inputs)
         try:
             with naming_shortages():
                 await _carry_out(step, applier, progress, tally)
         except Transient as error:
-            reason, was_writing = f"{applier.failure}: {str(error).rstrip('.')}.", tally.runs != runs_before
+            reason = f"{applier.failure}: {str(error).rstrip('.')}."
+            was_writing = tally.runs != runs_before
             troubles.set(source, reason, gist=applier.failure)
             if isinstance(error, Shortage) or not was_writing:  # An audit that fails has found nothing wrong.
                 backoff.be_patient()

@@ -48,7 +48,8 @@ def _parse(raw: bytes) -> Any:
         found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
         cause = found[1] if found else "it ends too early" if "truncated" in str(error) else str(error)
         before = text[: int(found[2]) if found else len(plain.rstrip())]
-        line, column = before.count(b"\n") + 1, len(before.rpartition(b"\n")[2].decode(errors="ignore")) + 1
+        line = before.count(b"\n") + 1
+        column = len(before.rpartition(b"\n")[2].decode(errors="ignore")) + 1
         raise Refused(f"it is not valid JSON at line {line}, column {column}: {cause}") from None
 
 
@@ -65,7 +66,9 @@ def _as_utf8(raw: bytes) -> bytes:
 def _without_extras(text: bytes) -> bytearray:
     """Replace comments and trailing commas with blanks, which keeps the position of an error true."""
     plain = bytearray(text)
-    values, last, comma_at = 0, "open", 0
+    values = 0
+    last = "open"
+    comma_at = 0
     for token in re.finditer(_TOKEN, text.replace(b"\\\\", b"__").replace(b'\\"', b"__")):
         kind = token.lastgroup or "value"
         if kind == "comment":

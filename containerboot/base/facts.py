@@ -30,7 +30,8 @@ class Fact(Generic[T]):
         self._announce()
 
     def _announce(self) -> None:
-        self.changes, self.changed_at = self.changes + 1, time.time()
+        self.changes = self.changes + 1
+        self.changed_at = time.time()
         for waiter in self.waiters:
             waiter.set()
 

@@ -24,7 +24,8 @@ def read_file(path: str, limit_bytes: int = limits.FILE_BYTES) -> bytes | None:
                 )
             if not stat.S_ISREG(mode):
                 raise Refused("it is not a regular file")
-            chunks, size = [], 0
+            chunks = []
+            size = 0
             while size <= limit_bytes and (chunk := os.read(descriptor, 256 * limits.KIB)):
                 chunks.append(chunk)
                 size += len(chunk)

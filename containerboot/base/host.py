@@ -23,7 +23,8 @@ def find_program(name: str) -> str | None:
 
 def mount_of(path: str) -> tuple[str, str]:
     """Return the mount point that holds `path`, and the type of its file system."""
-    path, best = os.path.realpath(path), ("/", "")
+    path = os.path.realpath(path)
+    best = ("/", "")
     with open("/proc/self/mounts", errors="replace") as mounts:
         for line in mounts:
             _, escaped, kind, *_ = line.split()

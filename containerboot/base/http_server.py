@@ -86,7 +86,8 @@ class _Clients:
         most = max(_FEWEST_WAITING, min(limits.OPEN_CONNECTIONS, share))
         while len(self.waiting) >= most:
             self.turn_out(next(iter(self.waiting)), f"more than {most} connections are open")
-        self.tasks[client], self.waiting[client] = task, None
+        self.tasks[client] = task
+        self.waiting[client] = None
         task.add_done_callback(lambda _: self._close(client))
 
     def turn_out(self, client: _Client, why: str) -> None:
@@ -181,7 +182,8 @@ async def _read_request(client: _Client) -> Request:
             _check_body_size(int(dict(head.headers).get(b"content-length", 0)))
             if parser.they_are_waiting_for_100_continue:
                 client.socket.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-            body, size = bytearray(), 0
+            body = bytearray()
+            size = 0
             while isinstance(event := await client.next_event(parser), h11.Data):
                 _check_body_size(size := size + len(event.data))
                 if head.target.startswith(b"/debug/"):  # No other route reads a body.
@@ -193,7 +195,8 @@ async def _read_request(client: _Client) -> Request:
         if error.error_status_hint == 431:
             raise _head_too_large() from None
         raise _Rejected(400, "this is not an HTTP request") from None
-    (source, port, *_), (local, *_) = client.socket.getpeername(), client.socket.getsockname()
+    (source, port, *_) = client.socket.getpeername()
+    (local, *_) = client.socket.getsockname()
     ends = Endpoint(source.removeprefix("::ffff:"), port), local.removeprefix("::ffff:")
     return Request(head.method.decode(), head.target.decode("latin-1"), head.headers.raw_items(), bytes(body), *ends)
 

@@ -28,7 +28,8 @@ _dropped = 0
 def start(level: str, form: str) -> None:
     """Start the thread that writes the log. A write blocks for as long as nobody reads the log."""
     global _threshold, _as_json
-    _threshold, _as_json = LEVELS.index(level or "info"), form == "json"
+    _threshold = LEVELS.index(level or "info")
+    _as_json = form == "json"
     threading.Thread(target=_write_queued, name="log", daemon=True).start()
 
 

@@ -36,9 +36,11 @@ class MountedFile(Generic[T]):
         is_required: bool = False,
     ) -> None:
         """`parse` gets the file's bytes, empty if it is absent, and the last good value, which None keeps."""
-        self.setting, self.path = setting, path
+        self.setting = setting
+        self.path = path
         self.loaded: Loaded[T] = Loaded()
-        self._parse, self._is_required = parse, is_required
+        self._parse = parse
+        self._is_required = is_required
         self._raw: bytes | None = None
 
     def load(self) -> Loaded[T]:
@@ -46,13 +48,15 @@ class MountedFile(Generic[T]):
         try:
             return self.take(self._read())
         except Refused as error:
-            self._raw, self.loaded = None, Loaded(Condition.BROKEN, self.loaded.value, str(error))
+            self._raw = None
+            self.loaded = Loaded(Condition.BROKEN, self.loaded.value, str(error))
             return self.loaded
 
     def take(self, raw: bytes | None) -> Loaded[T]:
         """Parse these bytes as the file's content, wherever they came from."""
         if not raw or raw != self._raw:
-            self._raw, self.loaded = raw, self._decode(raw, self.loaded.value)
+            self.loaded = self._decode(raw, self.loaded.value)
+            self._raw = raw
         return self.loaded
 
     def unparsed(self) -> "MountedFile[bytes]":

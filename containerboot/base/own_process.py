@@ -39,7 +39,8 @@ def has_wrapper() -> bool:
             return file.read()
         return b""
 
-    own, parent = os.getpid(), os.getppid()
+    own = os.getpid()
+    parent = os.getppid()
     if os.path.basename(read(parent, "cmdline").partition(b"\0")[0]) in _SHELLS:
         return True
     started_as = 1 if parent == 1 and b"containerboot" in read(1, "cmdline") else own  # PID 1 forks at its start.

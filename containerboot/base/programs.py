@@ -8,7 +8,8 @@ TIMEOUT_SECONDS = 30
 class Failed(Transient):
     def __init__(self, program: str, status: int, said: str) -> None:
         super().__init__(f"{program} exited with status {status}: {said}")
-        self.status, self.said = status, said
+        self.status = status
+        self.said = said
 
 
 def run(argv: list[str], stdin: str = "", *, with_stderr: bool = False) -> str:

@@ -11,10 +11,17 @@ from containerboot.base.addresses import Address, Endpoint, family, is_in_tailne
 from containerboot.base.errors import Refused, raise_if_shortage
 
 BACKLOG = 1024
-DAEMON_MARK, DAEMON_MARK_MASK = 0x80000, 0xFF0000
-_SIOCGIFFLAGS, _SIOCGIFADDR, _IFREQ_BYTES = 0x8913, 0x8915, 40
-_UP, _LOOPBACK, _RUNNING, _UP_AND_POINT_TO_POINT = 0x1, 0x8, 0x40, 0x11
-_IP_MTU, _IPV6_MTU = 14, 24
+DAEMON_MARK = 0x80000
+DAEMON_MARK_MASK = 0xFF0000
+_SIOCGIFFLAGS = 0x8913
+_SIOCGIFADDR = 0x8915
+_IFREQ_BYTES = 40
+_UP = 0x1
+_LOOPBACK = 0x8
+_RUNNING = 0x40
+_UP_AND_POINT_TO_POINT = 0x11
+_IP_MTU = 14
+_IPV6_MTU = 24
 # They are reserved for examples, so only a default route leads to them.
 BY_DEFAULT_ROUTE = {4: Address("192.0.2.1"), 6: Address("2001:db8::1")}
 
@@ -104,7 +111,8 @@ def other_tunnels(own: str) -> list[str]:
             (flags,) = struct.unpack_from("H", _ask_link(link, _SIOCGIFFLAGS))
             if link != own and not link.startswith("cb-") and flags & _UP_AND_POINT_TO_POINT == _UP_AND_POINT_TO_POINT:
                 is_tailnets = lacks_ipv4(link) or is_in_tailnet_range(_ask_link(link, _SIOCGIFADDR)[4:8])
-                found += [link] if is_tailnets else []
+                if is_tailnets:
+                    found.append(link)
     return found
 
 

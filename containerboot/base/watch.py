@@ -27,7 +27,10 @@ class Watcher(Generic[T]):
     """Keeps a Fact equal to a file. The file is read in a thread of its own, since a volume can stall."""
 
     def __init__(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> None:
-        self._file, self._fact, self._troubles, self._source = file, fact, troubles, source
+        self._file = file
+        self._fact = fact
+        self._troubles = troubles
+        self._source = source
         self._worker = Worker(str(source))
         self._watches: set[Watch] = set()
         self._is_hinted = False
@@ -79,7 +82,9 @@ class Watcher(Generic[T]):
         directory = os.path.dirname(os.path.abspath(self._file.path))
         while not os.path.isdir(directory):
             directory = os.path.dirname(directory)
-        old, self._watches, self._is_hinted = self._watches, set(), True
+        old = self._watches
+        self._watches = set()
+        self._is_hinted = True
         for each in (directory, self._file.path):
             try:
                 self._watches.add(inotify.add_watch(each, _EVENTS))

@@ -42,9 +42,11 @@ def run(*, as_json: bool) -> int:
     except Fatal as error:
         verdict.problems += error.args
     verdict.ok = not verdict.problems
-    verdict.problems, verdict.warnings = [*map(log.clean, verdict.problems)], [*map(log.clean, verdict.warnings)]
+    verdict.problems = [*map(log.clean, verdict.problems)]
+    verdict.warnings = [*map(log.clean, verdict.warnings)]
     verdict.commands = [[*map(log.clean, argv)] for argv in verdict.commands]
-    verdict.mode, verdict.state = log.clean(verdict.mode), log.clean(verdict.state)
+    verdict.mode = log.clean(verdict.mode)
+    verdict.state = log.clean(verdict.state)
     if as_json:
         print_json(verdict)
     else:
@@ -56,7 +58,8 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     mounted = Inputs(settings)
     verdict.problems += mounted.problems
     verdict.warnings += [*settings.warnings, *mounted.warnings, *daemon_flag_mistakes(settings.daemon_args)]
-    verdict.mode, verdict.state = describe_mode(settings), describe_state(settings)
+    verdict.mode = describe_mode(settings)
+    verdict.state = describe_state(settings)
     verdict.commands = [daemon_argv(settings, mounted.config_path), *_login_commands(settings)]
     verdict.sysctls = [f"{FORWARDING[each]}=1" for each in sorted(forwarding_needs(settings, mounted.config_routes))]
     verdict.serve = mounted.serve and msgspec.json.decode(log.without_passwords(mounted.serve.encode().decode()))

@@ -21,7 +21,8 @@ from containerboot.kube.transport import rest_client, send
 
 T = TypeVar("T")
 
-CONNECT_SECONDS, READ_SECONDS = 5, 60
+CONNECT_SECONDS = 5
+READ_SECONDS = 60
 PAGE = 500
 # The package checks little of a kubeconfig's shape, so a wrong one can raise any of these.
 _UNUSABLE = (
@@ -47,7 +48,8 @@ class _Page(Struct, Generic[T]):
 class Cluster:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._access = load_access(kubeconfig, context)
-        self.server, self.namespace = self._access.server, self._access.namespace
+        self.server = self._access.server
+        self.namespace = self._access.namespace
 
     def list(self, resource: str, namespace: str | None, selector: str, kind: type[T]) -> list[T]:
         """List a resource in one namespace, or in all if none is given."""
@@ -103,7 +105,8 @@ class Access(NamedTuple):
 
 def load_access(kubeconfig: str | None, context: str | None) -> Access:
     logging.basicConfig(format="%(message)s")  # That is how a credential plugin's failure is told.
-    configuration, proxy = Configuration(), ""
+    configuration = Configuration()
+    proxy = ""
     paths = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     found = [path for path in map(os.path.expanduser, paths.split(os.pathsep)) if os.path.exists(path)]
     try:
@@ -114,7 +117,8 @@ def load_access(kubeconfig: str | None, context: str | None) -> Access:
             namespace = read_namespace()
         else:
             raise Fatal(f"There is no cluster to ask: {paths} does not exist. Set KUBECONFIG, as for kubectl.")
-        client, proxy = rest_client(configuration), proxy or _proxy_from_environment(configuration.host)
+        client = rest_client(configuration)
+        proxy = proxy or _proxy_from_environment(configuration.host)
     except yaml.YAMLError as error:  # Its own words would quote the file, which holds credentials.
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         raise Fatal(f"There is no cluster to ask: {paths} is not YAML at line {line}. Correct it.") from None
@@ -160,7 +164,8 @@ def _send_through(proxy: str, client: RESTClientObject) -> None:
     options = client.pool_manager.connection_pool_kw
     try:
         url = urlsplit(proxy)
-        user, password = unquote(url.username or ""), unquote(url.password or "")
+        user = unquote(url.username or "")
+        password = unquote(url.password or "")
         if url.scheme in ("socks5", "socks5h"):
             from urllib3.contrib.socks import SOCKSProxyManager
 

@@ -70,9 +70,10 @@ def _examine() -> Iterator[Finding]:
         yield from _rbac(settings, report)
     yield _attempt("state", lambda: _state(settings))
     yield from examine_backends(settings, mounted, report)
-    for notice in report.notices if report else ():
-        if not (notice.kind is Kind.BACKEND and mounted.serve):  # Those were tested just now.
-            yield Finding("notice", WARN, notice.reason)
+    if report:
+        for notice in report.notices:
+            if not (notice.kind is Kind.BACKEND and mounted.serve):  # Those were tested just now.
+                yield Finding("notice", WARN, notice.reason)
 
 
 def _attempt(test: str, attempt: Callable[[], str]) -> Finding:

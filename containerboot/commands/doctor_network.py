@@ -82,8 +82,9 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
         name = report.node.fqdn.rstrip(".") if report and report.node else ""
         yield from _served(files.serve.for_domain(name) if name else files.serve, settings)
     addresses = {settings.dest_ip} if settings.dest_ip else set()
-    for service in files.ingress.good.values() if files.ingress else ():
-        addresses |= {mapping.to for mapping in (service.v4, service.v6) if mapping}
+    if files.ingress:
+        for service in files.ingress.good.values():
+            addresses |= {mapping.to for mapping in (service.v4, service.v6) if mapping}
     if name := settings.dest_dns_name:
         try:
             addresses |= asyncio.run(resolve(name, LOOKUP_SECONDS))

@@ -81,7 +81,8 @@ def _await_settled(look: Callable[[], Fleet], wait_seconds: float) -> Fleet:
 
     A first look that is fine proves nothing, since the operator may not have begun the roll yet.
     """
-    fleet, same_since = look(), time.monotonic()
+    fleet = look()
+    same_since = time.monotonic()
     said: set[str] = set()
     deadline = same_since + wait_seconds
     while time.monotonic() < deadline and (fleet.changes or time.monotonic() - same_since < SETTLED_SECONDS):
@@ -97,7 +98,8 @@ def _await_settled(look: Callable[[], Fleet], wait_seconds: float) -> Fleet:
             same_since = time.monotonic()
             continue
         if now != fleet:
-            fleet, same_since = now, time.monotonic()
+            fleet = now
+            same_since = time.monotonic()
     return fleet
 
 
@@ -118,7 +120,8 @@ def _print(proxies: Sequence[Proxy], *, everywhere: bool) -> None:
         return f"{proxy.namespace}/{proxy.name}" if everywhere else proxy.name
 
     def cells(proxy: Proxy) -> tuple[str, ...]:
-        first, more = proxy.services[:2], len(proxy.services) - 2
+        first = proxy.services[:2]
+        more = len(proxy.services) - 2
         serves = proxy.serves + (f": {', '.join(first)}" if first else "") + (f" +{more}" if more > 0 else "")
         state = proxy.pod_state + (f" ({proxy.restarts} restarts)" if proxy.restarts else "")
         version = f"{proxy.version}+{proxy.commit[:7]}" if proxy.commit else proxy.version

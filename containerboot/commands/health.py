@@ -27,7 +27,9 @@ def run(*, as_json: bool, ready: bool, wait_seconds: float = 0) -> int:
 
 def _await_health(ready: bool, wait_seconds: float) -> list[str]:
     """Wait until the node is healthy or ready. Return the reasons if time runs out or the entrypoint has failed."""
-    started, note_path, has_run = time.monotonic(), failure_note(socket_path(os.environ)), False
+    started = time.monotonic()
+    note_path = failure_note(socket_path(os.environ))
+    has_run = False
     while True:
         waited = time.monotonic() - started
         try:
@@ -37,7 +39,8 @@ def _await_health(ready: bool, wait_seconds: float) -> list[str]:
                 reasons = list(filter(None, [why_unhealthy()]))
             has_run = True
         except NotRunning as error:
-            reasons, note = [str(error)], read_note(note_path).decode(errors="replace")
+            reasons = [str(error)]
+            note = read_note(note_path).decode(errors="replace")
             if note and (has_run or waited >= min(START_SECONDS, wait_seconds)):
                 return [f"containerboot has failed: {line}" for line in note.splitlines()]
             if has_run:

@@ -5,7 +5,7 @@ from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
 from containerboot.features.kill_switch.plan import KillSwitchRules, guard_rules
-from containerboot.features.serve_words.plan import as_config
+from containerboot.features.serve_rules.plan import as_config
 from containerboot.forward.plan import FirewallInputs
 from containerboot.forward.service_files import egress_file, ingress_file, pings_file
 from containerboot.forward.syntax import IPTABLES, NFTABLES
@@ -37,11 +37,13 @@ class Inputs:
         self.warnings: list[str] = []
         is_needless = settings.login.once or (not settings.kube_secret and inputs.may_have_saved_login(settings))
         (self.warnings if is_needless else self.problems).extend(inputs.credential_problems(settings))
-        self.config_path, self.config = "", None
+        self.config_path = ""
+        self.config = None
         if settings.config_dir:
             with collect(self.problems):
                 file = load_config_file(settings.config_dir, self._generation())
-                self.config_path, self.config = file.path, file.loaded.value
+                self.config_path = file.path
+                self.config = file.loaded.value
         self.serve: ServeConfig | None = None
         if settings.serve_config_is_inline:
             with collect(self.problems):
@@ -50,8 +52,8 @@ class Inputs:
             self.serve = self._load(serve_file(settings))
         if self.serve:
             self.warnings += [f"TS_SERVE_CONFIG: {mistake}" for mistake in likely_mistakes(self.serve)]
-        if settings.serve_words:
-            self.serve = as_config(settings.serve_words)
+        if settings.serve_rules:
+            self.serve = as_config(settings.serve_rules)
         if self.config:
             self.problems += settings.config_file_problems(has_exit_node=self.config.has_exit_node)
         if self.serve and self.config and self.config.locked:
@@ -89,7 +91,7 @@ def with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
     prefixes = tuple(map(host_prefix, NAMED))
     peers = {number: Peer(number, name, prefixes) for number, name in enumerate([settings.target_fqdn, *names]) if name}
     backends = frozenset(NAMED) if settings.dest_dns_name else None
-    targets = {word.host: frozenset(NAMED) for word in settings.udp_words}
+    targets = {word.host: frozenset(NAMED) for word in settings.udp_rules}
     return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
 
 

@@ -12,9 +12,14 @@ from msgspec import Struct
 
 from containerboot.base import log
 
-GOOD, DOUBTFUL, BAD = "green", "yellow", "red"
-LABEL_WIDTH, NARROWEST = 13, 20
-OK, WARN, FAIL = "ok", "warn", "fail"
+GOOD = "green"
+DOUBTFUL = "yellow"
+BAD = "red"
+LABEL_WIDTH = 13
+NARROWEST = 20
+OK = "ok"
+WARN = "warn"
+FAIL = "fail"
 
 
 def print_json(value: object) -> None:

@@ -66,15 +66,19 @@ def run(path: str, *, as_json: bool) -> int:
             raise Refused("it holds no document of kind ProxyClass")
         problems = [f"ProxyClass {name}: {each}" for name, env in classes.items() for each in _problems(env)]
     except Refused as error:
-        classes, problems = {}, [f"--proxyclass {path} cannot be used: {error}. Correct the file."]
+        classes = {}
+        problems = [f"--proxyclass {path} cannot be used: {error}. Correct the file."]
     verdict = Verdict(not problems, [*map(log.clean, problems)], list(classes))
     if as_json:
         print_json(verdict)
     else:
         for problem in verdict.problems:
             print_row("Problem", problem, BAD)
-        for name, env in classes.items() if verdict.ok else ():
-            print_row("Result", f"ProxyClass {name}: its {len(env)} variables are valid for every kind of Pod", GOOD)
+        if verdict.ok:
+            for name, env in classes.items():
+                print_row(
+                    "Result", f"ProxyClass {name}: its {len(env)} variables are valid for every kind of Pod", GOOD
+                )
     return 0 if verdict.ok else 1
 
 

@@ -52,7 +52,8 @@ def run(*, as_json: bool, everything: bool, legacy_counts: ChainCounts) -> int:
         else:
             click.echo(str(error), err=True)
         return NOT_RUNNING
-    forwards, processes = _forwards(report, legacy_counts), list(_processes(report))
+    forwards = _forwards(report, legacy_counts)
+    processes = list(_processes(report))
     if as_json:
         fields = msgspec.structs.asdict(report)
         del fields["rules"], fields["small_mtu"]
@@ -84,7 +85,9 @@ def _processes(report: Report) -> Iterator[ProcessRow]:
 
 def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRow], most: int | None) -> None:
     """Print the report. Lines always wrap, since `kubectl exec` has no terminal unless it is asked for one."""
-    now, node, rows = time.time(), report.node, partial(print_rows, wrap=True)
+    now = time.time()
+    node = report.node
+    rows = partial(print_rows, wrap=True)
 
     def listed(label: str, lines: Iterable[_Line]) -> None:
         """Print the lines of one row. Those that show a fault come first, and are never cut."""
@@ -136,14 +139,16 @@ def _forward_line(row: ForwardRow) -> _Line:
 
 
 def _serving_lines(report: Report) -> Iterator[_Line]:
-    down, public = {each.backend for each in report.backends if not each.up}, set(report.public)
+    down = {each.backend for each in report.backends if not each.up}
+    public = set(report.public)
     for what, backend in report.served:
         yield _marked(f"{what} -> {backend}", {PUBLIC: what in public, "down": backend in down})
     yield from (_marked(site, {PUBLIC: True}) for site in sorted(public - {what for what, _ in report.served}))
 
 
 def _service_lines(report: Report, unapproved: set[str]) -> Iterator[_Line]:
-    served, advertised = set(report.served_services), set(report.advertised)
+    served = set(report.served_services)
+    advertised = set(report.advertised)
     for name in sorted(served | advertised):
         states = ", ".join(state for state, names in (("served", served), ("advertised", advertised)) if name in names)
         faults = {"not advertised": name not in advertised, "not approved": name in unapproved}
@@ -151,7 +156,8 @@ def _service_lines(report: Report, unapproved: set[str]) -> Iterator[_Line]:
 
 
 def _certificate_line(certificate: Certificate, now: float) -> _Line:
-    expires, state = certificate.expires, "not obtained yet"
+    expires = certificate.expires
+    state = "not obtained yet"
     if expires:
         state = f"valid until {time.strftime('%Y-%m-%d', time.gmtime(expires))}"
     failures = f", {certificate.failures} failures" if certificate.failures else ""

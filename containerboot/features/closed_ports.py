@@ -23,7 +23,8 @@ class ClosedPorts(Feature):
     """With no such port, it only opens those that an earlier start has closed."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._ports = context, context.settings.closed_ports
+        self._context = context
+        self._ports = context.settings.closed_ports
         self._closed_for: Fact[str | None] = Fact(None)  # The receipt: the ID of the node.
 
     def login_loops(self, run: DaemonRun) -> Iterator[Job]:
@@ -43,9 +44,14 @@ class ClosedPortsApplier(Applier[str]):
     longest_retry_seconds = 5
 
     def __init__(self, api: LocalApi, bus: Bus, ports: tuple[int, ...], receipt: Fact[str | None]) -> None:
-        self.inputs, self.voided_by, self.refusal_inputs = (bus.tailnet,), (bus.profiles,), (api.reloads,)
+        self.inputs = (bus.tailnet,)
+        self.voided_by = (bus.profiles,)
+        self.refusal_inputs = (api.reloads,)
         self.audit_seconds = AUDIT_SECONDS if ports else None
-        self._api, self._tailnet, self._ports, self._receipt = api, bus.tailnet, ports, receipt
+        self._api = api
+        self._tailnet = bus.tailnet
+        self._ports = ports
+        self._receipt = receipt
 
     async def plan(self) -> str | None:
         """A serve config needs only a map, which comes before the node runs and any peer has a way to it."""

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from containerboot.forward.services import EgressService, IngressService, Services
     from containerboot.forward.tables import Tables
 
-TARGET, AHEAD, SERVICES = Source(Topic.FIREWALL, "plan"), Source(Topic.FIREWALL, "order"), Source(Topic.SERVICES)
+TARGET = Source(Topic.FIREWALL, "plan")
+AHEAD = Source(Topic.FIREWALL, "order")
+SERVICES = Source(Topic.SERVICES)
 
 
 class ForwardSources(NamedTuple):
@@ -133,7 +135,8 @@ class FirewallApplier(Applier[FirewallPlan]):
 
     async def _read_back(self, tables: Tables, rules: Ruleset) -> Chains | None:
         """Return our chains as the kernel prints them, or None if they are plainly not these rules."""
-        chains, backend = await tables.read(), tables.backend_name
+        chains = await tables.read()
+        backend = tables.backend_name
         fix = "so that traffic never reaches its backend. Remove that rule."
         ahead = {
             table: f"The nftables table `{table}` has a DNAT rule for our traffic ahead of ours, {fix}"
@@ -144,6 +147,7 @@ class FirewallApplier(Applier[FirewallPlan]):
 
 
 def _log_change(before: Ruleset | None, after: Ruleset) -> None:
-    old, new = set(before.forwards if before else ()), set(after.forwards)
+    old = set(before.forwards if before else ())
+    new = set(after.forwards)
     gone, added = ({f"{rule.match} to {rule.backend}" for rule in rules} for rules in (old - new, new - old))
     log.change("Forwarding", "No longer forwarding", gone, added)

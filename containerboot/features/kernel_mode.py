@@ -49,7 +49,8 @@ class KernelMode(Feature):
         self._audit = DaemonAudit(context.settings, tables, has_wrapper=context.has_wrapper) if tables else None
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        context, settings = self._context, self._context.settings
+        context = self._context
+        settings = self._context.settings
         yield context.keep(SysctlApplier(settings, run.bus.prefs, self._commit), run.troubles)
         if settings.has_rules:
             yield context.keep(FlowsApplier(self._commit, self._flows_moved_to), run.troubles)
@@ -89,10 +90,13 @@ class SysctlApplier(Applier[dict[int, str]]):
 
     def __init__(self, settings: Settings, prefs: Fact[Prefs | None], commit: Fact[Commit | None]) -> None:
         self.inputs = prefs, commit
-        self._settings, self._prefs, self._commit = settings, prefs, commit
+        self._settings = settings
+        self._prefs = prefs
+        self._commit = commit
 
     async def plan(self) -> dict[int, str]:
-        prefs, commit = self._prefs.value, self._commit.value
+        prefs = self._prefs.value
+        commit = self._commit.value
         routes = (prefs and prefs.advertise_routes) or ()
         has_ipv6_uplink = bool(routes and sysctls.ipv6_default_routes())
         return needs_in_force(self._settings, routes, commit.rules if commit else None, ipv6_uplink=has_ipv6_uplink)

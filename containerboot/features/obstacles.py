@@ -20,7 +20,8 @@ from containerboot.forward.plan import FirewallPlan
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
 from containerboot.serve.plan import Served
 
-POLICY, OVERLAP = Source(Topic.FORWARDING, "policy"), Source(Topic.FORWARDING, "range")
+POLICY = Source(Topic.FORWARDING, "policy")
+OVERLAP = Source(Topic.FORWARDING, "range")
 _FIXES = {
     "ts-forward": "Use addresses outside that range: no setting lifts the rule for forwarded traffic.",
     "ts-input": "Use an address outside it, or give this device the node attribute disable-linux-cgnat-drop-rule in"
@@ -31,7 +32,9 @@ FIRST_LOOK_SECONDS = 2  # By then tailscaled has added its rules, and the first 
 
 class Obstacles(Feature):
     def __init__(self, context: Context, tables: Tables) -> None:
-        self._context, self._settings, self._tables = context, context.settings, tables
+        self._context = context
+        self._settings = context.settings
+        self._tables = tables
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._context.until_stopping(partial(self._keep_looking, run))
@@ -40,7 +43,8 @@ class Obstacles(Feature):
         await run.firewall.known()
         await asyncio.sleep(FIRST_LOOK_SECONDS)
         while True:
-            plan, prefs = run.firewall.value, run.bus.prefs.value
+            plan = run.firewall.value
+            prefs = run.bus.prefs.value
             if plan and prefs:
                 routes = prefs.advertise_routes or ()
                 uplink = bool(routes and sysctls.ipv6_default_routes())
@@ -53,14 +57,16 @@ class Obstacles(Feature):
 
     async def _overlaps(self, plan: FirewallPlan, served: Served | None, routes: tuple[str, ...]) -> dict[str, str]:
         """Say which of the other ends are on the local network, and yet have an address in the tailnet's range."""
-        forwards, own = plan.rules.forwards, ("", *plan.node.addresses)
+        forwards = plan.rules.forwards
+        own = ("", *plan.node.addresses)
         ends: dict[str, tuple[str, str]] = {
             rule.to: ("ts-forward", "The backend") for rule in forwards if rule.destination
         }
         ends |= dict.fromkeys(routes, ("ts-forward", "The route"))
-        for route in served.config.routes() if served else ():
-            if address := maybe_address(route.backend.rpartition("://")[2].partition("/")[0].partition(":")[0]):
-                ends[address] = "ts-input", "The backend"
+        if served:
+            for route in served.config.routes():
+                if address := maybe_address(route.backend.rpartition("://")[2].partition("/")[0].partition(":")[0]):
+                    ends[address] = "ts-input", "The backend"
         found = {}
         for end, what in ends.items():
             address = Address(end.partition("/")[0])

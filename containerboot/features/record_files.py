@@ -15,7 +15,8 @@ class RecordFiles:
 
     def __init__(self, settings: Settings) -> None:
         self._is_beside_state = bool(settings.state_file)
-        self._directory, self._prefix = settings.daemon_directory, ""
+        self._directory = settings.daemon_directory
+        self._prefix = ""
         if settings.state_file:
             self._directory, name = os.path.split(os.path.abspath(settings.state_file))
             self._prefix = "" if name == _USUAL_STATE_FILE else f"{name}."  # Nodes may share a directory.

@@ -26,18 +26,21 @@ class _Seen(NamedTuple):
 
 class Relay(Feature):
     def __init__(self, api: LocalApi, troubles: Troubles) -> None:
-        self._api, self._troubles = api, troubles
+        self._api = api
+        self._troubles = troubles
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_looking()
 
     async def _keep_looking(self) -> NoReturn:
-        relayed, seen = 0.0, dict[str, _Seen]()
+        relayed = 0.0
+        seen = dict[str, _Seen]()
         self._troubles.notice(Kind.RELAY, {})
         while True:
             await asyncio.sleep(until_tick(LOOK_SECONDS))
             with suppress(Problem):
-                before, relayed = relayed, await self._api.bytes_carried(only_relayed=True)
+                before = relayed
+                relayed = await self._api.bytes_carried(only_relayed=True)
                 # The list of peers may be long, so it is read only while the totals show a reason.
                 if relayed - before >= BUSY_BYTES or any(each.busy_looks for each in seen.values()):
                     seen = await self._look_at_peers(seen)
@@ -45,7 +48,9 @@ class Relay(Feature):
                     seen = {}
 
     async def _look_at_peers(self, before: dict[str, _Seen]) -> dict[str, _Seen]:
-        stun, seen, reasons = await self._api.stun_counts(), {}, {}
+        stun = await self._api.stun_counts()
+        seen = {}
+        reasons = {}
         for peer in (each for each in await self._api.peers() if each.is_relayed):
             carried = peer.rx_bytes + peer.tx_bytes
             last = before.get(peer.id, _Seen(carried, 0, stun))
@@ -64,7 +69,8 @@ def name_of(peer: PeerStatus) -> str:
 
 def why_relayed(peer: PeerStatus, stun_before: tuple[int, int], stun: tuple[int, int]) -> str:
     """Give the likely cause, by whether tailscaled's probes have been answered since `stun_before`."""
-    (sent_before, answered_before), (sent, answered) = stun_before, stun
+    (sent_before, answered_before) = stun_before
+    (sent, answered) = stun
     if not answered or (sent > sent_before and answered == answered_before):
         cause = "UDP from this node gets no answer. Let it send UDP to any address, in network policies and firewalls."
     else:

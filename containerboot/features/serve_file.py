@@ -49,11 +49,14 @@ class ServeFileApplier(ServeApplier):
     def __init__(self, target: ServeTarget, file: Fact[Loaded[ServeConfig]], record: ServeRecord | None) -> None:
         super().__init__(target)
         self.inputs = file, target.bus.tailnet
-        self._file, self._record = file, record
+        self._file = file
+        self._record = record
         self._planned_for: object = None
 
     async def plan(self) -> ServePlan | None:
-        loaded, node, tailnet = self._file.value, self._bus.node.value, self._bus.tailnet.value
+        loaded = self._file.value
+        node = self._bus.node.value
+        tailnet = self._bus.tailnet.value
         if loaded.condition is Condition.UNKNOWN or not (node and tailnet and (dns := tailnet.dns)):
             return None
         is_blank = loaded.condition is Condition.ABSENT

@@ -59,7 +59,8 @@ class StateStore(Feature):
     secret: StateSecret | None = None
 
     def __init__(self, context: Context) -> None:
-        self._context, self._files = context, RecordFiles(context.settings)
+        self._context = context
+        self._files = RecordFiles(context.settings)
         self._flags: Mapping[str, str] | None = None  # Once it has been read.
         self._flags_were_lost = False
 
@@ -116,13 +117,15 @@ class StateStore(Feature):
                 log.warning("The record of the last start's flags is damaged, so the settings alone decide the prefs.")
         if self._flags is None:
             found = flags_in_prefs(await self._context.api.all_prefs())
-            self._flags, self._flags_were_lost = dict.fromkeys((*found, KEY_CHECKSUM), SOME_VALUE), True
+            self._flags = dict.fromkeys((*found, KEY_CHECKSUM), SOME_VALUE)
+            self._flags_were_lost = True
         return self._flags
 
     async def write_flags(self, flags: Mapping[str, str]) -> None:
         if flags == self._flags and not self._flags_were_lost:
             return
-        self._flags, self._flags_were_lost = flags, False
+        self._flags = flags
+        self._flags_were_lost = False
         try:
             await self.remember(FLAGS, msgspec.json.encode(flags) if flags else b"")
         except Refused as error:

@@ -51,7 +51,9 @@ class SecretStore(StateStore):
     def __init__(self, context: Context, config: Fact[Loaded[DaemonConfig]], capability: int) -> None:
         super().__init__(context)
         self.secret = StateSecret(ApiServer(context.settings), context.settings.state_secret)
-        self._settings, self._config, self._capability = context.settings, config, capability
+        self._settings = context.settings
+        self._config = config
+        self._capability = capability
         self._was_reset = Fact(False)
         # The keys as the latest reset found them. It is a fact, since some who await it outlive any one tailscaled.
         self._found_at_reset: Fact[Stored | None] = Fact(None)
@@ -69,7 +71,8 @@ class SecretStore(StateStore):
         start_loop(tasks, retry(run.troubles, "prepare the state Secret", attempt))
 
     async def _try_reset(self, *, has_booted: bool) -> None:
-        secret, config = self.secret, self._config
+        secret = self.secret
+        config = self._config
         await secret.server.choose_address()
         try:
             stored, may_patch = await secret.check_access()
@@ -96,7 +99,8 @@ class SecretStore(StateStore):
         return self._found_at_reset.value
 
     async def write_device_id(self, node: Node, troubles: Troubles) -> None:
-        stored, device_id = self._found_at_reset.value, node.id.encode()
+        stored = self._found_at_reset.value
+        device_id = node.id.encode()
         if stored is None or not self.secret.writable:
             return  # A node that runs before the reset had its login already, so its rules need not wait.
         fields = pod_fields(self._settings, self._capability) | {"device_id": device_id}
@@ -112,7 +116,8 @@ class SecretStore(StateStore):
             await self._claimed.until(lambda claims: claims and claims.in_service)
 
     def publishing_loops(self, current: Fact[DaemonRun]) -> Iterator[Job]:
-        settings, troubles = self._settings, self._context.troubles
+        settings = self._settings
+        troubles = self._context.troubles
         if settings.pod_name:
             yield publish_events(settings, self.secret.server, troubles)
             yield publish_summary(settings, self.secret, self._was_reset, troubles, lambda: current.value.version)
@@ -213,7 +218,9 @@ class SecretStore(StateStore):
 
     def _claims(self, run: DaemonRun) -> Claims:
         """Return what may be said of the node now, judging by receipts alone."""
-        node, firewall, served = run.bus.node.value, run.firewall.value, run.served.value
+        node = run.bus.node.value
+        firewall = run.firewall.value
+        served = run.served.value
         is_stored = node and (self._settings.state_is_in_memory or run.stored_id.value == node.id)
         is_in_service = node and is_stored and firewall and firewall.node.id == node.id and not run.has_withdrawn.value
         return Claims(
@@ -251,10 +258,15 @@ class SecretApplier(Applier[SecretPlan]):
         readiness_asked_at: Fact[float],
     ) -> None:
         self._usage = Fact(measure(stored))
-        self.inputs, self.audit_seconds = (*claims_read, self._usage), AUDIT_SECONDS
+        self.inputs = (*claims_read, self._usage)
+        self.audit_seconds = AUDIT_SECONDS
         self.audit_inputs = (readiness_asked_at,)
-        self._settings, self._capability, self._secret, self._troubles = settings, capability, secret, troubles
-        self._claims, self._receipt = claims, receipt
+        self._settings = settings
+        self._capability = capability
+        self._secret = secret
+        self._troubles = troubles
+        self._claims = claims
+        self._receipt = receipt
 
     async def plan(self) -> SecretPlan:
         return plan_secret(self._settings, self._capability, self._claims(), self._usage.value)

@@ -24,7 +24,8 @@ SECOND_LOOK_SECONDS = 5  # A container that is moved to another network has none
 
 class Uplink(Feature):
     def __init__(self, settings: Settings, troubles: Troubles) -> None:
-        self._tunnel, self._troubles = settings.tunnel, troubles
+        self._tunnel = settings.tunnel
+        self._troubles = troubles
         self._loss = ""
 
     def container_loops(self) -> Iterator[Job]:

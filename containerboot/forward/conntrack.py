@@ -52,7 +52,8 @@ async def _dump(protocol: int) -> list[Flow]:
 
 
 def _flow(entry: Any) -> Flow:
-    sent, reply = entry.tuple_orig, entry.tuple_reply
+    sent = entry.tuple_orig
+    reply = entry.tuple_reply
     return Flow(
         *(parse_address(sent.saddr), sent.sport, parse_address(sent.daddr), sent.dport),
         *(parse_address(reply.saddr), reply.sport, parse_address(reply.daddr), bool(entry.status & _SEEN_REPLY)),

@@ -14,7 +14,16 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.forward.daemon_marks import daemon_rule_marks, marks_for_forwarding, marks_for_input
+from containerboot.forward.daemon_parts import (
+    ANY_ADDRESS,
+    INPUT_CHAIN,
+    ROUTES,
+    Part,
+    address_part,
+    parts_for_forwarding,
+    parts_for_input,
+    parts_in,
+)
 from containerboot.forward.routing_rules import has_tailscale_routes
 from containerboot.forward.ruleset import Commit
 from containerboot.forward.tables import AUDIT_SECONDS, Tables
@@ -26,7 +35,6 @@ from containerboot.tailscale.watchdog import tunnel_is_bare
 SOURCE = Source(Topic.DAEMON, "rules")
 SECOND_LOOK_SECONDS = 1  # tailscaled changes the kernel first, and tells of the new prefs after.
 MOST_LOOKS = 25  # Five minutes, between restarts for parts that something else keeps removing.
-_BARE, _ROUTES = "tunnel address", "routes"
 _ALWAYS_ROUTED = Address("100.100.100.100")
 
 
@@ -43,9 +51,11 @@ def looks_before_restart(fruitless_restarts: int, *, has_worked: bool) -> int:
 
 class DaemonAudit:
     def __init__(self, settings: Settings, tables: Tables, *, has_wrapper: bool) -> None:
-        self._settings, self._tables, self._has_wrapper = settings, tables, has_wrapper
+        self._settings = settings
+        self._tables = tables
+        self._has_wrapper = has_wrapper
         self._fruitless_restarts = 0  # Since the last time that nothing was missing.
-        self._seen: set[str] = set()  # It outlives tailscaled: a flush may come before our first look at the next.
+        self._seen: set[Part] = set()  # It outlives tailscaled: a flush may come before our first look at the next.
         self._seen_under: object = None
 
     async def run(
@@ -67,53 +77,62 @@ class DaemonAudit:
                 looks = looks + 1 if missing and not _is_stopping(self._settings) else 0
                 if not missing:
                     troubles.set(SOURCE, "")
-                    self._fruitless_restarts = 0 if node else self._fruitless_restarts
+                    if node:
+                        self._fruitless_restarts = 0
                 elif looks > 1:
-                    lost = ", ".join(sorted(missing))
+                    lost = ", ".join(sorted(map(str, missing)))
                     if not (why_not := await self._why_no_restart(missing, looks) or await why_restart_must_wait()):
                         self._fruitless_restarts += 1
                         how = f"has lost part of what it put in the kernel ({lost})"
-                        raise DaemonEnded("has not set up its tunnel" if _BARE in missing else how, is_repair=True)
+                        raise DaemonEnded(
+                            "has not set up its tunnel" if ANY_ADDRESS in missing else how, is_repair=True
+                        )
                     troubles.set(SOURCE, f"The kernel lacks tailscaled's {lost}. {why_not}")
             except Transient as error:
                 log.debug(f"tailscaled's rules cannot be read: {error}")
             await asyncio.sleep(SECOND_LOOK_SECONDS if looks == 1 else until_tick(AUDIT_SECONDS))
 
-    async def _missing(self, node: Node, prefs: Prefs, *, has_forwards: bool) -> set[str]:
-        """Name what this node's traffic needs of tailscaled's, and the kernel lacks."""
+    async def _missing(self, node: Node, prefs: Prefs, *, has_forwards: bool) -> set[Part]:
+        """Return what this node's traffic needs of tailscaled's, and the kernel lacks."""
         settings = self._settings
         if self._seen_under != (under := (node.addresses, prefs.netfilter_mode, prefs.no_snat)):
-            self._seen, self._seen_under = set(), under
-        chains, has_neighbour = await self._tables.read(), bool(sockets.other_tunnels(settings.tunnel))
-        addresses = {_address_mark(address) for address in node.addresses}
-        present = daemon_rule_marks(chains, settings.tunnel) | _tunnel_marks(node)
+            self._seen = set()
+            self._seen_under = under
+        chains = await self._tables.read()
+        has_neighbour = bool(sockets.other_tunnels(settings.tunnel))
+        addresses = {address_part(address) for address in node.addresses}
+        present = parts_in(chains, settings.tunnel) | _tunnel_parts(node)
         self._seen |= present
 
         forwards = has_forwards or prefs.advertise_routes
-        needed = self._seen & (addresses | marks_for_input(chains))
+        needed = self._seen & (addresses | parts_for_input(chains))
         if forwards:
-            needed |= {mark for mark in self._seen if "ts-input" not in mark} | set(marks_for_forwarding(prefs))
+            needed |= {part for part in self._seen if part.chain != INPUT_CHAIN}
+            needed |= parts_for_forwarding(prefs)
         if self._tables.has_unread_rules:  # Rules that we cannot see are not missing.
-            needed &= addresses | {_ROUTES}
+            needed &= addresses | {ROUTES}
         # Nodes on one network share a routing table. A node that only serves gets its traffic without that.
-        if forwards or prefs.has_exit_node or not has_neighbour:
-            needed |= {_ROUTES} if _address_mark(of_family(node.addresses, 4) or Address("")) in self._seen else set()
-        is_bare = self._seen.isdisjoint(addresses) and tunnel_is_bare(settings, node)
-        return needed - present | ({_BARE} if is_bare else set())
+        needs_routes = forwards or prefs.has_exit_node or not has_neighbour
+        if needs_routes and address_part(of_family(node.addresses, 4)) in self._seen:
+            needed.add(ROUTES)
+        if self._seen.isdisjoint(addresses) and tunnel_is_bare(settings, node):
+            needed.add(ANY_ADDRESS)
+        return needed - present
 
-    async def _why_no_restart(self, missing: set[str], looks: int) -> str:
-        settings, is_bare = self._settings, _BARE in missing
+    async def _why_no_restart(self, missing: set[Part], looks: int) -> str:
+        settings = self._settings
+        is_bare = ANY_ADDRESS in missing
         if others := sockets.other_tunnels(settings.tunnel):
             return (
                 f"Another tailscaled shares this network, with the tunnel {others[0]}, and each takes these from the"
                 " other. Give one of them a network of its own, or TS_USERSPACE=true."
             )
-        if missing == {_ROUTES} and await asyncio.to_thread(has_tailscale_routes, settings.tunnel):
+        if missing == {ROUTES} and await asyncio.to_thread(has_tailscale_routes, settings.tunnel):
             return "They are there, but another program's routing rule comes first. Look at `ip rule`."
         if self._has_wrapper and not is_bare:
             return "The script that started containerboot may have removed them. If it has not, restart the container."
         # A bare tunnel comes from a race at tailscaled's start, which the next start may not lose.
-        has_worked = is_bare or not missing.isdisjoint(self._seen | {_ROUTES})
+        has_worked = is_bare or not missing.isdisjoint(self._seen | {ROUTES})
         if looks < looks_before_restart(self._fruitless_restarts, has_worked=has_worked):
             return (
                 "They were missing after its last start too, so the next one waits. Find what flushes them, or read"
@@ -127,12 +146,8 @@ def _is_stopping(settings: Settings) -> bool:
     return not os.path.exists(settings.socket)
 
 
-def _tunnel_marks(node: Node) -> set[str]:
-    marks = {_address_mark(address) for address in node.addresses if sockets.is_local(address)}
+def _tunnel_parts(node: Node) -> set[Part]:
+    parts = {address_part(address) for address in node.addresses if sockets.is_local(address)}
     if sockets.source_towards(_ALWAYS_ROUTED) == of_family(node.addresses, 4):
-        marks.add(_ROUTES)
-    return marks
-
-
-def _address_mark(address: Address) -> str:
-    return f"address {address}"
+        parts.add(ROUTES)
+    return parts

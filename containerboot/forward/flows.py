@@ -23,7 +23,8 @@ class FlowsApplier(Applier[Commit]):
     def __init__(self, commit: Fact[Commit | None], receipt: Fact[Commit | None]) -> None:
         """`receipt` outlives tailscaled, so a service that was removed during its restart is not forgotten."""
         self.inputs = (commit,)
-        self._commit, self._receipt = commit, receipt
+        self._commit = commit
+        self._receipt = receipt
         self._worker = Worker("conntrack")  # A long table must not hold up the next rule change.
 
     async def plan(self) -> Commit | None:

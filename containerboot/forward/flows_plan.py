@@ -38,16 +38,18 @@ def parse_flow(line: str, protocol: str = "udp") -> Flow | None:
         source_port, port, reply_port = (int(values[i]) for i in (2, 3, 6))
     except ValueError:
         return None
-    answered, is_open = "[UNREPLIED]" not in words, not OPEN_STATES.keys().isdisjoint(words)
+    answered = "[UNREPLIED]" not in words
+    is_open = not OPEN_STATES.keys().isdisjoint(words)
     return Flow(source, source_port, destination, port, reply_source, reply_port, reply_destination, answered, is_open)
 
 
 class _Index:
     def __init__(self, rules: Ruleset | None) -> None:
         self._forwards: dict[object, list[Forward]] = {}
-        for rule in rules.forwards if rules else ():
-            if rule.protocol in ("", "udp"):
-                self._forwards.setdefault((rule.destination or family(rule.to), rule.port), []).append(rule)
+        if rules:
+            for rule in rules.forwards:
+                if rule.protocol in ("", "udp"):
+                    self._forwards.setdefault((rule.destination or family(rule.to), rule.port), []).append(rule)
 
     def backends(self, flow: Flow, *, from_tunnel: bool) -> set[tuple[Address, int]]:
         """Return where these rules could send the flow."""
@@ -69,7 +71,8 @@ def stale_flows(
     candidates = [flow for flow in flows if not (_is_served_locally(flow) or is_local(flow.source))]
     if not candidates:
         return
-    before, after = _Index(old), _Index(new)
+    before = _Index(old)
+    after = _Index(new)
     sources = {target.address: target.source for target in new.targets}
     for flow in candidates:
         from_tunnel = flow.destination in own

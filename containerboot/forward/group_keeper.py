@@ -27,7 +27,8 @@ class GroupKeeper:
         """Return whether the group was there when it was read back. A flush may come between the two."""
         self._baselines.pop(group.table, None)
         families = self.backend.write(group)
-        reading, name = self.read(), self.backend.name
+        reading = self.read()
+        name = self.backend.name
         if not (group.takes_its_actions_in(reading, name, families) and group.comes_first_in(reading, name, families)):
             return False
         self._baselines[group.table] = _Baseline(group, families, group.chains_in(reading, name))

@@ -25,7 +25,7 @@ _DROPS = (":INPUT DROP", ":FORWARD DROP")
 _LEGACY_DNAT_PRIORITY = -100
 
 
-def parse_save(each: int, saved: str) -> Chains:
+def parse_save(ip_version: int, saved: str) -> Chains:
     chains: Chains = {}
     table = ""
     for line in saved.splitlines():
@@ -35,19 +35,21 @@ def parse_save(each: int, saved: str) -> Chains:
         elif line.startswith(":"):
             chains[table, line[1:].partition(" ")[0]] = [POLICY_DROP] if line.startswith(_DROPS) else []
         elif line.startswith("*"):
-            table = f"{each} {line[1:]}"
+            table = f"{ip_version} {line[1:]}"
     return chains
 
 
 def parse_nft(listed: str) -> Chains:
     """Parse `nft list ruleset`. The first line of a base chain is its hook."""
     chains: Chains = {}
-    table, rules = "", []
+    table = ""
+    rules = []
     for line in listed.splitlines():
         if line.startswith("\t\t"):
             rules.append(line.strip())
         elif line.startswith("table "):
-            table, rules = " ".join(line.split()[1:3]), []
+            table = " ".join(line.split()[1:3])
+            rules = []
         elif line.startswith("\tchain "):
             rules = chains[table, line.split()[1]] = []
         else:
@@ -72,14 +74,15 @@ def is_in_place(chains: Chains, backend: str, rules: Ruleset) -> bool:
     if backend != IPTABLES:
         found = {hook: chains.get((f"inet {nft_table(rules.tunnel)}", hook.lower()), [])[1:] for hook in HOOKS}
         return _is_like(found, nft_rules(rules), [rule.to for rule in rules.forwards])
-    for each in FAMILIES:
-        wanted, found = iptables_rules(rules, each), {}
+    for ip_version in FAMILIES:
+        wanted = iptables_rules(rules, ip_version)
+        found = {}
         for hook, table in HOOKS.items():
             chain = iptables_chain(hook, rules.tunnel)
-            found[hook] = chains.get((f"{each} {table}", chain), [])
-            if wanted[hook] and not leads_first_to(chain, chains.get((f"{each} {table}", hook), [])):
+            found[hook] = chains.get((f"{ip_version} {table}", chain), [])
+            if wanted[hook] and not leads_first_to(chain, chains.get((f"{ip_version} {table}", hook), [])):
                 return False
-        if not _is_like(found, wanted, [rule.to for rule in rules.forwards if family(rule.to) == each]):
+        if not _is_like(found, wanted, [rule.to for rule in rules.forwards if family(rule.to) == ip_version]):
             return False
     return True
 

@@ -65,9 +65,9 @@ def _placed(by_hook: Mapping[str, list[str]], tunnel: str) -> dict[Place, list[s
     return {place_of(hook, tunnel): listed for hook, listed in by_hook.items()}
 
 
-def _run_restore(each: int, script: str, *options: str) -> None:
+def _run_restore(ip_version: int, script: str, *options: str) -> None:
     try:
-        programs.run([f"{_IPTABLES[each]}-restore", *options], script)
+        programs.run([f"{_IPTABLES[ip_version]}-restore", *options], script)
     except programs.Failed as error:
         if error.status == 4 and "holding" in error.said:
             raise Locked(str(error)) from None
@@ -95,24 +95,28 @@ class Iptables:
 
     def replace(self, rules: Ruleset, *, afresh: bool) -> set[int]:
         rewritten = set()
-        for each in FAMILIES:
-            wanted, before = iptables_rules(rules, each), None if afresh else self._written.get(each)
+        for ip_version in FAMILIES:
+            wanted = iptables_rules(rules, ip_version)
+            before = None if afresh else self._written.get(ip_version)
             if before and all(bool(before[hook]) == bool(wanted[hook]) for hook in HOOKS):
                 # The same chains and jumps as before, so there is no need to read the kernel.
                 changed = {hook: listed for hook, listed in wanted.items() if listed != before[hook]}
-                self._restore(each, _placed(changed, rules.tunnel), None)
+                self._restore(ip_version, _placed(changed, rules.tunnel), None)
             else:
                 changed = wanted
-                self._own_chains(each, _placed(wanted, rules.tunnel))
-            self._written[each] = wanted
-            rewritten |= {each} if "PREROUTING" in changed else set()
+                self._replace_chains(ip_version, _placed(wanted, rules.tunnel))
+            self._written[ip_version] = wanted
+            if "PREROUTING" in changed:
+                rewritten.add(ip_version)
         return rewritten
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
         pattern = rf"(?m)^\[(\d+):\d+\] -A {re.escape(iptables_chain('PREROUTING', tunnel))} .*-j DNAT "
         return {
-            each: [*map(int, re.findall(pattern, programs.run([f"{_IPTABLES[each]}-save", "-c", "-t", "nat"])))]
-            for each, written in self._written.items()
+            ip_version: [
+                *map(int, re.findall(pattern, programs.run([f"{_IPTABLES[ip_version]}-save", "-c", "-t", "nat"])))
+            ]
+            for ip_version, written in self._written.items()
             if written["PREROUTING"]
         }
 
@@ -120,9 +124,9 @@ class Iptables:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
 
     def write(self, group: RuleGroup) -> list[int]:
-        self._own_chains(4, group.legacy[4])
+        self._replace_chains(4, group.legacy[4])
         try:
-            self._own_chains(6, group.legacy[6])
+            self._replace_chains(6, group.legacy[6])
         except Transient as error:
             if group.needs_ipv6 or isinstance(error, Locked | Shortage):
                 raise
@@ -131,35 +135,37 @@ class Iptables:
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         emptied: dict[Place, list[str]] = {place: [] for place in places}
-        removed = [self._own_chains(each, emptied) for each in FAMILIES]
+        removed = [self._replace_chains(ip_version, emptied) for ip_version in FAMILIES]
         return any(removed)
 
-    def _rehearse(self, each: int) -> None:
+    def _rehearse(self, ip_version: int) -> None:
         """Open each table that we or tailscaled need, and commit nothing."""
         script = "".join(f"*{table}\nCOMMIT\n" for table in ("filter", "mangle", "nat"))
-        _run_restore(each, script, "--test", "--noflush", "-w", "1")
+        _run_restore(ip_version, script, "--test", "--noflush", "-w", "1")
 
-    def _read(self, each: int, *, is_needed: bool) -> Chains:
+    def _read(self, ip_version: int, *, is_needed: bool) -> Chains:
         """Read every table that is in use. Naming none keeps the kernel from loading one that nobody needs."""
         try:
-            return parse_save(each, programs.run([f"{_IPTABLES[each]}-save"]))
+            return parse_save(ip_version, programs.run([f"{_IPTABLES[ip_version]}-save"]))
         except Transient:
             if is_needed:
                 raise
             return {}  # A family that does not work holds nothing of ours.
 
-    def _own_chains(self, each: int, wanted: Mapping[Place, list[str]]) -> bool:
+    def _replace_chains(self, ip_version: int, wanted: Mapping[Place, list[str]]) -> bool:
         """Give each chain these rules and one jump, or remove it if it has none. Return whether any was written."""
-        found = self._read(each, is_needed=any(wanted.values()))
-        changed, jumps = {}, {}
+        found = self._read(ip_version, is_needed=any(wanted.values()))
+        changed = {}
+        jumps = {}
         for place, listed in wanted.items():
-            table = f"{each} {place.table}"
+            table = f"{ip_version} {place.table}"
             if listed or (table, place.chain) in found:
-                changed[place], jumps[place] = listed, found.get((table, place.hook), []).count(f"-j {place.chain}")
-        self._restore(each, changed, jumps)
+                changed[place] = listed
+                jumps[place] = found.get((table, place.hook), []).count(f"-j {place.chain}")
+        self._restore(ip_version, changed, jumps)
         return bool(changed)
 
-    def _restore(self, each: int, changed: Mapping[Place, list[str]], jumps: Mapping[Place, int] | None) -> None:
+    def _restore(self, ip_version: int, changed: Mapping[Place, list[str]], jumps: Mapping[Place, int] | None) -> None:
         """Commit each table in one step. If `jumps` says how many jumps there are, leave one, ahead of other rules."""
         tables: dict[str, list[str]] = {}
         for place, listed in changed.items():
@@ -171,7 +177,7 @@ class Iptables:
                 lines.append(f"-I {hook} -j {chain}" if listed else f"-X {chain}")
         if tables:
             script = "".join("\n".join((f"*{table}", *lines, "COMMIT\n")) for table, lines in tables.items())
-            _run_restore(each, script, "--noflush", "-w", "10")
+            _run_restore(ip_version, script, "--noflush", "-w", "10")
 
 
 class Nftables:
@@ -215,7 +221,10 @@ class Nftables:
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:
         listed = programs.run(["nft", "list", "table", "inet", nft_table(tunnel)])
         pattern = r"counter packets (\d+) bytes \d+ dnat {} "
-        return {each: [*map(int, re.findall(pattern.format(ip), listed))] for each, ip in ((4, "ip"), (6, "ip6"))}
+        return {
+            ip_version: [*map(int, re.findall(pattern.format(ip), listed))]
+            for ip_version, ip in ((4, "ip"), (6, "ip6"))
+        }
 
 
 class Firewall(NamedTuple):
@@ -246,7 +255,8 @@ def choose_firewall(settings: Settings) -> Firewall:
 
 
 def _choose(mode: str) -> tuple[Backend, Backend, str]:
-    legacy, nft = Iptables(), Nftables()
+    legacy = Iptables()
+    nft = Nftables()
     if mode in (legacy.name, nft.name):
         asked, other = (legacy, nft) if mode == legacy.name else (nft, legacy)
         try:

@@ -8,9 +8,16 @@ import socket
 import struct
 from contextlib import suppress
 
-_NETLINK_NETFILTER, _INET, _TABLE_NAME = 12, 1, 1
-_REQUEST, _DUMP, _DONE = 1, 0x301, 3
-_GET_TABLE, _TABLE, _GET_GENERATION, _GENERATION = 0xA01, 0xA00, 0xA10, 0xA0F
+_NETLINK_NETFILTER = 12
+_INET = 1
+_TABLE_NAME = 1
+_REQUEST = 1
+_DUMP = 0x301
+_DONE = 3
+_GET_TABLE = 0xA01
+_TABLE = 0xA00
+_GET_GENERATION = 0xA10
+_GENERATION = 0xA0F
 
 
 def nft_generation() -> bytes:

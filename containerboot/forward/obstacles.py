@@ -44,7 +44,8 @@ def forward_policies(chains: Chains, families: Set[int], tunnel: str) -> dict[st
 
 
 def _may_accept(chains: Chains, table: str, first: str) -> bool:
-    seen, waiting = {first}, [first]
+    seen = {first}
+    waiting = [first]
     while waiting:
         for rule in chains.get((table, waiting.pop()), ()):
             if not _FOR_OTHERS.search(rule):

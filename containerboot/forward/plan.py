@@ -13,7 +13,7 @@ from containerboot.base.errors import Fatal, shown
 from containerboot.forward.ruleset import Forward, Ruleset, Target
 from containerboot.forward.tailnet_names import Directory
 from containerboot.settings.model import Settings
-from containerboot.settings.serve_words import Word
+from containerboot.settings.serve_rules import ServeRule
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 if TYPE_CHECKING:  # Most sidecars have no rules.
@@ -60,14 +60,14 @@ def plan_firewall(
         (settings.ingress_path and known.ingress is None)
         or (settings.egress_dir and known.egress is None)
         or (settings.dest_dns_name and known.backends is None)
-        or (any(word.target_name for word in settings.udp_words) and known.targets is None)
+        or (any(word.target_name for word in settings.udp_rules) and known.targets is None)
         or (settings.follows_peers and known.dns is None)
     )
     if unknown:
         return None
     draft = _Draft(known.node, nat_families, in_force)
     # Rules match in order, so those for one address come first and those for all traffic last.
-    for word in settings.udp_words:
+    for word in settings.udp_rules:
         draft.add_udp(word, known.targets or {})
     if settings.cluster_traffic_ip:
         own = draft.own_address_for("POD_IP", settings.cluster_traffic_ip)
@@ -154,7 +154,7 @@ class _Draft:
         self.add(forwards)
         return bool(forwards)
 
-    def add_udp(self, word: Word, targets: Mapping[str, frozenset[Address]]) -> None:
+    def add_udp(self, word: ServeRule, targets: Mapping[str, frozenset[Address]]) -> None:
         """Add the rules of a UDP word. A name that does not resolve is skipped: its container may be waiting for us."""
         found = targets.get(word.host, ()) if word.target_name else [Address(word.host)]
         addresses = tuple(sorted(found if word.host else self._own.values()))
@@ -165,7 +165,8 @@ class _Draft:
             self.problems[str(word)] = f"CONTAINERBOOT_SERVE has {word}, whose target {_only_unusable(addresses)}."
 
     def add_ingress(self, services: Services[IngressService]) -> dict[str, IngressService]:
-        wanted, bad = {}, dict(services.bad)
+        wanted = {}
+        bad = dict(services.bad)
         for name, service in services.good.items():
             mappings = [each for each in (service.v4, service.v6) if each and family(each.to) in self._nat_families]
             if mappings:
@@ -177,7 +178,9 @@ class _Draft:
     def add_egress(
         self, services: Services[EgressService], directory: Directory, own_port: int | None
     ) -> dict[str, EgressClaim]:
-        wanted, claims, bad = {}, {}, dict(services.bad)
+        wanted = {}
+        claims = {}
+        bad = dict(services.bad)
         for name, service in services.good.items():
             fqdn = service.target.fqdn
             found = (service.address,) if service.address else directory.lookup(fqdn)

@@ -20,7 +20,8 @@ from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.tables import Tables
 
 ANSWER_SECONDS = 0.5  # For the far end's ACK, and our reset on its way back.
-_SYN, _SYN_ACK = 0x02, 0x12
+_SYN = 0x02
+_SYN_ACK = 0x12
 
 Packet = tuple[bytes, Address]  # With the address that it is routed by.
 

@@ -17,7 +17,8 @@ from containerboot.base import programs
 from containerboot.base.errors import Transient
 from containerboot.base.imports import skip_init
 
-TAILSCALE_TABLE, MAIN_TABLE = 52, 254
+TAILSCALE_TABLE = 52
+MAIN_TABLE = 254
 
 
 def has_tailscale_rules() -> bool:
@@ -56,7 +57,8 @@ def _child(module: str, name: str) -> None:
     from pyroute2.iproute.linux import IPRoute
     from pyroute2.netlink.exceptions import NetlinkError
 
-    function, arguments = getattr(importlib.import_module(module), name), msgspec.json.decode(sys.stdin.buffer.read())
+    function = getattr(importlib.import_module(module), name)
+    arguments = msgspec.json.decode(sys.stdin.buffer.read())
     try:
         with IPRoute() as netlink:
             sys.stdout.buffer.write(msgspec.json.encode(function(netlink, *arguments)))

@@ -6,12 +6,16 @@ from collections.abc import Iterable
 
 from containerboot.base.errors import raise_if_shortage
 
-_GET_RULE, _NEW_RULE, _DUMP, _PRIORITY = 34, 32, 0x301, 6
+_GET_RULE = 34
+_NEW_RULE = 32
+_DUMP = 0x301
+_PRIORITY = 6
 
 
 def count_routing_rules(priorities: Iterable[int]) -> int:
     """Return how many rules of both families have one of these priorities."""
-    signs, count = [struct.pack("HHI", 8, _PRIORITY, each) for each in priorities], 0
+    signs = [struct.pack("HHI", 8, _PRIORITY, each) for each in priorities]
+    count = 0
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
             netlink.settimeout(1)

@@ -67,7 +67,8 @@ def parse_egress(raw: bytes, last: Services[EgressService] | None = None) -> Ser
 
 def _parse_entries(raw: bytes, parse: Callable[[Any], S], last: Services[S] | None) -> Services[S]:
     """Parse a file of services. A change usually touches one in thousands, so the others are taken from `last`."""
-    good, bad = {}, {}
+    good = {}
+    bad = {}
     written = as_object(parse_document(raw), "the top level")
     for name, entry in written.items():
         try:

@@ -7,7 +7,8 @@ from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.settings.model import DEFAULT_TUNNEL
 
-IPTABLES, NFTABLES = "iptables", "nftables"
+IPTABLES = "iptables"
+NFTABLES = "nftables"
 # Each hook that we use, with its iptables table. mangle goes first: a forward must not exist before its DROP.
 HOOKS = {"FORWARD": "mangle", "POSTROUTING": "nat", "PREROUTING": "nat"}
 _CHAINS = {"FORWARD": "CB-FORWARD", "POSTROUTING": "CB-SNAT", "PREROUTING": "CB-DNAT"}

@@ -23,9 +23,11 @@ _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall togethe
 
 class Tables:
     def __init__(self, firewall: Firewall, *, counts_connections: bool) -> None:
-        self.backend_name, self.nat_families = firewall.backend.name, firewall.nat_families
+        self.backend_name = firewall.backend.name
+        self.nat_families = firewall.nat_families
         self.audit_seconds = AUDIT_SECONDS
-        self._firewall, self._keeper = firewall, GroupKeeper(firewall.backend)
+        self._firewall = firewall
+        self._keeper = GroupKeeper(firewall.backend)
         self._worker = Worker("netfilter")
         self._last: tuple[float, Chains] | None = None
         self._connections = Connections() if counts_connections else None  # It costs a reading before each write.
@@ -47,7 +49,8 @@ class Tables:
 
     async def read_both(self) -> Chains:
         """Also read the legacy tables if nftables is our backend. A packet must pass the filters of both."""
-        chains, other = await self.read(), self._firewall.other
+        chains = await self.read()
+        other = self._firewall.other
         return (
             chains | await self._worker.run(other.read) if other.name == IPTABLES and _has_legacy_tables() else chains
         )

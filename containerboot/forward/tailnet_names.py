@@ -20,7 +20,8 @@ class Directory:
     """Looks up tailnet names. Each index is built at most once, so many lookups cost no more than the input."""
 
     def __init__(self, peers: Mapping[int, Peer], dns: Dns | None) -> None:
-        self._by_id, self._dns = peers, dns
+        self._by_id = peers
+        self._dns = dns
 
     def lookup(self, name: str) -> tuple[Address, ...]:
         """Return the addresses of a peer, else of a hosted Service, else of a 4via6 name that a peer routes."""

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from containerboot.kube.client import Client
 
 BY_NAME = Endpoint("kubernetes.default.svc", 443)
-FIRST_DNS_SECONDS, DNS_SECONDS = 2, 10
+FIRST_DNS_SECONDS = 2
+DNS_SECONDS = 10
 LONGEST_HOLD_SECONDS = 300
 
 
@@ -101,7 +102,8 @@ class ApiServer:
 
     async def _where(self) -> tuple[Endpoint, Address]:
         """Choose the server and its address. The lookup is done here, since the thread could not give it up."""
-        server, known = self._servers[0], self._client_is_for
+        server = self._servers[0]
+        known = self._client_is_for
         if known and known[0] == server:
             return known
         try:
@@ -118,7 +120,8 @@ class ApiServer:
         try:
             if self._client is None or self._client_is_for != (server, address):
                 self._drop_client()
-                self._client, self._client_is_for = _new_client(server, address), (server, address)
+                self._client = _new_client(server, address)
+                self._client_is_for = (server, address)
             return self._client.request(method, path, body, headers)
         except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
             self._drop_client()

@@ -14,7 +14,8 @@ from containerboot.base.errors import Transient
 from containerboot.base.host import SERVICE_ACCOUNT
 from containerboot.kube.transport import interrupt, rest_client, send, stream
 
-CONNECT_SECONDS, CALL_SECONDS = 3, 13  # The server itself gives a patch up after 10 s.
+CONNECT_SECONDS = 3
+CALL_SECONDS = 13  # The server itself gives a patch up after 10 s.
 _HEADERS = {
     "Content-Type": "application/json",
     "Accept": "application/json",
@@ -26,9 +27,11 @@ class Client:
     """One connection to one address of the server. After a failure, make another: the CA may have changed too."""
 
     def __init__(self, server: Endpoint, address: Address) -> None:
-        self._server, self._url = server, f"https://{join_host_port(address, server.port)}"
+        self._server = server
+        self._url = f"https://{join_host_port(address, server.port)}"
         configuration = Configuration(host=self._url)
-        configuration.ssl_ca_cert, configuration.tls_server_name = f"{SERVICE_ACCOUNT}/ca.crt", server.host
+        configuration.ssl_ca_cert = f"{SERVICE_ACCOUNT}/ca.crt"
+        configuration.tls_server_name = server.host
         self._rest: RESTClientObject = rest_client(configuration)
 
     def request(

@@ -18,7 +18,8 @@ from containerboot.kube.api import ApiServer, as_transient
 if TYPE_CHECKING:
     from containerboot.kube.client import Client
 
-SECRETS, CONFIG_MAPS = "secrets", "configmaps"
+SECRETS = "secrets"
+CONFIG_MAPS = "configmaps"
 WATCH_SECONDS = 600
 STEADY_SECONDS = 5  # A watch that ends sooner is opened again only after a back-off.
 LONGEST_RETRY_SECONDS = 10
@@ -27,12 +28,12 @@ DENIED_SECONDS = 30
 Keys = Mapping[str, bytes]
 
 
-class Link(Enum):
+class WatchState(Enum):
     """How a feed stands with the API server."""
 
     NEW = auto()
     LIVE = auto()
-    AWAY = auto()  # The server does not answer.
+    UNREACHABLE = auto()  # The server does not answer.
     DENIED = auto()  # It answers, but the object may not be watched or does not exist.
 
 
@@ -44,10 +45,14 @@ class _Event(Struct):
 class Feed:
     def __init__(self, server: ApiServer, resource: str, name: str, on_keys: Callable[[Keys], None]) -> None:
         """`on_keys` gets every version of the object that is seen, in order."""
-        self._server, self._resource, self._name, self._on_keys = server, resource, name, on_keys
+        self._server = server
+        self._resource = resource
+        self._name = name
+        self._on_keys = on_keys
         self._worker = Worker(f"watch of {name}")
-        self._renewals_asked, self._renewals_done = Fact(0), Fact(0)
-        self.link = Fact(Link.NEW)
+        self._renewals_asked = Fact(0)
+        self._renewals_done = Fact(0)
+        self.state = Fact(WatchState.NEW)
         self.why_down = Fact("")  # With the fix.
         self.exists = False  # When the server last answered, we could read the object.
 
@@ -57,27 +62,32 @@ class Feed:
     async def follow(self) -> NoReturn:
         backoff = Backoff(longest_seconds=LONGEST_RETRY_SECONDS)
         while True:
-            asked, renewal, began = self._renewals_asked.value, Changes(self._renewals_asked), time.monotonic()
+            asked = self._renewals_asked.value
+            renewal = Changes(self._renewals_asked)
+            began = time.monotonic()
             try:
                 version = await self._read()
                 self._renewals_done.set(asked)
                 await first_to_end(self._watch(version), renewal.wait())
             except Transient as error:
-                self._set(Link.AWAY, f"{str(error).rstrip('.')}. Check the API server, and this Pod's network policy")
+                self._set(
+                    WatchState.UNREACHABLE,
+                    f"{str(error).rstrip('.')}. Check the API server, and this Pod's network policy",
+                )
             except Refused as error:
-                self._set(Link.DENIED, str(error))
+                self._set(WatchState.DENIED, str(error))
             self._renewals_done.set(asked)
             if time.monotonic() - began > STEADY_SECONDS:
                 backoff.reset()
-            await renewal.wait(DENIED_SECONDS if self.link.value is Link.DENIED else backoff.delay(""))
+            await renewal.wait(DENIED_SECONDS if self.state.value is WatchState.DENIED else backoff.delay(""))
 
     async def renew(self) -> None:
-        """Return once the object was read again, or the link is known to be down. A watch can die in silence."""
+        """Return once the object was read again, or the watch is known to be down. A watch can die in silence."""
         self._renewals_asked.set(asked := self._renewals_asked.value + 1)
         await self._renewals_done.until(lambda done: done >= asked)
 
-    def _set(self, link: Link, why_down: str = "") -> None:
-        self.link.set(link)
+    def _set(self, state: WatchState, why_down: str = "") -> None:
+        self.state.set(state)
         self.why_down.set(why_down)
 
     async def _read(self) -> str:
@@ -106,11 +116,13 @@ class Feed:
 
     async def _watch(self, version: str) -> None:
         """Pass each version after this one on, until the server ends the watch."""
-        loop, is_wanted, client = asyncio.get_running_loop(), True, None
+        loop = asyncio.get_running_loop()
+        is_wanted = True
+        client = None
 
         def deliver(keys: Keys | None) -> None:
             if is_wanted:  # A version from a watch that was given up may be older than the next reading.
-                self._set(Link.LIVE)
+                self._set(WatchState.LIVE)
                 if keys is not None:
                     self._on_keys(keys)
 

@@ -20,7 +20,8 @@ _USABLE_BYTES = limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES
 Patch = Mapping[str, bytes | None]  # None removes the key.
 Services = Mapping[str, object]  # Each encodes to what the operator expects.
 SUMMARY_KEY = "containerboot_status"
-MOST_LISTED, LONGEST_REASON = 5, 300
+MOST_LISTED = 5
+LONGEST_REASON = 300
 
 
 class Claims(Struct, frozen=True):
@@ -82,7 +83,8 @@ def plan_secret(settings: Settings, capability: int, claims: Claims, usage: Usag
         fields["device_id"] = claims.device_id.encode()
     # Operator Pods have no probes, so these two keys are the only way to say that the node is down.
     if node := claims.in_service:
-        fields["device_fqdn"], fields["device_ips"] = node.fqdn.encode(), msgspec.json.encode(node.addresses)
+        fields["device_fqdn"] = node.fqdn.encode()
+        fields["device_ips"] = msgspec.json.encode(node.addresses)
     if claims.https_endpoint:
         fields["https_endpoint"] = claims.https_endpoint.encode()
     fields[FLAGS_RECORD] = claims.flags_record
@@ -94,8 +96,10 @@ def plan_secret(settings: Settings, capability: int, claims: Claims, usage: Usag
     ):
         if services is not None:
             status, names = encode(services, settings.pod_ips, room_bytes)
-            fields[key], room_bytes = status, room_bytes - len(status)
-            left_out |= {kind: names} if names else {}
+            fields[key] = status
+            room_bytes -= len(status)
+            if names:
+                left_out[kind] = names
     return SecretPlan(claims, fields, left_out)
 
 
@@ -123,7 +127,8 @@ def egress_status(services: Services, pod_ips: tuple[Address, ...], room_bytes: 
 
 def _fit(services: Services, document: Callable[[Services], object], room_bytes: int) -> tuple[bytes, list[str]]:
     """Return the status and the names left out of it. With no status, the operator would withdraw every service."""
-    claimed, left_out = dict(services), []
+    claimed = dict(services)
+    left_out = []
     encoded = msgspec.json.encode(document(claimed))
     excess = len(encoded) - room_bytes
     while excess > 0 and claimed:

@@ -115,7 +115,8 @@ def _runs_an_entrypoint(container: _Container) -> bool:
 
 def _stored(metadata: _Metadata, stored: Mapping[str, bytes]) -> Proxy:
     labels = metadata.labels
-    kind, parent = labels.get(f"{_PARENT}-type", ""), (labels.get(f"{_PARENT}-ns"), labels.get(_PARENT))
+    kind = labels.get(f"{_PARENT}-type", "")
+    parent = (labels.get(f"{_PARENT}-ns"), labels.get(_PARENT))
     return Proxy(
         namespace=metadata.namespace,
         name=metadata.name,
@@ -130,7 +131,8 @@ def _stored(metadata: _Metadata, stored: Mapping[str, bytes]) -> Proxy:
 
 def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> Proxy:
     status = next((each for each in pod.status.container_statuses if each.name == container.name), None)
-    state, summary = _pod_state(pod, status), _summary(pod.metadata, stored)
+    state = _pod_state(pod, status)
+    summary = _summary(pod.metadata, stored)
     has_claimed = stored.get("device_fqdn") and _text(stored, "pod_uid") in ("", pod.metadata.uid)
     if state == RUNNING and not has_claimed:
         state = "NotInService"

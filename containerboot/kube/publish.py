@@ -27,7 +27,8 @@ PASS_SECONDS = TICK_SECONDS
 # At each write the operator goes through every Ingress of the group, so writes are kept rare: what passes at once is
 # left out, and after a burst there is one write in each period.
 SUMMARY_AFTER_SECONDS = 10
-BURST, PERIOD_SECONDS = 6, 600
+BURST = 6
+PERIOD_SECONDS = 600
 EVENT_AFTER_SECONDS = 30
 MOST_PER_PASS = 5
 REFUSED_SECONDS = 60  # Before an Event that was refused, or the permission, is tried again.
@@ -44,7 +45,8 @@ async def publish_summary(
     started = 0 if settings.pod_uid else int(time.time())
     await is_reset.until(bool)
     await asyncio.sleep(FIRST_SECONDS)
-    spent_until, says_well = 0.0, True
+    spent_until = 0.0
+    says_well = True
     while True:
         current = troubles.current()
         lasting = [each for each in why_not_ready(current) if time.time() - each.since >= SUMMARY_AFTER_SECONDS]

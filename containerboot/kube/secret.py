@@ -39,7 +39,8 @@ async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> 
 
 class StateSecret:
     def __init__(self, server: ApiServer, name: str) -> None:
-        self.server, self.name = server, name
+        self.server = server
+        self.name = name
         self._audit: asyncio.Task[dict[str, bytes] | None] | None = None
         self.summary: bytes | None = None  # As it was last read or written.
         self.is_checked = False
@@ -53,7 +54,8 @@ class StateSecret:
         if denied := [verb for verb in ("get", "update") if not await self.server.allowed(verb, "secrets", self.name)]:
             raise Fatal(self.denial(denied))
         may_patch = await self.server.allowed("patch", "secrets", self.name)
-        self.is_checked, self.writable = True, self.writable or may_patch
+        self.is_checked = True
+        self.writable = self.writable or may_patch
         stored = await self.read()
         # A create request carries no name, so RBAC cannot grant it by name.
         if stored is None and not await self.server.allowed("create", "secrets"):

@@ -71,7 +71,8 @@ def rest_client(configuration: Configuration) -> RESTClientObject:
 
     ApiClient would only add typed models, and pydantic for them, which takes as long to load as all the rest.
     """
-    configuration.retries, configuration.proxy = False, None
+    configuration.retries = False
+    configuration.proxy = None
     client = RESTClientObject(configuration)
     client.pool_manager.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
     if configuration.verify_ssl:

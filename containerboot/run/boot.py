@@ -41,8 +41,14 @@ AWAITED = Source(Topic.CONTROL, "at the start")
 
 class Boot:
     def __init__(self, prepared: Prepared, context: Context, features: Features, run: DaemonRun) -> None:
-        self._prepared, self._context, self._features, self._run = prepared, context, features, run
-        self._settings, self._api, self._state, self._bus = context.settings, context.api, features.state, run.bus
+        self._prepared = prepared
+        self._context = context
+        self._features = features
+        self._run = run
+        self._settings = context.settings
+        self._api = context.api
+        self._state = features.state
+        self._bus = run.bus
 
     async def run_daemon(self) -> NoReturn:
         """Boot, and keep every feature in force. DaemonEnded asks the supervisor for another tailscaled."""
@@ -52,7 +58,8 @@ class Boot:
                 await forever()
         except Fatal:
             # Whatever was talking to a dying tailscaled fails first, and is not the cause.
-            tailnet, daemon = self._bus.tailnet.value, self._run.daemon
+            tailnet = self._bus.tailnet.value
+            daemon = self._run.daemon
             was_killed_by_us = tailnet and tailnet.health.store_failure
             had_answered = self._bus.generation.value and not was_killed_by_us
             if daemon and had_answered and await daemon.exit(EXIT_GRACE_SECONDS) is not None:
@@ -61,7 +68,8 @@ class Boot:
         raise AssertionError("a run ends only with an exception")
 
     async def _boot(self, tasks: asyncio.TaskGroup) -> None:
-        run, state = self._run, self._state
+        run = self._run
+        state = self._state
         # Only the first boot has a deadline. After it, a restart of the container would only wait for the same things.
         deadline = tasks.create_task(forever() if run.has_booted else self._enforce_deadline())
         state.start_reset(run, tasks)
@@ -97,7 +105,9 @@ class Boot:
 
     async def _launch(self) -> "DaemonConfig | None":
         """Start tailscaled, and return the config that it was given."""
-        run, secret, config_file = self._run, self._state.secret, self._features.config_file
+        run = self._run
+        secret = self._state.secret
+        config_file = self._features.config_file
         config = await config_file.for_launch() if config_file else None
         started = self._prepared.launch(config, secret.server.daemon_environ if secret else {})
         if run.daemon:
@@ -125,7 +135,10 @@ class Boot:
 
     def _watch(self, daemon: SupervisedDaemon, tasks: asyncio.TaskGroup) -> None:
         """Start to follow tailscaled's bus, its state store, its answers and its exit node."""
-        run, api, bus, settings = self._run, self._api, self._bus, self._settings
+        run = self._run
+        api = self._api
+        bus = self._bus
+        settings = self._settings
         start_loop(tasks, follow_bus(api, bus, run.troubles, keep_peers=settings.follows_peers))
         start_loop(tasks, self._kill_without_state(daemon))
         watchdog = partial(watch_daemon, api, run.status_call, bus, run.troubles, self._state.is_reachable)
@@ -160,7 +173,8 @@ class Boot:
 
     async def _log_in(self, deadline: asyncio.Task[NoReturn], tasks: asyncio.TaskGroup) -> None:
         """Return once the node is running."""
-        run, state = self._run, self._state
+        run = self._run
+        state = self._state
         if run.starts_off_by_hand:
             log.info("The node was taken down by hand, and stays so until `tailscale up` or a restart")
             await self._bus.node.known()
@@ -207,14 +221,17 @@ class Boot:
 
     async def _enforce_deadline(self) -> NoReturn:
         """Raise Fatal at TS_BOOT_TIMEOUT. The default's time does not run while an exit would only do harm."""
-        settings, run = self._settings, self._run
+        settings = self._settings
+        run = self._run
         seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
-        waited, has_said = Stopwatch(5 * POLL_SECONDS), False
+        waited = Stopwatch(5 * POLL_SECONDS)
+        has_said = False
         while (left := seconds - waited.read()) > 0:
             await asyncio.sleep(min(left, POLL_SECONDS))
             # Only the status has the login URL: the bus gives that to the client that asked for it, and not to us.
             answer = await run.status_call.result(POLL_SECONDS) if self._bus.tailnet.value else None
-            status, tailnet = answer if isinstance(answer, Status) else Status(), self._bus.tailnet.value
+            status = answer if isinstance(answer, Status) else Status()
+            tailnet = self._bus.tailnet.value
             needs_person = bool(status.auth_url) or status.backend_state == State.NeedsMachineAuth.name
             # Under Docker, an exit strands each app that shares this network. A Pod's network outlives its containers.
             awaits_control = status.have_node_key and not (status.is_online or settings.api_server)
@@ -232,7 +249,9 @@ class Boot:
         )
 
     def _why_stuck(self) -> str:
-        settings, secret, tailnet = self._settings, self._state.secret, self._bus.tailnet.value
+        settings = self._settings
+        secret = self._state.secret
+        tailnet = self._bus.tailnet.value
         reasons = [trouble.reason.rstrip(".") for trouble in why_not_ready(self._run.troubles.current())]
         has_own_route = settings.userspace or settings.has_kill_switch
         if secret and not has_own_route and tailnet and tailnet.running_node and tailnet.prefs.has_exit_node:

@@ -13,10 +13,12 @@ LOOK_SECONDS = 1
 
 async def is_from_a_peer(request: Request, run: DaemonRun) -> bool:
     """Where that cannot be told, the answer is yes."""
-    node, daemon = run.bus.tailnet.value and run.bus.tailnet.value.node, run.live_daemon
+    node = run.bus.tailnet.value and run.bus.tailnet.value.node
+    daemon = run.live_daemon
     if not (request.client and daemon):
         return False
-    source, own = Address(request.client.host), node.addresses if node else ()
+    source = Address(request.client.host)
+    own = node.addresses if node else ()
     try:
         if not (source.startswith("127.") or source == request.local_address or sockets.is_local(source)):
             return request.local_address in own or (

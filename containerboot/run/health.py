@@ -109,9 +109,13 @@ class Health:
             yield from feature.lacks(run)
 
     def report(self, login_url: str = "") -> Report:
-        context, settings, run, tables = self._context, self._settings, self._current.value, self._features.tables
+        context = self._context
+        settings = self._settings
+        run = self._current.value
+        tables = self._features.tables
         troubles = context.troubles.current()
-        tailnet, firewall = run.bus.tailnet.value, run.firewall.value
+        tailnet = run.bus.tailnet.value
+        firewall = run.firewall.value
         served = self._features.sites.in_force(run)
         probes = self._features.backends.probes.value
         routes = list(served.routes()) if served else []

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from containerboot.tailscale.config_model import DaemonConfig
 
 
-class Groundwork(NamedTuple):
+class PreflightResult(NamedTuple):
     """What preflight has found or set up for the features."""
 
     capability: int  # tailscaled's capability version, or 0 in a mode that has no use for it.
@@ -59,33 +59,34 @@ def choose_firewall(settings: Settings) -> Firewall | None:
         return None
 
 
-def install_kill_switch(settings: Settings, groundwork: Groundwork) -> Groundwork:
+def install_kill_switch(settings: Settings, preflight: PreflightResult) -> PreflightResult:
     """Install the kill switch if it is on."""
-    if not (settings.kill_switch and groundwork.firewall):
-        return groundwork
+    if not (settings.kill_switch and preflight.firewall):
+        return preflight
     from containerboot.features.kill_switch.apply import KillSwitchWriter  # With psutil: 9 ms and 0.9 MiB.
 
-    writer = KillSwitchWriter(settings, groundwork.firewall.backend.name)
+    writer = KillSwitchWriter(settings, preflight.firewall.backend.name)
     writer.install()
-    return groundwork._replace(kill_switch=writer)
+    return preflight._replace(kill_switch=writer)
 
 
-def protect_own_routes(settings: Settings, groundwork: Groundwork) -> Groundwork:
+def protect_own_routes(settings: Settings, preflight: PreflightResult) -> PreflightResult:
     """Write the routing rules before tailscaled has any route, since it calls the API server as soon as it has."""
-    config, flags = groundwork.config_file.loaded.value if groundwork.config_file else None, settings.login.flags
+    config = preflight.config_file.loaded.value if preflight.config_file else None
+    flags = settings.login.flags
     accepts_routes = "accept-routes" in config.flags if config else flags.get("accept-routes") == "true"
     has_exit_node = config.has_exit_node if config else flags.get("exit-node")
     if settings.userspace or has_exit_node or not accepts_routes:
-        return groundwork
+        return preflight
     if sysctls.is_hosts_network() or sockets.other_tunnels(settings.tunnel):
-        return groundwork
+        return preflight
     from containerboot.features.own_routes import apply  # With psutil.
 
     rules = frozenset(apply.wanted_rules(settings, config.routes if config else settings.login.routes))
     with suppress(Transient):  # The feature tries again, and says why it fails.
         apply.write_rules(rules)
-        return groundwork._replace(routing_rules=rules)
-    return groundwork
+        return preflight._replace(routing_rules=rules)
+    return preflight
 
 
 async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:

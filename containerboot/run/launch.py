@@ -23,7 +23,7 @@ CONNECT_SECONDS = 0.1
 
 class Prepared(NamedTuple):
     settings: Settings
-    groundwork: late.Groundwork
+    preflight_result: late.PreflightResult
     config: "DaemonConfig | None"  # The config file as it was at the start.
     local_listener: socket.socket | None
     health_listener: socket.socket | None
@@ -48,9 +48,9 @@ class Prepared(NamedTuple):
     def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str]) -> Daemon:
         """Start tailscaled. It reads our copy of `config`, so it loads just what we have checked."""
         environ = {**os.environ, **environ}
-        if firewall := self.groundwork.firewall:
+        if firewall := self.preflight_result.firewall:
             environ["TS_DEBUG_FIREWALL_MODE"] = firewall.backend.name
-        elif self.groundwork.small_mtu:
+        elif self.preflight_result.small_mtu:
             environ.setdefault(NO_GSO, "true")
         if self.settings.cert_share:
             environ["TS_CERT_SHARE_MODE"] = self.settings.cert_share

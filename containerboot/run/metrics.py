@@ -29,7 +29,8 @@ def own_metrics(report: Report, figures: Figures) -> bytes:
 
 def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Mapping[Any, float]) -> str:
     """Return the text of one metric. `samples` has each value by the values of its labels."""
-    name, kind = f"containerboot_{name}", "counter" if name.endswith("_total") else "gauge"
+    name = f"containerboot_{name}"
+    kind = "counter" if name.endswith("_total") else "gauge"
     lines = [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
     for texts, value in samples.items():
         pairs = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in zip(labels, texts, strict=True))

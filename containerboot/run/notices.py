@@ -94,7 +94,8 @@ class Noticer(Feature):
         tailnet = self._current.value.bus.tailnet.value
         if not (tailnet and (node := tailnet.running_node)) or self._context.stopping.value:
             return
-        prefs, grants = tailnet.prefs, tailnet.grants
+        prefs = tailnet.prefs
+        grants = tailnet.grants
         report(Kind.KEY_EXPIRY, node_notices.expiring_key(grants, now))
         report(Kind.ROUTE_APPROVAL, node_notices.unapproved_routes(prefs, grants), APPROVAL_SECONDS)
         report(Kind.EXIT_NODE_APPROVAL, node_notices.unapproved_exit_node(prefs, grants), APPROVAL_SECONDS)

@@ -38,7 +38,7 @@ def collect(problems: list[str], prefix: str = "") -> Iterator[None]:
 
 
 class _Checked(NamedTuple):
-    groundwork: late.Groundwork
+    preflight_result: late.PreflightResult
     config: "DaemonConfig | None"
     local_listener: socket.socket | None
     health_listener: socket.socket | None
@@ -52,15 +52,15 @@ def prepare(settings: Settings) -> Prepared:
     try:
         if not settings.userspace:
             _prepare_kernel(settings)
-        groundwork = late.install_kill_switch(settings, checked.groundwork)
+        preflight_result = late.install_kill_switch(settings, checked.preflight_result)
     except Refused as error:
         raise Fatal(*error.args) from None
-    groundwork = late.protect_own_routes(settings, groundwork)
-    if small := groundwork.small_mtu:
-        log.info(f"{small}, so {small.with_firewall if groundwork.firewall else small.without_firewall}")
+    preflight_result = late.protect_own_routes(settings, preflight_result)
+    if small := preflight_result.small_mtu:
+        log.info(f"{small}, so {small.with_firewall if preflight_result.firewall else small.without_firewall}")
     return Prepared(
         settings=settings,
-        groundwork=groundwork,
+        preflight_result=preflight_result,
         config=checked.config,
         local_listener=checked.local_listener,
         health_listener=checked.health_listener,
@@ -104,8 +104,8 @@ def _check_start(settings: Settings) -> _Checked:
     firewall = None if settings.userspace else _check_kernel(settings, problems)
     if problems:
         raise Fatal(*problems)
-    groundwork = late.Groundwork(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
-    return _Checked(groundwork, config, local, health)
+    preflight_result = late.PreflightResult(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))
+    return _Checked(preflight_result, config, local, health)
 
 
 def _listen(setting: str, endpoint: Endpoint | None, problems: list[str]) -> socket.socket | None:
@@ -220,7 +220,8 @@ def _check_tunnel_is_free(tunnel: str) -> None:
 def _choose_once_unlocked(settings: Settings) -> "Firewall | None":
     """Choose the firewall backend, waiting for the xtables lock. Return None if a stop signal ends the wait."""
     patience_seconds = settings.boot_seconds or DEFAULT_BOOT_SECONDS
-    started, is_first = time.monotonic(), True
+    started = time.monotonic()
+    is_first = True
     while is_first or not init.stop_is_pending():
         if firewall := late.choose_firewall(settings):  # Each try waits a second for the lock.
             return firewall

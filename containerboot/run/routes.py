@@ -36,8 +36,13 @@ class Routes:
         self, context: Context, health: Health, noticer: Noticer, features: Features, current: Fact[DaemonRun]
     ) -> None:
         self._current = current
-        self._context, self._settings, self._health, self._noticer = context, context.settings, health, noticer
-        self._secret, self._tables, self._egress_hook = features.state.secret, features.tables, features.egress_hook
+        self._context = context
+        self._settings = context.settings
+        self._health = health
+        self._noticer = noticer
+        self._secret = features.state.secret
+        self._tables = features.tables
+        self._egress_hook = features.egress_hook
 
     async def start(self, local_listener: socket.socket | None, health_listener: socket.socket | None) -> None:
         settings = self._settings

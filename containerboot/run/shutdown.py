@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from containerboot.kube.secret import StateSecret
 
 # Seconds from the signal to SIGTERM and to SIGKILL. Kubernetes kills the container at 30 s, and Docker at 10 s.
-KUBERNETES_LIMITS, DOCKER_LIMITS = (25, 28), (7, 9)
+KUBERNETES_LIMITS = (25, 28)
+DOCKER_LIMITS = (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
 LOGOUT_SECONDS = RESET_SECONDS = 5
@@ -51,7 +52,8 @@ class Shutdown:
         self._started = time.monotonic() + max(0, settings.drain_seconds + AFTER_DRAIN_SECONDS - self._term_seconds)
 
     async def wind_down(self) -> None:
-        daemon, tailnet = self._current.value.live_daemon, self._current.value.bus.tailnet.value
+        daemon = self._current.value.live_daemon
+        tailnet = self._current.value.bus.tailnet.value
         if daemon is None:
             return
         if tailnet:
@@ -102,11 +104,13 @@ class Shutdown:
 
     async def _drain(self, daemon: SupervisedDaemon, *, has_clients: bool) -> None:
         """Hand this node's Services over if another replica can take them, withdraw them, and serve for a while."""
-        api, settings = self._api, self._settings
+        api = self._api
+        settings = self._settings
         if not (services := (await api.prefs()).advertised):
             return
         end = self._started + self._term_seconds - AFTER_DRAIN_SECONDS
-        meter, is_alone = _TrafficMeter(api), False
+        meter = _TrafficMeter(api)
+        is_alone = False
         if has_clients and settings.is_replica and self._secret:
             await meter.quiet_seconds()
             failover_seconds = settings.drain_seconds if settings.drain_is_set else SHORTEST_FAILOVER_SECONDS
@@ -115,7 +119,8 @@ class Shutdown:
         if not has_clients:
             return
         self._current.value.has_withdrawn.set(settings.is_replica and not is_alone)
-        seconds, withdrew = min(settings.drain_seconds, end - time.monotonic()), f"Withdrew {log.some_of(services)}."
+        seconds = min(settings.drain_seconds, end - time.monotonic())
+        withdrew = f"Withdrew {log.some_of(services)}."
         if not is_alone or settings.drain_is_set:
             log.info(f"{withdrew} Serving for {round(seconds, 1):g} s more, while clients fail over.")
             await daemon.exit(seconds)
@@ -137,7 +142,8 @@ class Shutdown:
 
 async def _hand_over(secret: "StateSecret", daemon: SupervisedDaemon, services: frozenset[str], latest: float) -> bool:
     """Wait until other replicas run and advertise `services`. Return True only if there is known to be no other."""
-    ready_since, has_said = None, False
+    ready_since = None
+    has_said = False
     while daemon.is_running:
         try:
             async with asyncio.timeout(min(ASK_SECONDS, max(latest - time.monotonic(), SETTLE_SECONDS))):
@@ -149,7 +155,8 @@ async def _hand_over(secret: "StateSecret", daemon: SupervisedDaemon, services: 
             theirs = frozenset()  # A moment ago they were not ready.
         if theirs is None:
             return True
-        now, lacking = time.monotonic(), services - theirs
+        now = time.monotonic()
+        lacking = services - theirs
         ready_since = None if lacking else ready_since or now
         if ready_since and now - ready_since >= SETTLE_SECONDS:
             break
@@ -166,7 +173,9 @@ async def _hand_over(secret: "StateSecret", daemon: SupervisedDaemon, services: 
 
 class _TrafficMeter:
     def __init__(self, api: LocalApi) -> None:
-        self._api, self._carried, self._since = api, -1.0, 0.0
+        self._api = api
+        self._carried = -1.0
+        self._since = 0.0
 
     async def quiet_seconds(self) -> float:
         """Return for how long tailscaled has carried nothing."""
@@ -175,5 +184,6 @@ class _TrafficMeter:
         except Problem:
             carried = -1
         if carried != self._carried or carried < 0:
-            self._carried, self._since = carried, time.monotonic()
+            self._carried = carried
+            self._since = time.monotonic()
         return time.monotonic() - self._since

@@ -26,7 +26,8 @@ from containerboot.run.wiring import make_features
 from containerboot.tailscale.process import CleanExit, Daemon, DaemonEnded
 from containerboot.tailscale.supervised import SupervisedDaemon
 
-CRASH_LIMIT, CRASH_WINDOW_SECONDS = 5, 300
+CRASH_LIMIT = 5
+CRASH_WINDOW_SECONDS = 300
 REPAIR_STOP_SECONDS = 5
 SHORTEST_REPAIR_SECONDS = 2
 
@@ -36,7 +37,7 @@ class Supervisor:
         self._prepared = prepared
         self._context = context = Context(prepared.settings, has_wrapper=prepared.has_wrapper)
         self._current = Fact(DaemonRun(context, None))
-        features = make_features(context, prepared.groundwork, self._current)
+        features = make_features(context, prepared.preflight_result, self._current)
         noticer = Noticer(context, features, self._current, prepared.dns_notices)
         self._features = features._replace(all=(*features.all, noticer))
         self._health = Health(context, self._current, features)
@@ -48,7 +49,8 @@ class Supervisor:
         asyncio.new_event_loop().run_until_complete(self._run(daemon))
 
     async def _run(self, daemon: Daemon | None) -> None:
-        settings, stopping = self._context.settings, self._context.stopping
+        settings = self._context.settings
+        stopping = self._context.stopping
         self._current.value.daemon = SupervisedDaemon(daemon) if daemon else None
         for number in init.STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stopping.set, True)
@@ -58,7 +60,8 @@ class Supervisor:
         gc.freeze()
         gc.enable()
 
-        work, signal = asyncio.create_task(self._work()), asyncio.create_task(stopping.until(bool))
+        work = asyncio.create_task(self._work())
+        signal = asyncio.create_task(stopping.until(bool))
         await asyncio.wait([work, signal], return_when=asyncio.FIRST_COMPLETED)
         is_asked_for = stopping.value
         stopping.set(True)
@@ -103,7 +106,8 @@ class Supervisor:
 
     async def _remove_leftovers(self) -> None:
         await asyncio.sleep(UNHURRIED_SECONDS)
-        settings, troubles = self._context.settings, self._context.troubles
+        settings = self._context.settings
+        troubles = self._context.troubles
         await retry(troubles, "look for leftovers", partial(late.remove_leftovers, settings, troubles))
 
     async def _restart_on_crash(self) -> NoReturn:
@@ -113,7 +117,8 @@ class Supervisor:
         """
         crashes: list[float] = []
         while True:
-            run, began = self._current.value, time.monotonic()
+            run = self._current.value
+            began = time.monotonic()
             try:
                 await Boot(self._prepared, self._context, self._features, run).run_daemon()
             except DaemonEnded as error:

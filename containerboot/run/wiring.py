@@ -21,13 +21,13 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.features.forwarding import Forwarding, ForwardSources
 from containerboot.features.relay import Relay
 from containerboot.features.serve_record import ServeRecord
-from containerboot.features.serve_words.feature import ServeWords
+from containerboot.features.serve_rules.feature import ServeRules
 from containerboot.features.serving import ServeWriter, Serving
 from containerboot.features.sites import Sites
 from containerboot.features.state import StateStore
 from containerboot.features.stored_login import StoredLogin
 from containerboot.features.uplink import Uplink
-from containerboot.run.late import Groundwork
+from containerboot.run.late import PreflightResult
 
 if TYPE_CHECKING:
     from containerboot.base.http_client import Response
@@ -66,15 +66,15 @@ class Features(NamedTuple):
     own_routes: OwnRoutes | None
 
 
-def make_features(context: Context, groundwork: Groundwork, current: Fact[DaemonRun]) -> Features:
+def make_features(context: Context, preflight: PreflightResult, current: Fact[DaemonRun]) -> Features:
     settings = context.settings
-    maker = _Maker(context, groundwork)
+    maker = _Maker(context, preflight)
     add = maker.add
     add(Relay(context.api, context.troubles))
     add(ClosedPorts(context))
     add(Uplink(settings, context.troubles))
 
-    config: Fact[Loaded[DaemonConfig]] = Fact(groundwork.config_file.loaded if groundwork.config_file else Loaded())
+    config: Fact[Loaded[DaemonConfig]] = Fact(preflight.config_file.loaded if preflight.config_file else Loaded())
     secret_store = maker.secret_store(config)
     state = secret_store or StateStore(context)
     watch = maker.watch(secret_store)
@@ -89,11 +89,11 @@ def make_features(context: Context, groundwork: Groundwork, current: Fact[Daemon
     config_file = maker.config_file(config, left_to_siblings, state, watch)
     advertising = add(Advertising(context, config_file, left_to_siblings))
     record = ServeRecord(state)
-    words = add(ServeWords(context, record, advertising))
-    serve_file = maker.serving(words, record, watch)
+    rules = add(ServeRules(context, record, advertising))
+    serve_file = maker.serving(rules, record, watch)
     sites = add(Sites(context))
     backends = add(Backends(settings, sites, current, partial(_make_prober, as_daemon=not settings.userspace)))
-    certificates = maker.certificates(words.certificate_labels, sites, secret_store)
+    certificates = maker.certificates(rules.certificate_labels, sites, secret_store)
 
     if not settings.state_is_in_memory:
         add(StoredLogin(context, state, advertising))
@@ -110,7 +110,7 @@ def make_features(context: Context, groundwork: Groundwork, current: Fact[Daemon
         tables=tables,
         commit=forwarding.commit,
         egress_hook=group.preshutdown if group and settings.egress_dir else None,
-        small_mtu=groundwork.small_mtu,
+        small_mtu=preflight.small_mtu,
         own_routes=own_routes,
     )
 
@@ -118,11 +118,11 @@ def make_features(context: Context, groundwork: Groundwork, current: Fact[Daemon
 class _Maker:
     """Each method makes a feature if the settings ask for it, and returns what others need of that feature."""
 
-    def __init__(self, context: Context, groundwork: Groundwork) -> None:
+    def __init__(self, context: Context, preflight: PreflightResult) -> None:
         self.made: list[Feature] = []
         self._context = context
         self._settings = context.settings
-        self._groundwork = groundwork
+        self._preflight = preflight
 
     def add(self, feature: F) -> F:
         self.made.append(feature)
@@ -133,7 +133,7 @@ class _Maker:
             return None
         from containerboot.features.state_secret import SecretStore  # With hashlib, which loads OpenSSL.
 
-        return SecretStore(self._context, config, self._groundwork.capability)
+        return SecretStore(self._context, config, self._preflight.capability)
 
     def watch(self, secret_store: SecretStore | None) -> MakeWatcher:
         if not (self._settings.watches and secret_store):
@@ -150,11 +150,11 @@ class _Maker:
         return self.add(ProxyGroup(self._settings, self._context.troubles, watch))
 
     def tables(self) -> Tables | None:
-        if self._settings.userspace or not self._groundwork.firewall:
+        if self._settings.userspace or not self._preflight.firewall:
             return None
         from containerboot.forward.tables import Tables  # With all of forward/.
 
-        return Tables(self._groundwork.firewall, counts_connections=self._settings.metrics)
+        return Tables(self._preflight.firewall, counts_connections=self._settings.metrics)
 
     def forward_sources(self, group: ProxyGroup | None) -> ForwardSources:
         settings = self._settings
@@ -166,14 +166,15 @@ class _Maker:
 
             external_name = self.add(ExternalName(settings.dest_dns_name, self._context.troubles))
             sources = sources._replace(backends=external_name.backends)
-        if settings.serve_words or settings.udp_words:
-            from containerboot.features.serve_words.targets import ServeTargets  # With the resolver's threads.
+        if settings.serve_rules or settings.udp_rules:
+            from containerboot.features.serve_rules.targets import ServeTargets  # With the resolver's threads.
 
             sources = sources._replace(udp_targets=self.add(ServeTargets(settings)).udp_addresses)
         return sources
 
     def kernel_mode(self, commit: Fact[Commit | None], tables: Tables | None, state: StateStore) -> OwnRoutes | None:
-        context, small_mtu = self._context, self._groundwork.small_mtu
+        context = self._context
+        small_mtu = self._preflight.small_mtu
         if self._settings.userspace:
             return None
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
@@ -189,13 +190,13 @@ class _Maker:
             from containerboot.features.small_mtu.feature import SmallMtuCure  # With ctypes.
 
             self.add(SmallMtuCure(context, tables, small_mtu.packet_bytes))
-        return self.add(OwnRoutes(context, self._groundwork.routing_rules))
+        return self.add(OwnRoutes(context, self._preflight.routing_rules))
 
     def kill_switch(self) -> None:
-        if self._groundwork.kill_switch:
+        if self._preflight.kill_switch:
             from containerboot.features.kill_switch.feature import KillSwitch  # With psutil.
 
-            self.add(KillSwitch(self._context, self._groundwork.kill_switch))
+            self.add(KillSwitch(self._context, self._preflight.kill_switch))
 
     def failover(self, secret_store: SecretStore | None) -> Fact[frozenset[str]]:
         if not (self._settings.fails_over and secret_store):
@@ -211,17 +212,17 @@ class _Maker:
         state: StateStore,
         watch: MakeWatcher,
     ) -> ConfigFile | None:
-        if not self._groundwork.config_file:
+        if not self._preflight.config_file:
             return None
         from containerboot.features.config_file.feature import ConfigFile  # With asyncinotify.
 
-        return self.add(ConfigFile(self._context, self._groundwork.config_file, config, left_to_siblings, state, watch))
+        return self.add(ConfigFile(self._context, self._preflight.config_file, config, left_to_siblings, state, watch))
 
-    def serving(self, words: ServeWords, record: ServeRecord, watch: MakeWatcher) -> Fact[Loaded[ServeConfig]]:
+    def serving(self, rules: ServeRules, record: ServeRecord, watch: MakeWatcher) -> Fact[Loaded[ServeConfig]]:
         settings = self._settings
         # The operator never takes a Pod's serve file away, and its sites must not wait for a record in the Secret.
         has_record = not (settings.serve_config and (settings.operator_app or settings.ingress_path))
-        writers: list[ServeWriter] = [words.write] if has_record else []
+        writers: list[ServeWriter] = [rules.write] if has_record else []
         loaded: Fact[Loaded[ServeConfig]] = Fact(Loaded())
         if settings.serve_config:
             from containerboot.features.serve_file import ServeFile  # 1 MiB, and asyncinotify: 19 ms and 1.9 MiB.
@@ -233,7 +234,8 @@ class _Maker:
         return loaded
 
     def certificates(self, labels: Set[str], sites: Sites, secret_store: SecretStore | None) -> CertificateFacts:
-        context, settings = self._context, self._settings
+        context = self._context
+        settings = self._settings
         facts = CertificateFacts()
         if not settings.cert_share:
             self.add(StoredCertificates(context, facts, sites, secret_store.secret if secret_store else None))

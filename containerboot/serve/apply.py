@@ -75,7 +75,9 @@ class ServeApplier(Applier[ServePlan]):
         return await self._put_in_force(ServePlan(None, refused.https_endpoint))
 
     async def _put_in_force(self, plan: ServePlan) -> None:
-        last, config, endpoint = self._receipt.value, plan.config, plan.https_endpoint
+        last = self._receipt.value
+        config = plan.config
+        endpoint = plan.https_endpoint
         if config is None:
             config = await self._stored()
             self._stored_bytes.set(None)

@@ -25,5 +25,6 @@ def entries_of_file(config: ServeConfig) -> list[Entry]:
     """List the places that a serve file fills. They have no values, since tailscaled respells those."""
     places = [keys for keys, _ in entries(config) if keys[0] != "Services"]
     places += [("Services", name) for name in config.services]
-    places += [("Foreground",)] if config.document.get("Foreground") else []
+    if config.document.get("Foreground"):
+        places.append(("Foreground",))
     return [(keys, None) for keys in places] if len(places) <= MOST_FILE_ENTRIES else EVERYTHING

@@ -11,7 +11,8 @@ from containerboot.serve.model import add_listener
 
 VERSION = "0.0.1"
 LONGEST_TARGET = 300
-_FILE, _SERVICE = Fields(("version", "services")), Fields(("endpoints", "advertised"))
+_FILE = Fields(("version", "services"))
+_SERVICE = Fields(("endpoints", "advertised"))
 # A target's scheme also says what the listener speaks.
 _LISTENERS = {"http": "http", "https": "https", "https+insecure": "https", "tcp": "tcp", "tls-terminated-tcp": "tls"}
 _PORTS = r"([0-9]{1,5})(?:-([0-9]{1,5}))?"
@@ -26,7 +27,8 @@ def from_get_config(value: Any) -> tuple[dict[str, Any], frozenset[str]]:
     if fields.get("version", VERSION) != VERSION:
         raise Refused(f'its version is {shown(fields["version"])}, and only "{VERSION}" is known')
     document: dict[str, Any] = {}
-    unadvertised, count = set(), 0
+    unadvertised = set()
+    count = 0
     for name, entry in as_object(fields.get("services"), "services").items():
         if not re.fullmatch(r"svc:[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
             raise Refused(f"{shown(name)} is not the name of a Service, such as svc:wiki")
@@ -81,7 +83,8 @@ def _listeners(what: str, key: str, target: object) -> Iterator[tuple[str, int, 
     if len(to_ports) != len(ports):
         raise Refused(f"{what} and its target have ranges of different lengths")
     for port, to_port in zip(ports, to_ports, strict=True):
-        kind, address = _LISTENERS[scheme], rest if is_socket else f"{host}:{to_port}"
+        kind = _LISTENERS[scheme]
+        address = rest if is_socket else f"{host}:{to_port}"
         # get-config writes HTTPS to a plain backend so. set-config makes it plain HTTP on 443, which nobody means.
         kind = "https" if (kind, port) == ("http", 443) else kind
         yield kind, port, {"Proxy": rest if is_socket else f"{scheme}://{address}"} if "http" in kind else address

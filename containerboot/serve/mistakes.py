@@ -38,7 +38,8 @@ def likely_mistakes(config: ServeConfig) -> Iterator[str]:
 
 def foreign_hosts(config: ServeConfig, own_name: str) -> Iterator[str]:
     """Name each Web host that is not this node's. `config` has its placeholders filled in."""
-    funnel, suffix = config.document.get("AllowFunnel"), own_name.partition(".")[2]
+    funnel = config.document.get("AllowFunnel")
+    suffix = own_name.partition(".")[2]
 
     def is_foreign(host: str) -> bool:
         name = host.rpartition(":")[0]
@@ -193,7 +194,8 @@ def _proxy_fault(backend: str) -> str:
 
 def _port(what: str, entry: dict[str, Any], service: str) -> Iterator[str]:
     faults = _fields(entry, _PORT, what)
-    forward, name = entry.get("TCPForward"), entry.get("TerminateTLS")
+    forward = entry.get("TCPForward")
+    name = entry.get("TerminateTLS")
     if first := next(faults, None):
         yield first
         yield from faults

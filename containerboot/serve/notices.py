@@ -16,8 +16,10 @@ _LEFT_BEHIND = (
 
 
 def dead_backends(config: ServeConfig, probes: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    if not any(probes.values()):
+        return {}
     dead: dict[str, dict[str, str]] = {}
-    for route in config.routes() if any(probes.values()) else ():
+    for route in config.routes():
         if why := probes.get(route.backend):
             dead.setdefault(route.service, {})[route.backend] = why
     return {service: _why_dead(service, backends, settings) for service, backends in dead.items()}

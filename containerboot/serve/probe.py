@@ -22,7 +22,8 @@ AT_ONCE = 32
 CONNECT_SECONDS = 1.5
 CACHE_SECONDS = 10
 RECHECK_SECONDS = 60  # For those that are down, so that their notices end.
-_SO_ATTACH_FILTER, _SO_MEMINFO = 26, 55
+_SO_ATTACH_FILTER = 26
+_SO_MEMINFO = 55
 # In classic BPF: load the flags of the TCP header; if SYN is set, drop the packet; otherwise keep it.
 _INSTRUCTIONS = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFF))
 _NO_SYN = array("B", b"".join(struct.pack("HBBI", *each) for each in _INSTRUCTIONS))
@@ -31,7 +32,9 @@ _NO_SYN = array("B", b"".join(struct.pack("HBBI", *each) for each in _INSTRUCTIO
 class Prober:
     def __init__(self, backends: Callable[[], Set[str]], results: Fact[Mapping[str, str]], *, as_daemon: bool) -> None:
         """`results` gets why each backend is down, or nothing for one that is up."""
-        self._backends, self._results, self._as_daemon = backends, results, as_daemon
+        self._backends = backends
+        self._results = results
+        self._as_daemon = as_daemon
         self._round: asyncio.Task[None] | None = None
         self._recheck: asyncio.TimerHandle | None = None
         self._fresh_until = 0.0
@@ -73,7 +76,8 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
     No handshake is finished, so a backend's program sees no connection: a database would count that against us.
     In kernel mode tailscaled reaches backends around its tunnel, and with `as_daemon` so does the probe.
     """
-    found, waiting = {}, iter(backends)
+    found = {}
+    waiting = iter(backends)
 
     async def take_turns() -> None:
         for backend in waiting:
@@ -130,7 +134,8 @@ async def _try_port(address: Address, port: int, seconds: float, *, as_daemon: b
             if not may_be_seen:
                 raise _WouldBeSeen
             return await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, (address, port)), seconds)
-        deadline, delay_seconds = time.monotonic() + seconds, 0.001
+        deadline = time.monotonic() + seconds
+        delay_seconds = 0.001
         code = connection.connect_ex((address, port))
         while code in (0, errno.EINPROGRESS):
             if _dropped(connection):

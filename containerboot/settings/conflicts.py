@@ -47,7 +47,8 @@ def _check_userspace(env: Environment, settings: Settings) -> None:
     cause = f"TS_USERSPACE={shown(typed)} counts as true" if typed else "TS_USERSPACE is true (the default)"
     fix = "Set TS_USERSPACE=false"
     if settings.tunnel == "userspace-networking":
-        cause, fix = "TS_TAILSCALED_EXTRA_ARGS has --tun=userspace-networking", "Remove that, set TS_USERSPACE=false"
+        cause = "TS_TAILSCALED_EXTRA_ARGS has --tun=userspace-networking"
+        fix = "Remove that, set TS_USERSPACE=false"
     env.problems += [
         f"{name} needs kernel networking, but {cause}. {fix} and give the container NET_ADMIN." for name in names
     ]

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from containerboot.base.errors import shown
 from containerboot.settings.flags import KNOWN_FLAGS
-from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, parse_words, unquote
+from containerboot.settings.values import GO_BOOLEANS, closest, parse_boolean, parse_rules, unquote
 
 T = TypeVar("T")
 
@@ -36,7 +36,8 @@ class Environment:
     """Typed reads that never raise: they add to `problems`, so that one run reports them all."""
 
     def __init__(self, environ: Mapping[str, str], variables: tuple[str, ...]) -> None:
-        self._environ, self._variables = environ, variables
+        self._environ = environ
+        self._variables = variables
         self._ignored: set[str] = set()
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -85,7 +86,7 @@ class Environment:
 
     def words(self, name: str) -> tuple[str, ...]:
         try:
-            return parse_words(self.text(name))
+            return parse_rules(self.text(name))
         except ValueError as error:
             self.warnings.append(f"{name} {error}. Until then its quotes are ordinary characters.")
             return tuple(self.text(name).split())
@@ -94,7 +95,8 @@ class Environment:
         value = self.parsed(name, parse_boolean, otherwise=f"it is {str(default).lower()}")
         if value is None:
             return default
-        raw, meant = self._environ[name], str(value).lower()
+        raw = self._environ[name]
+        meant = str(value).lower()
         if raw not in GO_BOOLEANS and value != default and not name.startswith("CONTAINERBOOT_"):
             self.loose_switches.append(name)
             self.warnings.append(

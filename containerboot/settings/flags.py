@@ -94,7 +94,8 @@ def parse_flags(words: tuple[str, ...], known: Mapping[str, Flag]) -> tuple[list
             after = f"after --{pairs[-1][0]}" if pairs else "at its start"
             problems.append(f"has a word {after} that belongs to no flag. Write each flag as --name or --name=value")
             continue
-        name, (_, equals, value) = flag_name(word), word.partition("=")
+        name = flag_name(word)
+        (_, equals, value) = word.partition("=")
         flag = known.get(name)
         next_is_value = not equals and bool(rest) and not rest[-1].startswith("-")
         if flag is None:
@@ -127,7 +128,8 @@ def parse_help(up_help: str, set_help: str) -> dict[str, Flag]:
     def listed(text: str) -> dict[str, bool]:
         return {name: bool(comma) for name, comma in re.findall(r"^ +--([a-z0-9-]+)(,?)", text, re.MULTILINE)}
 
-    up, set_ = listed(up_help), listed(set_help)
+    up = listed(up_help)
+    set_ = listed(set_help)
     return {name: Flag(name in up, name in set_, boolean) for name, boolean in (set_ | up).items()}
 
 

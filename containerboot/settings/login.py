@@ -144,7 +144,8 @@ def _credentials(env: Environment, refusals: list[str]) -> dict[str, Credential]
             if (name := next((name + suffix for name in names if env.text(name + suffix)), ""))
         }
 
-    inline, in_files = first_set(""), first_set("_FILE")
+    inline = first_set("")
+    in_files = first_set("_FILE")
     credentials = {flag: _inline_credential(name, env.text(name), refusals) for flag, name in inline.items()}
     ways = [*inline.values(), *(["TS_AUDIENCE"] if env.text("TS_AUDIENCE") else [])]
     if ways:

@@ -9,7 +9,7 @@ from containerboot.base.addresses import Address, Endpoint, parse_endpoint
 from containerboot.settings.flags import daemon_flag
 from containerboot.settings.kill_switch import KillSwitchSettings
 from containerboot.settings.login import Login
-from containerboot.settings.serve_words import Word
+from containerboot.settings.serve_rules import ServeRule
 
 DEFAULT_SOCKET = "/tmp/tailscaled.sock"
 DEFAULT_TUNNEL = "tailscale0"
@@ -65,8 +65,8 @@ class Settings(NamedTuple):
 
     warnings: tuple[str, ...]
 
-    serve_words: tuple[Word, ...] = ()
-    udp_words: tuple[Word, ...] = ()
+    serve_rules: tuple[ServeRule, ...] = ()
+    udp_rules: tuple[ServeRule, ...] = ()
     kill_switch: KillSwitchSettings | None = None
     cert_dir: str = ""
     cert_owner: tuple[int, int] | None = None
@@ -97,7 +97,7 @@ class Settings(NamedTuple):
     @property
     def has_rules(self) -> bool:
         single = self.dest_ip or self.dest_dns_name or self.target_ip or self.target_fqdn or self.cluster_traffic_ip
-        return not self.userspace and bool(single or self.ingress_path or self.egress_dir or self.udp_words)
+        return not self.userspace and bool(single or self.ingress_path or self.egress_dir or self.udp_rules)
 
     @property
     def needs_firewall(self) -> bool:
@@ -114,7 +114,7 @@ class Settings(NamedTuple):
     @property
     def serves(self) -> bool:
         """Whether a setting says what to serve. If none does, the stored serve config is a person's."""
-        return bool(self.serve_config or self.serve_words)
+        return bool(self.serve_config or self.serve_rules)
 
     @property
     def closed_ports(self) -> tuple[int, ...]:
@@ -184,7 +184,7 @@ def _roles(settings: Settings) -> Iterator[str]:
         yield f"egress proxy to {target}"
     if settings.ingress_path:
         yield "ingress ProxyGroup replica"
-    elif settings.serves or settings.udp_words:
+    elif settings.serves or settings.udp_rules:
         yield "serve proxy"
     if settings.egress_dir:
         yield "egress ProxyGroup replica"
@@ -196,7 +196,7 @@ def describe_extras(settings: Settings) -> dict[str, str]:
     """Describe each of our own features that is on, by its name in `status --json`."""
     owner = " for {}:{}".format(*settings.cert_owner) if settings.cert_owner else ""
     extras = {
-        "serve": " ".join(map(str, (*settings.serve_words, *settings.udp_words))),
+        "serve": " ".join(map(str, (*settings.serve_rules, *settings.udp_rules))),
         "kill_switch": str(settings.kill_switch or ""),
         "cert_dir": settings.cert_dir and f"tls.crt and tls.key in {settings.cert_dir}{owner}",
         "daemon_log": settings.quiet_daemon and "quiet",

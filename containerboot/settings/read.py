@@ -11,7 +11,7 @@ from containerboot.settings.flags import daemon_flag
 from containerboot.settings.kill_switch import read_kill_switch
 from containerboot.settings.login import AskCli, config_file_login, read_login
 from containerboot.settings.model import DEFAULT_SOCKET, DEFAULT_TUNNEL, LOG_FORMATS, LOG_LEVELS, Settings
-from containerboot.settings.serve_words import in_place_of, read_serve_words
+from containerboot.settings.serve_rules import in_place_of, read_serve_rules
 from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
 
 # Every variable that we read. A test holds docs/settings.md to this list.
@@ -49,7 +49,8 @@ def parse_settings(
                 plain.ignore(
                     name, f"is left at its default, as by Tailscale's entrypoint, since {env.problems[0][:-1]}"
                 )
-            env, settings = plain, fallback
+            env = plain
+            settings = fallback
     refusals = settings.login.refusals
     if refusals and may_have_login(settings):
         env.warnings += [f"{refusal} Until then only a saved login works." for refusal in refusals]
@@ -67,7 +68,8 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
     daemon_args = env.words("TS_TAILSCALED_EXTRA_ARGS")
     tunnel = (daemon_flag(daemon_args, "tun") or "").partition(",")[0]
     userspace = env.boolean("TS_USERSPACE", default=True) or tunnel == "userspace-networking"
-    health_check, metrics = env.boolean("TS_ENABLE_HEALTH_CHECK"), env.boolean("TS_ENABLE_METRICS")
+    health_check = env.boolean("TS_ENABLE_HEALTH_CHECK")
+    metrics = env.boolean("TS_ENABLE_METRICS")
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
     local_listener = _local_listener(env) if health_check or metrics or egress_dir else None
     # The operator advertises Services through the config file, and before v1.102 does not say so.
@@ -126,16 +128,17 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
 
 def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
     """Add the features that Tailscale's entrypoint lacks. Each is off unless its variable is set."""
-    serve_words, udp_words = read_serve_words(env, userspace=settings.userspace)
-    if any(word.service for word in serve_words):
+    serve_rules, udp_rules = read_serve_rules(env, userspace=settings.userspace)
+    if any(word.service for word in serve_rules):
         advertises = env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=True)
         settings = settings._replace(auto_advertise=advertises)
     exit_node = settings.login.flags.get("exit-node", "")
     kill_switch = read_kill_switch(
         env, userspace=settings.userspace, exit_node=exit_node, config_dir=settings.config_dir
     )
-    settings = settings._replace(serve_words=serve_words, udp_words=udp_words, kill_switch=kill_switch)
-    cert_dir, owner = env.text("CONTAINERBOOT_CERT_DIR"), env.parsed("CONTAINERBOOT_CERT_OWNER", _parse_owner)
+    settings = settings._replace(serve_rules=serve_rules, udp_rules=udp_rules, kill_switch=kill_switch)
+    cert_dir = env.text("CONTAINERBOOT_CERT_DIR")
+    owner = env.parsed("CONTAINERBOOT_CERT_OWNER", _parse_owner)
     if owner and not cert_dir:
         env.ignore("CONTAINERBOOT_CERT_OWNER", "has no effect without CONTAINERBOOT_CERT_DIR. Set that, or remove this")
     logs_out = env.boolean("CONTAINERBOOT_LOGOUT")
@@ -228,7 +231,8 @@ def _parse_deadline(text: str) -> float:
 
 
 def _firewall_mode(env: Environment, *, userspace: bool) -> str:
-    name, modes = "TS_DEBUG_FIREWALL_MODE", ("auto", "iptables", "nftables")
+    name = "TS_DEBUG_FIREWALL_MODE"
+    modes = ("auto", "iptables", "nftables")
     if userspace and env.text(name).lower() not in ("", *modes):
         env.ignore(name, "has no effect in userspace mode, which has no firewall. Remove it")
         return ""

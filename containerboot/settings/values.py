@@ -59,14 +59,16 @@ def parse_seconds(text: str) -> float:
     return parse_duration(f"{text}s" if text[-1].isdigit() else text)
 
 
-def parse_words(text: str) -> tuple[str, ...]:
+def parse_rules(text: str) -> tuple[str, ...]:
     """Split at white space. Quotes group words; a backslash is an ordinary character."""
     if '"' not in text and "'" not in text:
         return tuple(text.split())
     import shlex
 
     lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    lexer.escape = ""
     try:
         return tuple(lexer)
     except ValueError:

@@ -66,7 +66,9 @@ class Bus:
                 self.profiles.set(self.profiles.value + 1)
             elif self._ran_as and self._has_begun_login:
                 self.logins.set(self.logins.value + 1)
-            self._ran_as, self._has_logged_out, self._has_begun_login = node.id, False, False
+            self._ran_as = node.id
+            self._has_logged_out = False
+            self._has_begun_login = False
 
 
 async def follow_bus(api: LocalApi, bus: Bus, troubles: Troubles, *, keep_peers: bool) -> None:
@@ -78,7 +80,8 @@ async def _read_bus(api: LocalApi, bus: Bus, troubles: Troubles, dns_is_stale: a
     """Watch the bus, and again whenever the watch ends. Nothing else is awaited: a slow reader loses messages."""
     backoff = Backoff(0.05, 2, PATIENCE_SECONDS)
     while True:
-        is_first, reason = True, "it sent nothing"
+        is_first = True
+        reason = "it sent nothing"
         try:
             generation = bus.generation.value or await api.generation()
             bus.generation.set(generation)

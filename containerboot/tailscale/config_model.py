@@ -32,7 +32,8 @@ class DaemonConfig(Struct, frozen=True):
         """Return the config with these Services not advertised."""
         if self.services.isdisjoint(services):
             return self
-        kept, document = self.services - services, msgspec.json.decode(self.plain)
+        kept = self.services - services
+        document = msgspec.json.decode(self.plain)
         fields = {
             name: sorted(kept) if name.lower() == "advertiseservices" else each for name, each in document.items()
         }
@@ -64,7 +65,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
     is_locked = fields.get("Locked") not in (False, "false")
     wishes = _routes(fields), bool(fields.get("ExitNode")), fields.get("AcceptDNS") in (True, "true")
     services = frozenset(name if isinstance(name, str) else "" for name in fields.get("AdvertiseServices") or ())
-    plain, flags = msgspec.json.encode(document), flags_in_config(fields, _routes(fields))
+    plain = msgspec.json.encode(document)
+    flags = flags_in_config(fields, _routes(fields))
     return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags)
 
 

@@ -101,7 +101,9 @@ class Status(Struct, rename="pascal"):
 
 class LocalApi:
     def __init__(self, socket_path: str, state_file: str = "") -> None:
-        self._socket, self._state_file, self._check_lock = socket_path, state_file, asyncio.Lock()
+        self._socket = socket_path
+        self._state_file = state_file
+        self._check_lock = asyncio.Lock()
         self._exit_node_address = self._push_token = ""
         self.reloads = Fact(0)  # Each reload of the config file overwrites the advertised Services.
 
@@ -121,13 +123,15 @@ class LocalApi:
             if response.status != 200:
                 reason = _reason(response._replace(body=await anext(chunks, b"")))
                 raise (Transient if response.status >= 500 else Refused)(f"it answered {response.status}: {reason}")
-            count, line = 0, bytearray()
+            count = 0
+            line = bytearray()
             async for chunk in chunks:
                 start = 0
                 while (end := chunk.find(b"\n", start)) >= 0:
                     line += chunk[start:end]
                     start = end + 1
-                    news, line = parse_news(line), bytearray()
+                    news = parse_news(line)
+                    line = bytearray()
                     yield news
                     del news  # It may hold ten thousand peers, and the next may be hours away.
                     count += 1
@@ -249,7 +253,8 @@ class LocalApi:
         response = await self._fetch("GET", path, timeout_seconds=CERTIFICATE_SECONDS)
         if response.status == 200:
             return response.body
-        reason, retry_after = _reason(response), response.header("retry-after")
+        reason = _reason(response)
+        retry_after = response.header("retry-after")
         if response.status == 429 or re.search(f"{_CA_SAID_NO}|{_ORDER_IS_LOST}", reason):
             raise CertificateRefused(reason, float(retry_after) if re.fullmatch(r"[0-9]{1,9}", retry_after) else None)
         raise (CertificateMissing if re.search(_NO_CERTIFICATE, reason) else Transient)(reason)

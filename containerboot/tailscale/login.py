@@ -69,7 +69,10 @@ class Authenticator:
         commands: LoginCommands,
         keeping_services: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
-        self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
+        self._settings = settings
+        self._api = api
+        self._bus = bus
+        self._troubles = troubles
         self._commands = commands
         self._keeping_services = keeping_services
         self._has_resumed = False
@@ -88,7 +91,8 @@ class Authenticator:
         await self._use_or_replace_login(plan, recorded, tasks, is_first=is_first, keeps_prefs=keeps_prefs)
         await self._bus.node.known()
         if plan.exit_node and not (keeps_prefs and self._has_resumed):
-            nothing_leaks, is_as_before = asyncio.Event(), recorded.get("exit-node") == plan.exit_node["exit-node"]
+            nothing_leaks = asyncio.Event()
+            is_as_before = recorded.get("exit-node") == plan.exit_node["exit-node"]
             setting = set_exit_node(
                 plan.exit_node,
                 self._commands.try_set,
@@ -110,7 +114,8 @@ class Authenticator:
         is_first: bool,
         keeps_prefs: bool,
     ) -> None:
-        login, tailnet = self._settings.login, await self._bus.tailnet.known()
+        login = self._settings.login
+        tailnet = await self._bus.tailnet.known()
         status = await retry(self._troubles, "ask tailscaled for its status", self._api.status)
         checksum = await self._commands.checksum()
         self._commands.used_checksum = saved_login.recorded_checksum(recorded, checksum)
@@ -134,7 +139,8 @@ class Authenticator:
         return None
 
     def _login_record(self, recorded: Mapping[str, str]) -> dict[str, str]:
-        record, prefs = {KEY_CHECKSUM: self._commands.used_checksum}, self._bus.prefs.value
+        record = {KEY_CHECKSUM: self._commands.used_checksum}
+        prefs = self._bus.prefs.value
         if SERVER in self._settings.login.flags:
             record[SERVER] = without_login(self._settings.login.flags[SERVER])
         elif SERVER in recorded and prefs and saved_login.is_same_server(recorded[SERVER], prefs.control_url):
@@ -226,14 +232,18 @@ class Authenticator:
         """Return once a saved login's changed flags are stored. `set` succeeds even if tailscaled drops them."""
         is_retry = False
 
-        async def attempt() -> None:
-            nonlocal is_retry
-            for flags in (plan.before_exit_node, plan.exit_node) if is_retry else ():
-                for _ in range(2 if flags else 0):  # On a full disk, the repeat takes effect until a restart.
+        async def set_again() -> None:
+            for flags in filter(None, (plan.before_exit_node, plan.exit_node)):
+                for _ in range(2):  # On a full disk, the repeat takes effect until a restart.
                     with suppress(Refused):  # Refused flags have retries of their own.
                         await self._commands.try_set(flags)
-            if is_retry and plan.tags is not None:
+            if plan.tags is not None:
                 await self._commands.set_tags(plan.tags)
+
+        async def attempt() -> None:
+            nonlocal is_retry
+            if is_retry:
+                await set_again()
             is_retry = True
             await self._api.check_prefs_are_stored()
 
@@ -241,7 +251,8 @@ class Authenticator:
             await retry(self._troubles, "put the changed flags in force", attempt, 10, Source(Topic.CONFIG, "store"))
 
     def _plan(self, recorded: Mapping[str, str]) -> PrefsPlan:
-        login, generation = self._settings.login, self._bus.generation.value
+        login = self._settings.login
+        generation = self._bus.generation.value
         assert generation
         flags = {name: value for name, value in login.flags.items() if generation.takes_flag(name)}
         for name in login.flags.keys() - flags.keys():

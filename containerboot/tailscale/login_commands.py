@@ -44,7 +44,10 @@ class LoginCommands:
         stored: Mapping[str, bytes],
     ) -> None:
         """`is_put_off` is true while the service that turns a secret into a key asks us to wait."""
-        self._settings, self._api, self._bus, self._troubles = settings, api, bus, troubles
+        self._settings = settings
+        self._api = api
+        self._bus = bus
+        self._troubles = troubles
         self._is_put_off = is_put_off
         self.used_checksum = ""  # Of the credential that the control server was last shown.
         self.unfinished: list[asyncio.Task[None]] = []  # Each ends when its flags are set.
@@ -96,7 +99,8 @@ class LoginCommands:
                 flags[flag] = credential.reference
             else:
                 secrets[flag] = await asyncio.to_thread(read_credential, credential)
-        sources, checksum = self.sources(), await self.checksum()
+        sources = self.sources()
+        checksum = await self.checksum()
         log.info(f"Logging in with {sources}" if sources else "Logging in")
         try:
             try:
@@ -116,7 +120,8 @@ class LoginCommands:
         shown_url = ""
         before = (await bus.tailnet.known()).refusals
         while True:
-            changes, tailnet = Changes(bus.tailnet, bus.login_is_accepted), await bus.tailnet.known()
+            changes = Changes(bus.tailnet, bus.login_is_accepted)
+            tailnet = await bus.tailnet.known()
             if tailnet.login_is_refused and tailnet.refusals != before:
                 raise Refused(tailnet.refusal.rstrip("."))
             if tailnet.running_node and (bus.login_is_accepted.value or not needs_acceptance):
@@ -151,7 +156,8 @@ class LoginCommands:
     async def _await_login_in_flight(self) -> bool:
         """Wait while tailscaled retries the login itself. Return False if `up` must run again, for the login URL."""
         while True:
-            changes, tailnet = Changes(self._bus.tailnet), self._bus.tailnet.value
+            changes = Changes(self._bus.tailnet)
+            tailnet = self._bus.tailnet.value
             if tailnet and tailnet.login_is_refused:
                 raise Refused(tailnet.refusal.rstrip("."))
             if tailnet and tailnet.state in (State.NeedsMachineAuth, State.Starting, State.Running):

@@ -64,11 +64,13 @@ async def _replace_lost_login_url(api: LocalApi) -> None:
 
 async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> None:
     """Wait for the control server to say that it knows no such node, and then have its answer to the saved login."""
-    witnesses, looks = _Witnesses(api), 0
+    witnesses = _Witnesses(api)
+    looks = 0
     while True:
         await asyncio.sleep(until_tick(LOOK_SECONDS))
         looks += 1
-        status, prefs = await status_call.result(ANSWER_SECONDS), bus.prefs.value
+        status = await status_call.result(ANSWER_SECONDS)
+        prefs = bus.prefs.value
         if not (isinstance(status, Status) and prefs and bus.node.value) or status.auth_url:
             continue
         with suppress(Problem):
@@ -91,11 +93,13 @@ class _Witnesses:
     """The peers, each of which is told when this node is deleted."""
 
     def __init__(self, api: LocalApi) -> None:
-        self._api, self._received = api, 0.0
+        self._api = api
+        self._received = 0.0
         self._addresses: list[str] = []
 
     async def know_this_node(self) -> bool:
-        before, self._received = self._received, await self._api.bytes_received()
+        before = self._received
+        self._received = await self._api.bytes_received()
         if self._received != before:
             return True
         if not self._addresses:  # The list of peers may be long, so one reading serves for many questions.

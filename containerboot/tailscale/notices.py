@@ -46,7 +46,8 @@ def unapproved_services(prefs: Prefs, grants: Grants) -> dict[str, str]:
 
 def other_name(prefs: Prefs, node: Node, machine_name: str) -> dict[str, str]:
     """Notice a name that is not the one asked for. Without TS_HOSTNAME, only a taken name counts, not a rename."""
-    asked, label = _as_label(prefs.hostname or machine_name), node.fqdn.partition(".")[0]
+    asked = _as_label(prefs.hostname or machine_name)
+    label = node.fqdn.partition(".")[0]
     if label == asked or node.fqdn.lower().startswith(f"{prefs.hostname.lower()}."):
         return {}
     if re.fullmatch(rf"{re.escape(asked)}-[0-9]+", label):

@@ -14,7 +14,8 @@ from containerboot.base import log, programs, sockets
 from containerboot.base.errors import Fatal, Problem, Transient, shortage
 from containerboot.base.files import MemoryFile
 
-KEPT_LINES, LONGEST_LINE_BYTES = 40, 2048
+KEPT_LINES = 40
+LONGEST_LINE_BYTES = 2048
 _LONGEST_SHOWN_BYTES = 1024 * 1024
 _LOGIN_URL = b"AuthURL is "
 
@@ -25,7 +26,8 @@ class DaemonEnded(Exception):
     def __init__(self, how: str, *, is_repair: bool = False, was_killed: bool = False) -> None:
         """A repair is no fault of tailscaled's, so it does not count towards the limit on crashes."""
         super().__init__(how)
-        self.is_repair, self.was_killed = is_repair, was_killed
+        self.is_repair = is_repair
+        self.was_killed = was_killed
 
 
 class CleanExit(Exception):
@@ -36,7 +38,8 @@ class Daemon:
     def __init__(
         self, argv: list[str], environ: Mapping[str, str], config_copy: MemoryFile | None, output: "DaemonLog | None"
     ) -> None:
-        self.config_copy, self.output = config_copy, output
+        self.config_copy = config_copy
+        self.output = output
         self.status: int | None = None
         # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
         watched, self._lifeline = os.pipe()

@@ -8,7 +8,8 @@ from enum import Enum, auto
 from containerboot.settings.login import Login
 
 # These two entries of the record of flags are no prefs.
-SERVER, KEY_CHECKSUM = "login-server", "key-checksum"
+SERVER = "login-server"
+KEY_CHECKSUM = "key-checksum"
 TAILSCALES_SERVER = "https://controlplane.tailscale.com"
 _SAME_AS_TAILSCALES = ("", TAILSCALES_SERVER, "https://login.tailscale.com")
 

@@ -7,7 +7,8 @@ from containerboot.base.tasks import Worker
 from containerboot.tailscale.process import Daemon
 
 KILL_SECONDS = 5
-LAST_WORDS_POLLS, POLL_SECONDS = 20, 0.01
+LAST_WORDS_POLLS = 20
+POLL_SECONDS = 0.01
 
 
 class SupervisedDaemon:

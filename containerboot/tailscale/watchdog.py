@@ -17,14 +17,16 @@ from containerboot.tailscale.localapi import CALL_SECONDS, LocalApi, Status
 from containerboot.tailscale.process import DaemonEnded
 from containerboot.tailscale.tailnet import Node
 
-POLL_SECONDS, RECHECK_SECONDS = TICK_SECONDS, 2
+POLL_SECONDS = TICK_SECONDS
+RECHECK_SECONDS = 2
 ANSWER_SECONDS = 5
 MISSES = 3  # A reconnection, or a container that was paused, takes a moment and is no trouble.
 # While the API server hangs, each write to the state Secret blocks tailscaled for 30 s, and a login makes three.
 LONGEST_WRITE_SECONDS = 95
 DEADLOCK_SECONDS = 300
 LISTEN_SECONDS = 30  # From its launch. It listens before it opens its state, so no API server can hold that up.
-DAEMON, CONTROL = Source(Topic.DAEMON), Source(Topic.CONTROL)
+DAEMON = Source(Topic.DAEMON)
+CONTROL = Source(Topic.CONTROL)
 
 
 class StatusCall:
@@ -42,7 +44,8 @@ class StatusCall:
     async def result(self, timeout_seconds: float) -> Status | str | None:
         """Return tailscaled's status, or why the request failed, or None while there is no answer yet."""
         if self._call is None or self._call.done():
-            self._call, self._waited = asyncio.create_task(self._ask()), Stopwatch(2 * ANSWER_SECONDS + 1)
+            self._call = asyncio.create_task(self._ask())
+            self._waited = Stopwatch(2 * ANSWER_SECONDS + 1)
         call = self._call
         await asyncio.wait([call], timeout=timeout_seconds)
         return call.result() if call.done() else None
@@ -86,7 +89,8 @@ async def watch_daemon(
 
 async def await_socket(path: str, is_overdue: Fact[bool], *, has_deadline: bool) -> None:
     """Wait until tailscaled accepts connections. The socket's file proves nothing: an earlier run may have left it."""
-    delay_seconds, waited = 0.002, Stopwatch(1)
+    delay_seconds = 0.002
+    waited = Stopwatch(1)
     while True:
         with suppress(OSError):  # With no descriptor left, we cannot ask.
             if sockets.accepts_connections(path):

@@ -5,38 +5,46 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
-from containerboot.features.failover.plan import Say, Sibling, Standing, say, step
+from containerboot.features.failover.plan import (
+    ServiceState,
+    Sibling,
+    SiblingMessage,
+    after_probes,
+    message_for_siblings,
+)
 
 SERVICE, BACKEND = "svc:db", "tcp://10.43.0.30:5432"
 
 
 class Group:
     def __init__(self, size):
-        self.standings, self.said = [Standing()] * size, [Say()] * size
+        self.states, self.said = [ServiceState()] * size, [SiblingMessage()] * size
         self.seen, self.now, self._nonces = [[]] * size, 0.0, count()
 
     def advertised(self, number):
-        return frozenset() if self.standings[number].is_withdrawn else frozenset({SERVICE})
+        return frozenset() if self.states[number].is_withdrawn else frozenset({SERVICE})
 
     def look(self, number):
-        others = (each for each in range(len(self.said)) if each != number)
+        others = (each for each in range(len(self.message)) if each != number)
         self.seen[number] = [Sibling(self.advertised(each), self.said[each]) for each in others]
 
     def probe(self, number, is_up):
         down, reached = ((), frozenset({BACKEND})) if is_up else ((BACKEND,), frozenset())
         advertised, nonce = self.advertised(number), str(next(self._nonces))
-        self.standings[number] = step(self.standings[number], SERVICE, down, self.seen[number], self.now, nonce)
-        self.said[number] = say("", {SERVICE: self.standings[number]}, advertised, reached, self.seen[number])
+        self.states[number] = after_probes(self.states[number], SERVICE, down, self.seen[number], self.now, nonce)
+        self.said[number] = message_for_siblings(
+            "", {SERVICE: self.states[number]}, advertised, reached, self.seen[number]
+        )
 
     def run(self, seconds, is_up, alive=None):
         """Return whether the first replica has withdrawn, after each round."""
         history, end = [], self.now + seconds
         while self.now < end:
             self.now += 4
-            for number in alive or range(len(self.said)):
+            for number in alive or range(len(self.message)):
                 self.look(number)
                 self.probe(number, is_up(number, self.now))
-            history.append(self.standings[0].is_withdrawn)
+            history.append(self.states[0].is_withdrawn)
         return history
 
 
@@ -65,5 +73,5 @@ def test_a_service_that_is_held_back_returns_when_the_sibling_has_died_in_silenc
     for _ in range(3):
         group.run(100, lambda number, _: True)
         assert group.run(20, lambda number, _: number)[-1]
-    assert group.standings[0].hold_seconds == 240
+    assert group.states[0].hold_seconds == 240
     assert group.run(48, lambda *_: True, alive=[0])[-1] is False

@@ -214,7 +214,7 @@ class ServeFile(Feature):
         self.files.set({})
 
 
-class ServeWords(Feature):
+class ServeRules(Feature):
     def set_up(self):
         self.client, backend = self.peer(), self.lab.backend()
         self.pod.env["CONTAINERBOOT_SERVE"] = f"tcp:80={backend.ipv4}:{PORT}"
@@ -226,7 +226,7 @@ class ServeWords(Feature):
         self.pod.env["CONTAINERBOOT_SERVE"] = None
 
 
-class Services(ServeWords):
+class Services(ServeRules):
     def set_up(self):
         self.client, backend = self.peer(), self.lab.backend()
         self.pod.env["CONTAINERBOOT_SERVE"] = f"svc:wiki:tcp:80={backend.ipv4}:{PORT}"
@@ -349,7 +349,7 @@ FEATURES = (
     Failover,
     EgressGroup,
     ServeFile,
-    ServeWords,
+    ServeRules,
     Services,
     Funnel,
     Certificates,

@@ -7,10 +7,10 @@ from hypothesis import given
 
 from containerboot.base import limits
 from containerboot.base.errors import Refused
-from containerboot.features.serve_words.plan import as_config
+from containerboot.features.serve_rules.plan import as_config
 from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import foreign_hosts, likely_mistakes
-from containerboot.settings.serve_words import parse_serve_words
+from containerboot.settings.serve_rules import parse_serve_rules
 from tests.support.configs import site
 from tests.support.strategies import damaged
 
@@ -47,7 +47,7 @@ def operators_ingress(name, handlers):
 BACKENDS = {"/": {"Proxy": "http://10.43.0.9:80/"}, "/api": {"Proxy": "https+insecure://[fd00:43::9]:443/api"}}
 WORKING = [
     {},
-    as_config(parse_serve_words(["funnel=80", "svc:a=80", "svc:a:tls:993=143", "http:80/api=api:9000"])[0]).document,
+    as_config(parse_serve_rules(["funnel=80", "svc:a=80", "svc:a:tls:993=143", "http:80/api=api:9000"])[0]).document,
     operators_ingress(OWN, BACKENDS) | {"AllowFunnel": {f"{OWN}:443": True, f"{OWN}:80": True}},
     {"Services": {"svc:a": operators_ingress("a.lab.ts.net", BACKENDS)}},
     {"Services": {"svc:a": operators_ingress("a.lab.ts.net", None)}},

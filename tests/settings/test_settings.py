@@ -14,7 +14,7 @@ from containerboot.settings.conflicts import VIA_INGRESS
 from containerboot.settings.flags import KNOWN_FLAGS, parse_flags, parse_help
 from containerboot.settings.model import describe_mode
 from containerboot.settings.read import VARIABLES, parse_settings
-from containerboot.settings.values import parse_duration, parse_words
+from containerboot.settings.values import parse_duration, parse_rules
 from containerboot.tailscale.argv import cli_argv, daemon_argv, plan_prefs
 from tests.support.strategies import addresses
 
@@ -221,7 +221,7 @@ def test_any_environment_gives_settings_or_messages_that_name_a_variable(env):
 
 @given(st.text(max_size=30) | st.from_regex(r"[0-9a-f:./\[\], %smh]{0,24}", fullmatch=True))
 def test_value_parsers_fail_only_with_their_own_message(text):
-    for parse in (parse_address, parse_endpoint, parse_routes, parse_duration, parse_words):
+    for parse in (parse_address, parse_endpoint, parse_routes, parse_duration, parse_rules):
         try:
             parse(text)
         except ValueError as error:

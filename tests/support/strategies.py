@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from containerboot.base.addresses import parse_address
-from containerboot.settings.serve_words import WEB, Word
+from containerboot.settings.serve_rules import WEB, ServeRule
 
 addresses = st.ip_addresses().map(lambda address: parse_address(str(address)))
 # Few enough that they collide.
@@ -42,7 +42,7 @@ def damaged(draw, document):
 def _words(draw):
     kind, ports = draw(st.sampled_from(["https", "http", "tcp", "tls", "udp"])), st.sampled_from([80, 443, 8443])
     hosts = st.sampled_from(["", "app", "db.internal", "10.0.0.5", "fd00::5", "http", "svc"])
-    word = Word(kind, draw(ports), draw(ports), draw(hosts))
+    word = ServeRule(kind, draw(ports), draw(ports), draw(hosts))
     if kind in WEB:
         word = word._replace(path=draw(st.sampled_from(["/", "/api", "/a/b"])))
         if word.host:

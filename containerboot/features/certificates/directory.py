@@ -21,7 +21,9 @@ from containerboot.features.certificates.facts import CertificateFacts
 from containerboot.features.context import Context, DaemonRun
 from containerboot.tailscale.tailnet import Node
 
-CHAIN, KEY, CURRENT = "tls.crt", "tls.key", "..data"
+CHAIN = "tls.crt"
+KEY = "tls.key"
+CURRENT = "..data"
 AUDIT_SECONDS = 60
 
 

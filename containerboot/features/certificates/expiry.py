@@ -63,12 +63,16 @@ def _time(text: str) -> float:
 
 
 def _elements(der: bytes) -> list[tuple[int, bytes]]:
-    elements, at = [], 0
+    elements = []
+    at = 0
     while at < len(der):
-        tag, length, at = der[at], der[at + 1], at + 2
+        tag = der[at]
+        length = der[at + 1]
+        at = at + 2
         if length >= 0x80:
             width = length - 0x80
-            length, at = int.from_bytes(der[at : at + width]), at + width
+            length = int.from_bytes(der[at : at + width])
+            at = at + width
         elements.append((tag, der[at : at + length]))
         at += length
     return elements

@@ -51,8 +51,12 @@ class CertificateKeeper:
 
         tailscaled stores certificates under `directory`, or in a Secret if that is empty.
         """
-        self._api, self._schedules, self._troubles, self._tally = api, schedules, troubles, tally
-        self._directory, self._report = directory, report
+        self._api = api
+        self._schedules = schedules
+        self._troubles = troubles
+        self._tally = tally
+        self._directory = directory
+        self._report = report
         self._places = asyncio.Semaphore(MOST_LOOKS_AT_ONCE)
 
     async def keep_all(
@@ -66,8 +70,10 @@ class CertificateKeeper:
         seen: object = None
         async with task_group() as tasks:
             while True:
-                changes, now = Changes(served, tailnet), tailnet.value or Tailnet()
-                node, dns = now.node, now.dns
+                changes = Changes(served, tailnet)
+                now = tailnet.value or Tailnet()
+                node = now.node
+                dns = now.dns
                 is_new = seen != (seen := (served.value, node, dns))
                 if is_new and node and dns and (domains := domains_of(served.value, node, dns)) is not None:
                     listed = domains & set(dns.cert_domains or ())
@@ -90,13 +96,17 @@ class CertificateKeeper:
         while True:
             before = self._schedules.value[domain]
             await self._await_turn(before, readiness_asked_at)
-            started, demanded, failure = time.monotonic(), before.min_validity_seconds(time.time()), ""
+            started = time.monotonic()
+            demanded = before.min_validity_seconds(time.time())
+            failure = ""
             try:
                 chain = await self._obtain(before, demanded)
             except CertificateRefused as error:
-                after, failure = before.after_refusal(time.time(), error.retry_after_seconds), str(error)
+                after = before.after_refusal(time.time(), error.retry_after_seconds)
+                failure = str(error)
             except Problem as error:
-                after, failure = before.after_outage(time.time()), str(error)
+                after = before.after_outage(time.time())
+                failure = str(error)
             else:
                 after = before.after_success(time.time(), demanded, validity(chain))
                 is_due = after.min_validity_seconds(time.time()) > 1

@@ -29,7 +29,8 @@ class CertificateOrdering(Feature):
             yield self._keep_all(run, self._own_domains)
 
     async def _keep_all(self, run: DaemonRun, domains_of: DomainsOf) -> None:
-        context, settings = self._context, self._context.settings
+        context = self._context
+        settings = self._context.settings
         keeper = CertificateKeeper(
             context.api,
             self._schedules,
@@ -55,7 +56,8 @@ class CertificateOrdering(Feature):
             self._context.troubles.notice(Kind.CERTIFICATE, {domain: stays} if reason and is_covered else {})
 
     def _own_domains(self, served: Served | None, node: Node, dns: Dns) -> Set[str] | None:
-        settings, name = self._context.settings, node.fqdn.rstrip(".")
+        settings = self._context.settings
+        name = node.fqdn.rstrip(".")
         if settings.serves and served is None:
             return None  # An order takes a while, so the serve config goes first.
         labels = {*(self._labels if dns.cert_domains else ()), *([""] if settings.cert_dir else ())}

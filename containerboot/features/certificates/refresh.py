@@ -29,7 +29,8 @@ from containerboot.tailscale.process import DaemonEnded
 RESTART_WITHIN_SECONDS = 18 * DAY_SECONDS
 OWN_REFRESH_SECONDS = 2 * DAY_SECONDS  # Where it may list Secrets, tailscaled is left to do so until then.
 SHORTEST_WAIT_SECONDS = 10
-TURN_SECONDS, TURNS = 10, 6
+TURN_SECONDS = 10
+TURNS = 6
 STALE = Source(Topic.CERTIFICATES, "renewed")
 
 
@@ -87,7 +88,8 @@ class CertRefresh(Feature):
 
     async def _restart_in_turn(self, run: DaemonRun, renewed: dict[str, float]) -> None:
         await asyncio.sleep(seconds_until_turn(self._ordinal, time.time()))
-        began, what = time.monotonic(), f"holds an old certificate for {min(renewed)}, which it does not read again"
+        began = time.monotonic()
+        what = f"holds an old certificate for {min(renewed)}, which it does not read again"
         if why_not := await why_restart_must_wait(self._state, run):
             run.troubles.set(STALE, f"tailscaled {what}. {why_not}")
         elif time.monotonic() - began < TURN_SECONDS / 2:  # Otherwise the next replica's turn is near.

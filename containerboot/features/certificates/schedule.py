@@ -35,7 +35,8 @@ class Schedule(Struct, frozen=True):
         return 0 if now - self.suggested_at >= DAY_SECONDS else 1
 
     def after_success(self, now: float, demanded: int, validity: tuple[float, float] | None) -> "Schedule":
-        expires, renew_at = validity[1] if validity else None, self.renew_at
+        expires = validity[1] if validity else None
+        renew_at = self.renew_at
         if validity is None:
             renew_at = None
         elif demanded > 1:  # This is as long as the CA gives, and asking again soon would not make it longer.
@@ -49,7 +50,8 @@ class Schedule(Struct, frozen=True):
 
     def after_refusal(self, now: float, retry_after_seconds: float | None) -> "Schedule":
         """Return the schedule after the CA said no. The wait grows fast, but leaves several tries before expiry."""
-        failures, expires = self.certificate.failures + 1, self.certificate.expires
+        failures = self.certificate.failures + 1
+        expires = self.certificate.expires
         delay = {1: 60.0, 2: 600.0, 3: 6000.0}.get(failures, DAY_SECONDS)
         if retry_after_seconds is not None:
             delay = min(max(retry_after_seconds, 1), 30 * DAY_SECONDS)

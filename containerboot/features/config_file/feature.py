@@ -70,7 +70,9 @@ class ConfigFile(Feature):
     async def _end_at_logout(self, run: DaemonRun) -> NoReturn:
         """End the container when the node loses its login, since tailscaled uses the file's key only at its start."""
         why = await await_logout(self._context.api, run.bus)
-        tailnet, config, secret = run.bus.tailnet.value, self._file.value.value, self._state.secret
+        tailnet = run.bus.tailnet.value
+        config = self._file.value.value
+        secret = self._state.secret
         assert tailnet and config
         # On a cached map the next start would reach Running again, and so never ask for a key.
         if tailnet.login_is_refused or (tailnet.is_deleted and not config.auth_key):

@@ -1,4 +1,4 @@
-"""The rounds of probes, and what follows from each: a word to the siblings, and the Services that are withdrawn."""
+"""The rounds of probes, and what follows from each: a message to the siblings, and the Services that are withdrawn."""
 
 import asyncio
 import os
@@ -17,7 +17,13 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Effect, Kind, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
-from containerboot.features.failover.plan import Say, Sibling, Standing, say, step
+from containerboot.features.failover.plan import (
+    ServiceState,
+    Sibling,
+    SiblingMessage,
+    after_probes,
+    message_for_siblings,
+)
 from containerboot.features.failover.ports import Ports, backend_at
 from containerboot.features.failover.siblings import RECORD, Siblings
 from containerboot.features.state_secret import SecretStore
@@ -37,12 +43,12 @@ class Failover(Feature):
         self._state = state
         self._siblings = Siblings(state.secret)
         self._ports = Ports()
-        self._standings: dict[str, Standing] = {}
-        self._said = Fact(Say(context.settings.pod_uid))
+        self._states: dict[str, ServiceState] = {}
+        self._message = Fact(SiblingMessage(context.settings.pod_uid))
 
     def container_loops(self) -> Iterator[Job]:
         yield self._follow_siblings()
-        yield self._context.keep(SayApplier(self._state, self._said), self._context.troubles)
+        yield self._context.keep(MessageApplier(self._state, self._message), self._context.troubles)
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_probing(run)
@@ -53,21 +59,24 @@ class Failover(Feature):
 
     async def _keep_probing(self, run: DaemonRun) -> NoReturn:
         while True:
-            changes, count = Changes(self._siblings.known, self._siblings.unwatched), 0
-            served, firewall, prefs = run.served.value, run.firewall.value, run.bus.prefs.value
+            changes = Changes(self._siblings.known, self._siblings.unwatched)
+            count = 0
+            served = run.served.value
+            firewall = run.firewall.value
+            prefs = run.bus.prefs.value
             if served and firewall and prefs:
                 with suppress(Shortage), naming_shortages():
                     count = await self._round(served, firewall.rules, prefs.advertised)
             if count > MOST_PROBES_A_SECOND:
                 await asyncio.sleep(count / MOST_PROBES_A_SECOND)
-            is_in_doubt = any(each.has_failed and not each.ask for each in self._standings.values())
+            is_in_doubt = any(each.has_failed and not each.ask for each in self._states.values())
             await changes.wait(SECOND_TRY_SECONDS if is_in_doubt else until_tick(ROUND_SECONDS))
 
     async def _round(self, served: Served, rules: Ruleset, advertised: frozenset[str]) -> int:
         """Probe what a sibling could take over and what siblings ask about, and return the number of probes."""
         siblings = list(self._siblings.known.value.values())
         # A Service that a sibling has withdrawn counts too, since it stays so only while we vouch for it.
-        shared = frozenset[str]().union(*(sibling.advertised.union(sibling.say.asks) for sibling in siblings))
+        shared = frozenset[str]().union(*(sibling.advertised.union(sibling.message.asks) for sibling in siblings))
         if shared:
             await self._ports.learn(rules)
         own, asked = self._backends(served, rules, (advertised & shared) | self.left_to_siblings.value, siblings)
@@ -75,16 +84,22 @@ class Failover(Feature):
         results = await probe(wanted, as_daemon=not self._context.settings.userspace)
         if len(results) < len(wanted):
             raise Shortage("a probe could not be made")
-        reached, now = frozenset(backend for backend, why in results.items() if not why), time.monotonic()
+        reached = frozenset(backend for backend, why in results.items() if not why)
+        now = time.monotonic()
         self._ports.note_probes(reached)
-        before, self._standings = self._standings, {}
+        before = self._states
+        self._states = {}
         for service, backends in own.items():
             if (down := tuple(sorted(backends - reached))) or service in before:
                 nonce = os.urandom(8).hex()
-                self._standings[service] = step(before.get(service, Standing()), service, down, siblings, now, nonce)
-        self.left_to_siblings.set(frozenset(service for service, each in self._standings.items() if each.is_withdrawn))
+                self._states[service] = after_probes(
+                    before.get(service, ServiceState()), service, down, siblings, now, nonce
+                )
+        self.left_to_siblings.set(frozenset(service for service, each in self._states.items() if each.is_withdrawn))
         offered = frozenset[str]() if self._context.stopping.value else advertised
-        self._said.set(say(self._context.settings.pod_uid, self._standings, offered, reached, siblings))
+        self._message.set(
+            message_for_siblings(self._context.settings.pod_uid, self._states, offered, reached, siblings)
+        )
         self._report(results)
         return len(wanted)
 
@@ -105,10 +120,10 @@ class Failover(Feature):
         def among_ours(service: str, backends: Sequence[str]) -> set[str]:
             return {each for each in backends if each in own[service] or each.rstrip("0123456789") in any_port[service]}
 
-        for service, standing in self._standings.items():
-            if standing.is_withdrawn and standing.ask and service in own:  # No client shows us its ports any more.
-                own[service] |= among_ours(service, standing.ask.backends)
-        asks = (pair for sibling in siblings for pair in sibling.say.asks.items() if pair[0] in own)
+        for service, state in self._states.items():
+            if state.is_withdrawn and state.ask and service in own:  # No client shows us its ports any more.
+                own[service] |= among_ours(service, state.ask.backends)
+        asks = (pair for sibling in siblings for pair in sibling.message.asks.items() if pair[0] in own)
         return dict(own), set[str]().union(*(among_ours(service, ask.backends) for service, ask in asks))
 
     def _report(self, results: Mapping[str, str]) -> None:
@@ -116,31 +131,33 @@ class Failover(Feature):
             f"Secret {name}": f"CONTAINERBOOT_FAILOVER cannot watch the replica {name}: {why}."
             for name, why in self._siblings.unwatched.value.items()
         }
-        for service, standing in self._standings.items():
-            if standing.is_withdrawn and standing.ask:
-                backend = standing.ask.backends[0]
+        for service, state in self._states.items():
+            if state.is_withdrawn and state.ask:
+                backend = state.ask.backends[0]
                 reasons[service] = (
                     f"{service} is left to another replica, which reaches {shown(backend)}. Here:"
                     f" {results.get(backend) or 'it answers again'}. The Service returns once that has answered for"
-                    f" {standing.hold_seconds:g} s. Check this Pod's node and network policy."
+                    f" {state.hold_seconds:g} s. Check this Pod's node and network policy."
                 )
         self._context.troubles.notice(Kind.FAILOVER, reasons)
 
 
-class SayApplier(Applier[Say]):
+class MessageApplier(Applier[SiblingMessage]):
     topic = Topic.FAILOVER
     effect = Effect.LOGGED  # Without our message, every replica goes on advertising.
     failure = "The other replicas cannot be told which backends this one reaches"
     longest_retry_seconds = 5
 
-    def __init__(self, state: SecretStore, said: Fact[Say]) -> None:
-        self.inputs = (said,)
-        self._state, self._said, self._has_written = state, said, False
+    def __init__(self, state: SecretStore, message: Fact[SiblingMessage]) -> None:
+        self.inputs = (message,)
+        self._state = state
+        self._message = message
+        self._has_written = False
 
-    async def plan(self) -> Say:
-        return self._said.value
+    async def plan(self) -> SiblingMessage:
+        return self._message.value
 
-    async def apply(self, wanted: Say, done: Say | None) -> None:
+    async def apply(self, wanted: SiblingMessage, done: SiblingMessage | None) -> None:
         content = msgspec.json.encode(wanted) if wanted.asks or wanted.vouches else None
         if content or self._has_written or await self._state.read_key(RECORD):
             self._has_written = True

@@ -53,7 +53,8 @@ class Ports:
             self._not_before = began + seconds * PAUSE_PER_SECOND
             self._unanswered = {}
             for (address, port), is_answered in used.items():
-                answered, backend = self._answered[address], backend_at(address, port)
+                answered = self._answered[address]
+                backend = backend_at(address, port)
                 if is_answered and len(answered) < MOST_PORTS:
                     answered.setdefault(backend, began)
                 elif not answered and len(self._unanswered.setdefault(address, [])) < MOST_PORTS:
@@ -62,7 +63,8 @@ class Ports:
 
 def _ports_in_use(wanted: Mapping[Address, Address]) -> tuple[dict[tuple[Address, int], bool], float]:
     """Return whether each port that clients have tried has answered, and the CPU time that this took."""
-    began, used = time.thread_time(), dict[tuple[Address, int], bool]()
+    began = time.thread_time()
+    used = dict[tuple[Address, int], bool]()
     for flow in list_flows("tcp"):
         if wanted.get(flow.destination) == flow.reply_source:
             key = flow.reply_source, flow.reply_port

@@ -26,7 +26,8 @@ class KillSwitchWriter:
     """Every call blocks."""
 
     def __init__(self, settings: Settings, backend_name: str) -> None:
-        self._settings, self._has_group = settings, False
+        self._settings = settings
+        self._has_group = False
         backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
         self.backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
         self.keeper = GroupKeeper(self.backend)

@@ -69,7 +69,8 @@ class NatWriter:
 
     def keep(self, switch: KillSwitchRules, redirects: frozenset[Redirect]) -> None:
         """Write the rules, unless the keeper's last reading shows them."""
-        keeper, group = self._keeper, _nat_rules(switch, redirects)
+        keeper = self._keeper
+        group = _nat_rules(switch, redirects)
         if group.is_empty and not group.chains_in(keeper.last_reading, keeper.backend.name):
             needs_write = False  # So a kernel without NAT is not asked for it.
         else:

@@ -16,7 +16,9 @@ from containerboot.forward.syntax import Place, suffix
 from containerboot.settings.model import DEFAULT_TUNNEL
 
 GROUP = 65151  # The entrypoint, tailscaled and the CLI run with this group. Any user namespace can map it.
-OWN_MARK, OWN_MASK = 0x80000, 0xFF0000  # tailscaled's routing rules send such packets around the tunnel.
+# tailscaled's routing rules send such packets around the tunnel.
+OWN_MARK = 0x80000
+OWN_MASK = 0xFF0000
 _INBOUND = 0x10000000
 _PRIORITY = -149  # Just after the legacy mangle table.
 # No router passes these on. Neighbour discovery and DHCP need them.
@@ -77,7 +79,8 @@ def guard_rules(switch: KillSwitchRules) -> RuleGroup:
 
 
 def _iptables_chains(switch: KillSwitchRules, wanted: int) -> dict[Place, list[str]]:
-    own, inbound = f"{OWN_MARK:#x}/{OWN_MASK:#x}", f"{_INBOUND:#x}/{_INBOUND:#x}"
+    own = f"{OWN_MARK:#x}/{OWN_MASK:#x}"
+    inbound = f"{_INBOUND:#x}/{_INBOUND:#x}"
     passing = ["-o lo", f"-o {switch.tunnel}", f"-m mark --mark {own}"]
     if switch.has_group:
         passing.append(f"-m owner --gid-owner {GROUP}")

@@ -26,8 +26,14 @@ _PRIORITIES = _TAILNET, _SUBNETS, _SUBNET_ROUTES, _BYPASS, _MARKED, _LINK, _SINK
     *range(5150, 5154),
     *range(5300, 5304),
 )
-_TUNSETIFF, _TUNSETPERSIST, _PLAIN_TUN = 0x400454CA, 0x400454CB, 0x1001
-_NEW_LINK, _DEL_LINK, _SET_LINK, _DEL_ROUTE, _DEL_RULE = 16, 17, 19, 25, 33
+_TUNSETIFF = 0x400454CA
+_TUNSETPERSIST = 0x400454CB
+_PLAIN_TUN = 0x1001
+_NEW_LINK = 16
+_DEL_LINK = 17
+_SET_LINK = 19
+_DEL_ROUTE = 25
+_DEL_RULE = 33
 _LINKS_ROUTES_AND_RULES = 0x1 | 0x40 | 0x80 | 0x400 | 0x40000
 
 
@@ -140,14 +146,16 @@ def loosen_path_filter(tunnel: str) -> list[str]:
     The way back to any caller seems to be the tunnel, so a strict one drops all that comes from afar. Sysctls are
     mostly read-only in a container, and pyroute2 cannot write this message, which NET_ADMIN allows.
     """
-    for_all, loosened = _path_filter("all"), []
+    for_all = _path_filter("all")
+    loosened = []
     for index, link in socket.if_nameindex():
         if link not in ("lo", tunnel) and max(for_all, _path_filter(link)) == 1:
             # IFLA_AF_SPEC holds AF_INET, which holds IFLA_INET_CONF, which holds RP_FILTER.
             body = struct.pack("4xi8x8HI", index, 20, 26, 16, socket.AF_INET, 12, 1, 8, 8, 2)
             with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
                 netlink.send(struct.pack("IHH8x", 16 + len(body), _SET_LINK, 1) + body)
-            loosened += [link] if _path_filter(link) == 2 else []
+            if _path_filter(link) == 2:
+                loosened.append(link)
     return loosened
 
 

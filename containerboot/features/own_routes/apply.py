@@ -20,7 +20,8 @@ _KINDS = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
 def read_surroundings(settings: Settings) -> Surroundings:
-    addresses, subnets = set(), set()
+    addresses = set()
+    subnets = set()
     for link, listed in psutil.net_if_addrs().items():
         if link in ("lo", settings.tunnel) or link.startswith("cb-"):
             continue

@@ -55,7 +55,8 @@ class OwnRoutes(Feature):
 
     async def _keep_naming_routes(self, run: DaemonRun) -> NoReturn:
         while True:
-            node, prefs = run.bus.node.value, run.bus.prefs.value
+            node = run.bus.node.value
+            prefs = run.bus.prefs.value
             with suppress(Problem), naming_shortages():
                 run.troubles.report(TAKEN, await self._taken(node) if node and prefs and _needs_rules(prefs) else {})
             await asyncio.sleep(until_tick(AUDIT_SECONDS))
@@ -94,7 +95,9 @@ class RulesApplier(Applier[frozenset[Rule]]):
 
     def __init__(self, settings: Settings, prefs: Fact[Prefs | None], written: Fact[Written]) -> None:
         self.inputs = (prefs,)
-        self._settings, self._prefs, self._written = settings, prefs, written
+        self._settings = settings
+        self._prefs = prefs
+        self._written = written
 
     async def plan(self) -> frozenset[Rule] | None:
         """It runs at each audit too, and so sees a network that the container has joined."""

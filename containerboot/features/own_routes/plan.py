@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from containerboot.base.addresses import EXIT_ROUTES, FAMILIES, TAILNET_RANGES, Address, family, host_prefix
 
-TAILSCALE_TABLE, MAIN_TABLE = 52, 254
+TAILSCALE_TABLE = 52
+MAIN_TABLE = 254
 # tailscaled's rules for its own packets end at 5250, and its table is consulted at 5270.
 PRIORITIES = _TAILNET, _REPLIES, _FORWARDED, _SERVERS, _NARROWER, _OWN_RANGES = range(5260, 5266)
 MOST_ADVERTISED = 32  # The kernel tries the rules in turn, and an app connector advertises thousands of addresses.

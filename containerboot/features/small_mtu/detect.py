@@ -8,7 +8,8 @@ from containerboot.base import sockets
 TUNNEL_BYTES = 1280
 _WRAPPING_BYTES = {4: 60, 6: 80}  # WireGuard's 32, UDP's 8, and the IP header.
 _PADDING_BYTES = 16  # WireGuard pads each packet to a multiple of this.
-NO_GSO, TUNNEL_MTU = "TS_DEBUG_DISABLE_UDP_GSO", "TS_DEBUG_MTU"
+NO_GSO = "TS_DEBUG_DISABLE_UDP_GSO"
+TUNNEL_MTU = "TS_DEBUG_MTU"
 
 
 class SmallMtu(NamedTuple):

@@ -6,8 +6,12 @@ import os
 import socket
 import struct
 
-_SIOCETHTOOL, _GET_STRINGS, _GET_SET_SIZES, _SET_FEATURES = 0x8946, 0x1B, 0x37, 0x3B
-_FEATURE_NAMES, _NAME_BYTES = 4, 32
+_SIOCETHTOOL = 0x8946
+_GET_STRINGS = 0x1B
+_GET_SET_SIZES = 0x37
+_SET_FEATURES = 0x3B
+_FEATURE_NAMES = 4
+_NAME_BYTES = 32
 
 
 def turn_off(link: str, feature: bytes) -> None:

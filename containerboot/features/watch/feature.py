@@ -20,7 +20,7 @@ from containerboot.base.watch import Watcher
 from containerboot.features import Feature
 from containerboot.features.state_secret import SecretStore
 from containerboot.features.watch.plan import History
-from containerboot.kube.feed import CONFIG_MAPS, SECRETS, Feed, Keys, Link
+from containerboot.kube.feed import CONFIG_MAPS, SECRETS, Feed, Keys, WatchState
 from containerboot.settings.model import Settings
 
 RECORD = "containerboot_watch"
@@ -49,8 +49,11 @@ class LiveWatcher(Watcher[T]):
         await_record: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__(file, fact, troubles, source)
-        self.path, self.feed, self._await_record = file.path, feed, await_record
-        self.history, self.changed = Fact(History()), 0.0
+        self.path = file.path
+        self.feed = feed
+        self._await_record = await_record
+        self.history = Fact(History())
+        self.changed = 0.0
         self._volume = Fact(Loaded[bytes]())
         self._on_volume = Watcher(
             file.unparsed(), self._volume, troubles, Source(source.topic, f"{source.detail} volume")
@@ -74,18 +77,21 @@ class LiveWatcher(Watcher[T]):
         await self._is_settled.until(bool)
 
     async def _weigh_volume(self) -> NoReturn:
-        link, history = self.feed.link, self.history
-        await link.until(lambda link: link is not Link.NEW)
+        link = self.feed.state
+        history = self.history
+        await link.until(lambda link: link is not WatchState.NEW)
         while True:
-            changes, volume, wait_seconds = Changes(self._volume, link), self._volume.value, None
+            changes = Changes(self._volume, link)
+            volume = self._volume.value
+            wait_seconds = None
             if volume.condition in (Condition.GOOD, Condition.ABSENT):
                 content = volume.value or b""
-                if link.value is Link.LIVE and not history.value.knows(content):
+                if link.value is WatchState.LIVE and not history.value.knows(content):
                     await self.feed.renew()  # Either our watch has died, or this version came while we had none.
-                    if link.value is Link.LIVE:
+                    if link.value is WatchState.LIVE:
                         history.set(history.value.with_missed(content))
                         await self._await_record()
-                if link.value is Link.DENIED and (wait_seconds := self.changed + LAG_SECONDS - time.time()) <= 0:
+                if link.value is WatchState.DENIED and (wait_seconds := self.changed + LAG_SECONDS - time.time()) <= 0:
                     history.set(History())  # Someone may have put an earlier version back.
                     wait_seconds = None
                 history.set(history.value.after_volume(content))
@@ -107,8 +113,12 @@ class LiveWatcher(Watcher[T]):
 
 class Watch(Feature):
     def __init__(self, settings: Settings, state: SecretStore, troubles: Troubles) -> None:
-        self._settings, self._state, self._secret, self._troubles = settings, state, state.secret, troubles
-        group, kind = settings.state_secret.rpartition("-")[0], "egress" if settings.egress_dir else "ingress"
+        self._settings = settings
+        self._state = state
+        self._secret = state.secret
+        self._troubles = troubles
+        group = settings.state_secret.rpartition("-")[0]
+        kind = "egress" if settings.egress_dir else "ingress"
         objects = {
             os.path.normpath(settings.config_dir): (SECRETS, f"{settings.state_secret}-config"),
             GROUP_DIRECTORY: (CONFIG_MAPS, f"{group}-{kind}-config"),
@@ -118,7 +128,8 @@ class Watch(Feature):
             for directory, named in objects.items()
         }
         self._files: list[LiveWatcher[Any]] = []
-        self._wanted, self._recorded = Fact(_Histories()), Fact(_Histories())
+        self._wanted = Fact(_Histories())
+        self._recorded = Fact(_Histories())
 
     def watcher(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:
         """Return a watcher that a watch feeds too, unless the file is not one of the operator's."""
@@ -133,9 +144,10 @@ class Watch(Feature):
     async def _follow(self) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             record = msgspec.json.decode(await self._state.read_key(RECORD) or b"{}", type=_Histories)
-            for file in self._files if record.pod_uid == self._settings.pod_uid else ():
-                file.history.set(History(None, record.digests.get(file.path, ())))
-                file.changed = record.changed
+            if record.pod_uid == self._settings.pod_uid:
+                for file in self._files:
+                    file.history.set(History(None, record.digests.get(file.path, ())))
+                    file.changed = record.changed
         feeds = list({file.feed for file in self._files})
         await first_to_end(*(feed.follow() for feed in feeds), self._keep_record(), self._report(feeds))
 

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 RELEASES = {131: "v1.94", 133: "v1.96", 138: "v1.98", 141: "v1.100", 142: "v1.102", 148: "v1.104", 152: "v1.106"}
-OLDEST, NEWEST = min(RELEASES), max(RELEASES)
+OLDEST = min(RELEASES)
+NEWEST = max(RELEASES)
 KNOWN_RELEASES = f"{RELEASES[OLDEST]} to {RELEASES[NEWEST]}"
 
 RATE_LIMITED = "node registration rate limited"  # From v1.98, for a 429. From v1.104, also for a 503.
@@ -29,7 +30,12 @@ _CONFIG_FIELDS_AFTER_OLDEST: Mapping[str, type] = {
 _FLAGS_SINCE = {"auth-exchange-attempts": 152}
 _SAME_CONFIG_FORMAT = range(142, 152 + 1)
 # Bits of a watch's mask.
-_STATE, _PREFS, _NETMAP, _HEALTH, _PEER_CHANGES, _STATUS = 2, 4, 8, 128, 4096, 16384
+_STATE = 2
+_PREFS = 4
+_NETMAP = 8
+_HEALTH = 128
+_PEER_CHANGES = 4096
+_STATUS = 16384
 
 
 class Generation(NamedTuple):

@@ -95,18 +95,23 @@ def _read_map(message: _Message, news: News) -> None:
     status = message.initial_status
     if whole := message.net_map:
         news.node = _node(whole.self_node, whole.self_node.stable_id) if whole.self_node else None
-        news.all_peers, news.dns = whole.peers or (), whole.dns or Dns()
+        news.all_peers = whole.peers or ()
+        news.dns = whole.dns or Dns()
         news.grants = _grants(whole.self_node) if whole.self_node else None
     elif status and status.own and status.own.in_map:  # Before the first map, its nulls mean unknown.
         news.node = _node(status.own.as_peer(), status.own.stable_id)
         # Those that are not in the map are known only to the WireGuard engine.
         news.all_peers = [each.as_peer() for each in (status.peer or {}).values() if each.in_map]
-        news.dns, news.grants = Dns(status.cert_domains, status.extra_records), _grants(status.own)
+        news.dns = Dns(status.cert_domains, status.extra_records)
+        news.grants = _grants(status.own)
     elif own := message.self_change:  # It comes with every peer, but without the map's DNS part.
-        news.node, news.all_peers, news.outdates_dns = _node(own, own.stable_id), message.peers_changed or (), True
+        news.node = _node(own, own.stable_id)
+        news.all_peers = message.peers_changed or ()
+        news.outdates_dns = True
         news.grants = _grants(own)
     else:
-        news.changed_peers, news.removed_peers = message.peers_changed or (), message.peers_removed or ()
+        news.changed_peers = message.peers_changed or ()
+        news.removed_peers = message.peers_removed or ()
 
 
 def _node(own: Peer, stable_id: str) -> Node:

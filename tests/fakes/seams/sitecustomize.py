@@ -87,7 +87,7 @@ TIMERS = {
     },
     "lab names": {
         "containerboot.features.external_name:REFRESH_SECONDS": 0.5,
-        "containerboot.features.serve_words.targets:FOLLOW_SECONDS": 0.3,
+        "containerboot.features.serve_rules.targets:FOLLOW_SECONDS": 0.3,
     },
     "lab own routes": {"containerboot.features.own_routes.feature:AUDIT_SECONDS": 1},
     "lab closed ports": {"containerboot.features.closed_ports:AUDIT_SECONDS": 1},

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from containerboot.base.errors import Refused
-from containerboot.features.serve_words.plan import as_config, lay_over, plan_words
+from containerboot.features.serve_rules.plan import as_config, lay_over, plan_rules
 from containerboot.serve.entries import entries
 from containerboot.serve.load import parse_serve
 from containerboot.serve.mistakes import likely_mistakes
 from containerboot.serve.model import ServeConfig
-from containerboot.settings.serve_words import parse_serve_words
+from containerboot.settings.serve_rules import parse_serve_rules
 from containerboot.tailscale.tailnet import Dns, Node
 from tests.support.strategies import damaged, words
 
@@ -21,7 +21,7 @@ HOST = "me.x.ts.net"
 
 
 def parsed(texts):
-    return [word for word in parse_serve_words(texts)[0] if word.kind != "udp"]
+    return [word for word in parse_serve_rules(texts)[0] if word.kind != "udp"]
 
 
 def config(text):
@@ -63,7 +63,7 @@ def test_funnel_never_opens_a_persons_path_and_a_private_word_never_lands_on_an_
 
 
 def test_with_https_off_the_rest_is_served_and_plain_http_is_named():
-    plan = plan_words(parsed(["funnel=8080", "tcp:22=22"]), Node("", f"{HOST}.", ()), Dns())
+    plan = plan_rules(parsed(["funnel=8080", "tcp:22=22"]), Node("", f"{HOST}.", ()), Dns())
     assert plan.config == config("tcp:22=22")
     assert "write http:80=8080 to do without" in plan.declined
 

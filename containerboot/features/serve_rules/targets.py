@@ -16,7 +16,7 @@ from containerboot.base.troubles import Kind, Source, Topic, Troubles
 from containerboot.features import Feature
 from containerboot.features.context import DaemonRun
 from containerboot.settings.model import Settings
-from containerboot.settings.serve_words import SETTING, Word
+from containerboot.settings.serve_rules import SETTING, ServeRule
 
 FOLLOW_SECONDS = 3  # Docker gives a container that is made again another address.
 LOOK_SECONDS = 60
@@ -30,12 +30,12 @@ class ServeTargets(Feature):
 
     def __init__(self, settings: Settings) -> None:
         self.udp_addresses: Fact[Mapping[str, frozenset[Address]] | None] = Fact(None)  # The last answer for each name.
-        every_word = (*settings.serve_words, *settings.udp_words)
-        self._words = {word.target_name: word for word in every_word if word.target_name}
-        self._udp_names = {word.target_name for word in settings.udp_words if word.target_name}
+        every_rule = (*settings.serve_rules, *settings.udp_rules)
+        self._rules = {rule.target_name: rule for rule in every_rule if rule.target_name}
+        self._udp_names = {rule.target_name for rule in settings.udp_rules if rule.target_name}
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        answers = {name: Fact(Lookup()) for name in self._words}
+        answers = {name: Fact(Lookup()) for name in self._rules}
         for name, answer in answers.items():
             longest_retry_seconds = FOLLOW_SECONDS if self._udp_names else LOOK_SECONDS
             yield follow_name(name, answer, partial(self._period_seconds, run), LOOKUP_SECONDS, longest_retry_seconds)
@@ -66,7 +66,7 @@ class ServeTargets(Feature):
                 known[name] = lookup.addresses
             if lookup.failure:
                 unresolved[name] = (
-                    f"{SETTING} has {self._words[name]}, but {name} does not resolve: {lookup.failure}."
+                    f"{SETTING} has {self._rules[name]}, but {name} does not resolve: {lookup.failure}."
                     " Start that container, on a network that this one is on."
                 )
         self.udp_addresses.set(known)
@@ -75,15 +75,15 @@ class ServeTargets(Feature):
     def _report_loops(self, lookups: Mapping[str, Lookup], own: set[Address], troubles: Troubles) -> None:
         found = {name: lookup.addresses for name, lookup in lookups.items() if lookup.addresses and not lookup.failure}
         looped = {name for name, addresses in found.items() if addresses & own}
-        troubles.report(OWN, {name: _own_name(self._words[name], "its tailnet name") for name in looped})
+        troubles.report(OWN, {name: _own_name(self._rules[name], "its tailnet name") for name in looped})
         with suppress(Shortage):
             local = [name for name in found.keys() - looped if any(map(sockets.is_local, found[name]))]
-            reasons = {name: _own_name(self._words[name], "this container's host name") for name in local}
+            reasons = {name: _own_name(self._rules[name], "this container's host name") for name in local}
             troubles.notice(Kind.TARGET, reasons)
 
 
-def _own_name(word: Word, why: str) -> str:
+def _own_name(rule: ServeRule, why: str) -> str:
     return (
-        f"{SETTING} has {word}, but {word.host} resolves to this node itself, being {why}. Give the app's container"
-        f" another name; or, if it shares this network, write {word._replace(host='')}"
+        f"{SETTING} has {rule}, but {rule.host} resolves to this node itself, being {why}. Give the app's container"
+        f" another name; or, if it shares this network, write {rule._replace(host='')}"
     )

@@ -9,23 +9,23 @@ from containerboot.features import Feature
 from containerboot.features.advertising.feature import Advertising
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.serve_record import ServeRecord
-from containerboot.features.serve_words.apply import ServeWordsApplier
+from containerboot.features.serve_rules.apply import ServeRulesApplier
 from containerboot.serve.apply import ServeTarget
-from containerboot.settings.serve_words import SETTING
+from containerboot.settings.serve_rules import SETTING
 
 
-class ServeWords(Feature):
+class ServeRules(Feature):
     def __init__(self, context: Context, record: ServeRecord, advertising: Advertising) -> None:
         self._context = context
         self._record = record
         self._advertising = advertising
         self._has_leftovers = not context.settings.serves  # Until that is known. Other nodes await their own config.
-        words = context.settings.serve_words
-        self.certificate_labels = {word.service.removeprefix("svc:") for word in words if word.needs_certificate}
-        if word := next((word for word in words if word.kind == "http" and not word.service), None):
+        rules = context.settings.serve_rules
+        self.certificate_labels = {rule.service.removeprefix("svc:") for rule in rules if rule.needs_certificate}
+        if rule := next((rule for rule in rules if rule.kind == "http" and not rule.service), None):
             log.warning(
-                f"{SETTING} has {word}, which tailscaled serves only to requests for this node's tailnet name. To"
-                f" answer at its address or under another name too, forward the port: tcp:{word.port}=HOST:PORT."
+                f"{SETTING} has {rule}, which tailscaled serves only to requests for this node's tailnet name. To"
+                f" answer at its address or under another name too, forward the port: tcp:{rule.port}=HOST:PORT."
             )
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
@@ -33,9 +33,9 @@ class ServeWords(Feature):
             yield Lack(Topic.SERVE, "what earlier settings served is not known to have ended yet")
 
     async def write(self, target: ServeTarget) -> None:
-        """Keep the words in force. With no words, remove what an earlier start has recorded, and return."""
-        applier = ServeWordsApplier(target, self._context.settings, self._record, self._advertising)
-        if self._context.settings.serve_words:
+        """Keep the rules in force. With no rules, remove what an earlier start has recorded, and return."""
+        applier = ServeRulesApplier(target, self._context.settings, self._record, self._advertising)
+        if self._context.settings.serve_rules:
             await self._context.keep(applier, target.troubles)
         if await applier.to_undo():
             await first_to_end(self._context.keep(applier, target.troubles), applier.has_applied.wait())

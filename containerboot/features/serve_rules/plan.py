@@ -11,17 +11,17 @@ import msgspec
 from containerboot.serve.entries import Entry, entries
 from containerboot.serve.model import ServeConfig, add_listener
 from containerboot.serve.plan import NO_HTTPS, ServePlan
-from containerboot.settings.serve_words import SETTING, WEB, Word
+from containerboot.settings.serve_rules import SETTING, WEB, ServeRule
 from containerboot.tailscale.tailnet import Dns, Node
 
 
-def as_config(words: Sequence[Word]) -> ServeConfig:
+def as_config(rules: Sequence[ServeRule]) -> ServeConfig:
     document: dict[str, Any] = {}
-    for word in words:
+    for rule in rules:
         # tailscaled would take a TCP target on a host named unix for a socket's path. Names have no case.
-        target = {"Proxy": word.backend} if word.kind in WEB else re.sub("^unix:", "UNIX:", word.backend)
+        target = {"Proxy": rule.backend} if rule.kind in WEB else re.sub("^unix:", "UNIX:", rule.backend)
         add_listener(
-            document, word.service, word.kind, word.port, target, path=_as_matched(word.path), funnel=word.funnel
+            document, rule.service, rule.kind, rule.port, target, path=_as_matched(rule.path), funnel=rule.funnel
         )
     return ServeConfig(document)
 
@@ -29,26 +29,26 @@ def as_config(words: Sequence[Word]) -> ServeConfig:
 def _as_matched(path: str) -> str:
     """Return a URL's path as tailscaled looks it up: with its escapes decoded, and no empty or dotted parts."""
     if "%" in path:
-        from urllib.parse import unquote  # 0.3 MiB, which few words need.
+        from urllib.parse import unquote  # 0.3 MiB, which few rules need.
 
         path = unquote(path)
     cleaned = "/" + posixpath.normpath(path).lstrip("/")
     return f"{cleaned}/" if path.endswith("/") and cleaned != "/" else cleaned
 
 
-def plan_words(words: Sequence[Word], node: Node, dns: Dns) -> ServePlan:
+def plan_rules(rules: Sequence[ServeRule], node: Node, dns: Dns) -> ServePlan:
     name = node.fqdn.rstrip(".")
     if dns.cert_domains:
-        return ServePlan(as_config(words).for_domain(name), name)
+        return ServePlan(as_config(rules).for_domain(name), name)
     declined = ""
-    if word := next((word for word in words if word.needs_certificate), None):
-        plain = word._replace(kind="tcp") if word.kind == "tls" else word._replace(kind="http", port=80)
+    if rule := next((rule for rule in rules if rule.needs_certificate), None):
+        plain = rule._replace(kind="tcp") if rule.kind == "tls" else rule._replace(kind="http", port=80)
         declined = (
-            f"{SETTING} has {word}, which is not served: this tailnet issues no certificates. Enable HTTPS on the DNS"
+            f"{SETTING} has {rule}, which is not served: this tailnet issues no certificates. Enable HTTPS on the DNS"
             f" page of the admin console, or write {plain._replace(funnel=False)} to do without, as with Headscale."
         )
     return ServePlan(
-        as_config([word for word in words if not word.needs_certificate]).for_domain(name), NO_HTTPS, declined
+        as_config([rule for rule in rules if not rule.needs_certificate]).for_domain(name), NO_HTTPS, declined
     )
 
 
@@ -69,7 +69,8 @@ def lay_over(stored: ServeConfig, recorded: Sequence[Entry], ours: ServeConfig) 
     for host in ServeConfig(document).funnel:
         if host.rpartition(":")[2] in ours.document.get("TCP", {}):
             _remove(document, ("AllowFunnel", host), True)
-    wanted, held_back = dict(entries(ours)), ""
+    wanted = dict(entries(ours))
+    held_back = ""
     for keys, _ in kept:
         if keys[0] == "Web" and keys not in wanted and keys[1] in ours.funnel - stored.funnel:
             wanted.pop(("AllowFunnel", keys[1]), None)
@@ -99,4 +100,5 @@ def _remove(document: dict[str, Any], keys: Sequence[str], value: Any) -> None:
     with suppress(KeyError, TypeError):
         while keys and value in (None, _at(document, keys)):
             del _at(document, keys[:-1])[keys[-1]]
-            keys, value = keys[:-1], {}
+            keys = keys[:-1]
+            value = {}

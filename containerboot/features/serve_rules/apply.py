@@ -6,17 +6,17 @@ from containerboot.base import log
 from containerboot.base.errors import Transient
 from containerboot.features.advertising.feature import Advertising
 from containerboot.features.serve_record import ServeRecord
-from containerboot.features.serve_words.plan import lay_over, plan_words
+from containerboot.features.serve_rules.plan import lay_over, plan_rules
 from containerboot.serve.apply import ServeApplier, ServeTarget
 from containerboot.serve.entries import Entry, entries
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.plan import ServePlan
 from containerboot.settings.model import Settings
-from containerboot.settings.serve_words import SETTING
+from containerboot.settings.serve_rules import SETTING
 
 
-class ServeWordsApplier(ServeApplier):
-    """Writes the words over what a person has stored. With no words, it only removes what the record lists."""
+class ServeRulesApplier(ServeApplier):
+    """Writes the rules over what a person has stored. With no rules, it only removes what the record lists."""
 
     setting = SETTING
 
@@ -25,7 +25,7 @@ class ServeWordsApplier(ServeApplier):
         self.inputs = (self._bus.tailnet,)
         self.has_applied = asyncio.Event()
         self._settings = settings
-        self._words = settings.serve_words
+        self._rules = settings.serve_rules
         self._record = record
         self._advertising = advertising
 
@@ -34,12 +34,15 @@ class ServeWordsApplier(ServeApplier):
         return [each for each in await self._record.read() if not (self._settings.serve_config and each[1] is None)]
 
     async def plan(self) -> ServePlan | None:
-        node, tailnet = self._bus.node.value, self._bus.tailnet.value
-        return plan_words(self._words, node, tailnet.dns) if node and tailnet and tailnet.dns else None
+        node = self._bus.node.value
+        tailnet = self._bus.tailnet.value
+        return plan_rules(self._rules, node, tailnet.dns) if node and tailnet and tailnet.dns else None
 
     async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
         assert wanted.config
-        ours, stored, recorded = list(entries(wanted.config)), await self._stored(), await self.to_undo()
+        ours = list(entries(wanted.config))
+        stored = await self._stored()
+        recorded = await self.to_undo()
         kept = [each for each in await self._record.read() if each not in recorded]
         merged, held_back = lay_over(stored, recorded, wanted.config)
         for host in sorted(stored.funnel - merged.funnel):
@@ -51,7 +54,7 @@ class ServeWordsApplier(ServeApplier):
             if closed != stored:  # What is no longer asked for need not wait.
                 await self._replace(closed)
             raise
-        if self._words or merged != stored or self._has_failed_write:
+        if self._rules or merged != stored or self._has_failed_write:
             await self._put_in_force(ServePlan(merged, wanted.https_endpoint, wanted.declined or held_back))
         if (served := self._receipt.value) and served.dropped and self._settings.auto_advertise:
             await self._advertising.await_withdrawn(served.dropped)  # Only the record tells a later start of these.

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from containerboot.base.errors import Fatal
 from containerboot.settings.read import parse_settings
-from containerboot.settings.serve_words import parse_serve_words
+from containerboot.settings.serve_rules import parse_serve_rules
 from tests.support.strategies import words
 
 KERNEL = {"TS_USERSPACE": "false", "TS_EXTRA_ARGS": "--exit-node=gate"}
@@ -14,7 +14,7 @@ KERNEL = {"TS_USERSPACE": "false", "TS_EXTRA_ARGS": "--exit-node=gate"}
 
 @given(words)
 def test_a_word_reads_back_as_it_prints(word):
-    assert parse_serve_words([str(word)]) == ((word,), [])
+    assert parse_serve_rules([str(word)]) == ((word,), [])
 
 
 PIECES = "svc funnel http https tcp tls udp app db 80 443 99999 0 : : : = = / /api // :// * ? [ ] ::1 127.0.0.1 . @ , é"
@@ -22,11 +22,11 @@ PIECES = "svc funnel http https tcp tls udp app db 80 443 99999 0 : : : = = / /a
 
 @given(st.lists(st.lists(st.sampled_from(PIECES.split()), min_size=1, max_size=8).map("".join), max_size=3))
 def test_any_text_is_understood_or_refused_with_a_spelling_that_is(texts):
-    understood, problems = parse_serve_words(texts)
+    understood, problems = parse_serve_rules(texts)
     assert bool(understood or problems) == bool(texts)
     for problem in problems:
         right = problem.rpartition(". Write it like ")[2].split()
-        assert parse_serve_words(right)[1] == [], problem
+        assert parse_serve_rules(right)[1] == [], problem
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_any_text_is_understood_or_refused_with_a_spelling_that_is(texts):
     ],
 )
 def test_a_refusal_shows_the_right_spelling(text, right):
-    (problem,) = parse_serve_words(text.split())[1]
+    (problem,) = parse_serve_rules(text.split())[1]
     assert problem.startswith("CONTAINERBOOT_SERVE has ") and problem.endswith(f". Write it like {right}")
     assert "hush" not in problem
 
@@ -67,7 +67,7 @@ def test_a_refusal_shows_the_right_spelling(text, right):
     "typed", ['"8080 /api=api:9000"', " 8080\n/api=API:9000\r", "'8080' /api=http://api:9000 8080"]
 )
 def test_it_means_the_same_as_people_type_it(typed):
-    assert [*map(str, parse_settings({"CONTAINERBOOT_SERVE": typed}).serve_words)] == ["8080", "/api=api:9000"]
+    assert [*map(str, parse_settings({"CONTAINERBOOT_SERVE": typed}).serve_rules)] == ["8080", "/api=api:9000"]
 
 
 @pytest.mark.parametrize(
