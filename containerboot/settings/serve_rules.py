@@ -1,4 +1,4 @@
-"""CONTAINERBOOT_SERVE: its rules, each one word of the form [LISTEN=]TARGET. The feature is in features/serve_rules/."""
+"""CONTAINERBOOT_SERVE: its rules, each a word of the form [LISTEN=]TARGET. features/serve_rules/ applies them."""
 
 import re
 from collections.abc import Iterable
