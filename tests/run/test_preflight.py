@@ -86,7 +86,7 @@ def test_a_missing_key_file_is_refused_unless_there_is_a_saved_login(lab):
     ("files", "cause"),
     [
         ({}, "has no cap-N.hujson with N up to 142"),
-        ({"cap-143.hujson": "{}"}, "has no cap-N.hujson"),
+        ({"cap-999.hujson": "{}"}, "has no cap-N.hujson"),
         ({"cap-95.hujson": '{"Version": "alpha0",\n"Hostname"}'}, "cap-95.hujson.*line 2, column 11"),
     ],
 )
