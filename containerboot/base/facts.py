@@ -40,7 +40,9 @@ class Fact(Generic[T]):
         return await until(lambda: find(self.value), self)
 
     async def known(self: "Fact[R | None]") -> R:
-        return await self.until(lambda value: value)
+        while self.value is None:
+            await Changes(self).wait()
+        return self.value
 
 
 class Changes:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from containerboot.base import log
 from containerboot.base.converge import Applier, retry
 from containerboot.base.errors import Fatal, Refused, Transient, shown
-from containerboot.base.facts import Changes, Fact
+from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
 from containerboot.base.tasks import Job, start_loop
 from containerboot.base.troubles import Lack, Source, Topic, Troubles
@@ -94,9 +94,7 @@ class SecretStore(StateStore):
         self._found_at_reset.set(stored or {})
 
     async def await_reset(self) -> Stored:
-        while self._found_at_reset.value is None:
-            await Changes(self._found_at_reset).wait()
-        return self._found_at_reset.value
+        return await self._found_at_reset.known()
 
     async def write_device_id(self, node: Node, troubles: Troubles) -> None:
         stored = self._found_at_reset.value

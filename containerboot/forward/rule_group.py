@@ -1,4 +1,4 @@
-"""A set of rules in chains or a table of its own, in the words of both backends, and what a reading shows of it."""
+"""A set of rules in chains or a table of its own, for both backends, and what a reading shows of it."""
 
 import re
 from collections.abc import Iterable, Mapping

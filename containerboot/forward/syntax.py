@@ -1,4 +1,4 @@
-"""A Ruleset in the words of iptables and of nftables."""
+"""A Ruleset in the syntax of iptables and of nftables."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -106,7 +106,7 @@ def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
     ]
     if rules.targets:
         forward += [f"oifname {tunnel} return", f"iifname {tunnel} return"]
-        forward += [f"{_ip(target.address)} daddr {target.address} drop" for target in rules.targets]
+        forward += [f"{nft_family(target.address)} daddr {target.address} drop" for target in rules.targets]
     if rules.parked_families:
         return {"FORWARD": [*forward, "ct status dnat return"], "POSTROUTING": [], "PREROUTING": []}
     spared = (
@@ -115,27 +115,27 @@ def nft_rules(rules: Ruleset) -> dict[str, list[str]]:
     return {
         "FORWARD": forward,
         "POSTROUTING": [
-            f"{_ip(target.address)} daddr {target.address} snat {_ip(target.address)} to {target.source}"
+            f"{nft_family(target.address)} daddr {target.address} snat {nft_family(target.address)} to {target.source}"
             for target in rules.targets
         ],
         "PREROUTING": spared + [_nft_forward(rule, tunnel) for rule in rules.forwards],
     }
 
 
-def _ip(address: str) -> str:
+def nft_family(address: str) -> str:
     return "ip6" if family(address) == 6 else "ip"
 
 
 def _nft_forward(rule: Forward, tunnel: str) -> str:
     if rule.destination:
-        match = f"{_ip(rule.to)} daddr {rule.destination}"
+        match = f"{nft_family(rule.to)} daddr {rule.destination}"
     else:
         match = f"meta nfproto ipv{family(rule.to)} iifname != {tunnel}"
     if rule.port:
         match += f" {rule.protocol} dport {rule.port}"
     if rule.every > 1:
         match += f" numgen inc mod {rule.every} == 0"
-    return f"{match} counter dnat {_ip(rule.to)} to {rule.backend}"
+    return f"{match} counter dnat {nft_family(rule.to)} to {rule.backend}"
 
 
 def nft_script(rules: Ruleset) -> list[str]:

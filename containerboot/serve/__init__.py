@@ -1,1 +1,1 @@
-"""Serve config, advertised Services and their certificates."""
+"""Serve configs: reading, planning and writing them, and probing their backends."""

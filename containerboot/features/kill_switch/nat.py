@@ -15,13 +15,13 @@ import psutil
 from containerboot.base import sockets
 from containerboot.base.addresses import FAMILIES, family, maybe_address
 from containerboot.base.errors import Transient
-from containerboot.features.kill_switch.plan import OWN_MARK, OWN_MASK, KillSwitchRules, nat_places, nft_family
+from containerboot.features.kill_switch.plan import OWN_MARK, OWN_MASK, KillSwitchRules, nat_places
 from containerboot.features.kill_switch.routes import ANYWHERE
 from containerboot.forward.flows import forget_flows_if
 from containerboot.forward.flows_plan import Flow
 from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.rule_group import Hook, RuleGroup
-from containerboot.forward.syntax import Place
+from containerboot.forward.syntax import Place, nft_family
 
 MOST_PORTS = 1000
 _PRIORITY = -99  # Just after the legacy nat table.

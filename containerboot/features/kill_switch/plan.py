@@ -1,4 +1,4 @@
-"""The kill switch's first layer, in the words of iptables and of nftables.
+"""The kill switch's first layer, in the syntax of iptables and of nftables.
 
 It judges each packet as it leaves, after every decision on routes and addresses, so nothing can accept one past it.
 Replies to what came in by another interface get tailscaled's mark, and so the route of its own packets. So does what
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.forward.rule_group import Hook, RuleGroup
-from containerboot.forward.syntax import Place, suffix
+from containerboot.forward.syntax import Place, nft_family, suffix
 from containerboot.settings.model import DEFAULT_TUNNEL
 
 GROUP = 65151  # The entrypoint, tailscaled and the CLI run with this group. Any user namespace can map it.
@@ -133,7 +133,3 @@ def _nft_chains(switch: KillSwitchRules) -> dict[Hook, list[str]]:
             *(f"{match} meta skgid {GROUP} {mark}" for match in ours if switch.has_group),
         ],
     }
-
-
-def nft_family(address: str) -> str:
-    return "ip6" if family(address) == 6 else "ip"

@@ -1,4 +1,4 @@
-"""The loops of CONTAINERBOOT_SERVE. They also run without the setting, to undo what an earlier start has set."""
+"""Keeping CONTAINERBOOT_SERVE in force. This also runs without the setting, to undo what an earlier start has set."""
 
 from collections.abc import Iterator
 
