@@ -7,7 +7,7 @@ BIN := .venv/bin
 UNIT_VENV := $(VENV_DIR)/installed-for-unit
 VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
-WORKERS ?= 10
+WORKERS ?= 8
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
 COMMIT := $(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
@@ -26,14 +26,14 @@ LAB_TESTS = $(BIN)/pytest -n $(WORKERS) --dist worksteal
 IN_CI := not image and not engine and not soak
 
 test: lab
-	$(LAB_TESTS) -m "$(IN_CI) and not variant" $(ARGS)
+	$(LAB_TESTS) -m "$(IN_CI) and not variant" --hypothesis-profile=quick $(ARGS)
 
 test-all: lab
 	$(LAB_TESTS) -m "$(IN_CI)" $(ARGS)
 
-# What `test-all` adds to `test`.
+# What `test-all` adds to `test`: the other cases, and more examples for the property tests.
 test-variants: lab
-	$(LAB_TESTS) -m "$(IN_CI) and variant" $(ARGS)
+	$(LAB_TESTS) -m "$(IN_CI) and (variant or hypothesis)" $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check . $$(find rootfs/opt -type f)

@@ -1,6 +1,7 @@
 """Fixtures. A lab that cannot start fails its tests: nothing is skipped."""
 
 import os
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -14,12 +15,11 @@ from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.tailnet import MANNERS
 from tests.lab.world import World
-from tests.support.variants import VERSIONS, first_and_variants
 
 LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute")  # They must not begin last.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
-settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit.
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit and make test.
 settings.load_profile("seeded")
 if marked_code.VARIABLE in os.environ:
     marked_code.install(os.environ[marked_code.VARIABLE])
@@ -52,36 +52,31 @@ def sandbox():
         yield sandbox
 
 
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=parts.VERSIONS)
 def version(request):
     return request.param
 
 
-@pytest.fixture(params=first_and_variants((parts.NEW, "nftables"), (parts.OLD, "iptables")), ids="-".join)
+@pytest.fixture(params=[(parts.OLD, "iptables"), (parts.NEW, "nftables")], ids="-".join)
 def stack(request):
     """Each daemon and each backend once, for tests in which the two do not interact."""
     return request.param
 
 
-@pytest.fixture(
-    params=first_and_variants(
-        (parts.NEW, "test"), (parts.NEW, "headscale"), *((each, "test") for each in parts.VERSIONS if each != parts.NEW)
-    ),
-    ids="-".join,
-)
+@pytest.fixture(params=[*((each, "test") for each in parts.VERSIONS), (parts.NEW, "headscale")], ids="-".join)
 def version_and_manner(request, lab):
     """Each daemon under the test server's own manner, and the image's under Headscale's. It gives the version."""
     version, lab.manner = request.param
     return version
 
 
-@pytest.fixture(params=first_and_variants(*MANNERS))
+@pytest.fixture(params=MANNERS)
 def manner(request, lab):
     lab.manner = request.param
     return request.param
 
 
-@pytest.fixture(params=first_and_variants("iptables", "nftables"))
+@pytest.fixture(params=["iptables", "nftables"])
 def firewall(request):
     return request.param
 
@@ -94,6 +89,19 @@ def pytest_collection_modifyitems(items):
         uses_image = item.get_closest_marker("image") or item.get_closest_marker("engine")
         if uses_parts or uses_image or {"world", "version", "stack"} & set(item.fixturenames):
             item.add_marker("lab")
+    _mark_variants(item for item in items if item.get_closest_marker("lab") and not item.get_closest_marker("soak"))
+
+
+def _mark_variants(items):
+    """Leave one case of each lab test to `make test`: the first that is on the image's tailscaled, if any is."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("version_matters"):
+            cases_by_test[item.function].append(item)
+    for cases in cases_by_test.values():
+        _, *variants = sorted(cases, key=lambda case: parts.OLD in str(case.callspec.params))
+        for variant in variants:
+            variant.add_marker("variant")
 
 
 @pytest.hookimpl(wrapper=True)

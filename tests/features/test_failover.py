@@ -11,7 +11,6 @@ from tests.lab.group import SERVICES, Steering, cut_off, failover_replica
 from tests.lab.traffic import PORT, request
 from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice
-from tests.support.variants import variant
 from tests.support.waiting import eventually, throughout
 
 ALL = sorted(SERVICES)
@@ -45,7 +44,7 @@ class Group:
         assert all(set().union(*advertised.values()) == set(ALL) for advertised in self.steering.results)
 
 
-@pytest.mark.parametrize(("release", "verdict"), [variant(parts.OLD, "drop"), (parts.NEW, "reject")])
+@pytest.mark.parametrize(("release", "verdict"), [(parts.OLD, "drop"), (parts.NEW, "reject")])
 def test_a_replica_leaves_its_services_to_a_sibling_and_takes_them_back(lab, release, verdict):
     group = Group(lab, release)
     first, container = group.pods[0], group.containers[0]

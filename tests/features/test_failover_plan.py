@@ -18,21 +18,21 @@ SERVICE, BACKEND = "svc:db", "tcp://10.43.0.30:5432"
 
 class Group:
     def __init__(self, size):
-        self.states, self.said = [ServiceState()] * size, [SiblingMessage()] * size
+        self.states, self.messages = [ServiceState()] * size, [SiblingMessage()] * size
         self.seen, self.now, self._nonces = [[]] * size, 0.0, count()
 
     def advertised(self, number):
         return frozenset() if self.states[number].is_withdrawn else frozenset({SERVICE})
 
     def look(self, number):
-        others = (each for each in range(len(self.message)) if each != number)
-        self.seen[number] = [Sibling(self.advertised(each), self.said[each]) for each in others]
+        others = (each for each in range(len(self.messages)) if each != number)
+        self.seen[number] = [Sibling(self.advertised(each), self.messages[each]) for each in others]
 
     def probe(self, number, is_up):
         down, reached = ((), frozenset({BACKEND})) if is_up else ((BACKEND,), frozenset())
         advertised, nonce = self.advertised(number), str(next(self._nonces))
         self.states[number] = after_probes(self.states[number], SERVICE, down, self.seen[number], self.now, nonce)
-        self.said[number] = message_for_siblings(
+        self.messages[number] = message_for_siblings(
             "", {SERVICE: self.states[number]}, advertised, reached, self.seen[number]
         )
 
@@ -41,7 +41,7 @@ class Group:
         history, end = [], self.now + seconds
         while self.now < end:
             self.now += 4
-            for number in alive or range(len(self.message)):
+            for number in alive or range(len(self.messages)):
                 self.look(number)
                 self.probe(number, is_up(number, self.now))
             history.append(self.states[0].is_withdrawn)

@@ -10,7 +10,6 @@ from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import PORT, Repeating, request, tcp_name
 from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
-from tests.support.variants import variant
 from tests.support.waiting import eventually, throughout
 
 
@@ -26,7 +25,7 @@ def block_udp(host):
 
 @pytest.mark.parametrize(
     ("release", "is_blocked_here", "cause"),
-    [variant(parts.OLD, True, "UDP from this node gets no answer"), (parts.NEW, False, "UDP works here")],
+    [(parts.OLD, True, "UDP from this node gets no answer"), (parts.NEW, False, "UDP works here")],
 )
 def test_a_busy_relayed_peer_is_named_with_the_likely_cause_until_its_path_is_direct(
     lab, release, is_blocked_here, cause

@@ -13,7 +13,6 @@ from tests.lab.tailnet import DOMAIN
 from tests.lab.tls_server import TlsServer
 from tests.lab.traffic import Backend, Page, ask, request, tcp_name, udp_flow, udp_name
 from tests.lab.world import BRIDGE4
-from tests.support.variants import variant
 from tests.support.waiting import eventually
 
 OWN, WIKI = f"sidecar.{DOMAIN}", f"wiki.{DOMAIN}"
@@ -28,7 +27,7 @@ def self_signed_app(lab):
     return port
 
 
-@pytest.mark.parametrize(("version", "userspace"), [variant(parts.OLD, "true"), (parts.NEW, "false")])
+@pytest.mark.parametrize(("version", "userspace"), [(parts.OLD, "true"), (parts.NEW, "false")])
 def test_each_form_carries_traffic_and_certificates_come_before_any_visitor(lab, version, userspace):
     ca, client, secure_port = lab.own(CertificateAuthority(lab)), lab.node(), self_signed_app(lab)
     words = [

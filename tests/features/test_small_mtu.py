@@ -77,6 +77,7 @@ def test_a_burst_of_large_udp_packets_arrives(lab, version):
         assert [len(receiver.recv(2000)) for _ in range(8)] == [1250] * 8
 
 
+@pytest.mark.version_matters
 @pytest.mark.parametrize(
     ("release", "env"), [(parts.NEW, {}), (parts.OLD, {"TS_DEBUG_MTU": "1200"})], ids=["by itself", "as advised"]
 )

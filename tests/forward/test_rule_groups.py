@@ -5,7 +5,6 @@ import pytest
 from tests.lab.internet import exit_node, isolate
 from tests.lab.traffic import Backend
 from tests.support.hurry import hurried
-from tests.support.variants import first_and_variants
 from tests.support.waiting import eventually, throughout
 
 # The table, the built-in chain and our chain.
@@ -34,7 +33,7 @@ def node_with_every_group(lab, firewall):
     return pod, pod.start(*hurried("lab firewall audit")).await_ready()
 
 
-@pytest.mark.parametrize("tool", first_and_variants("iptables-legacy", "ip6tables-legacy"))
+@pytest.mark.parametrize("tool", ["iptables-legacy", "ip6tables-legacy"])
 def test_legacy_chains_are_repaired(lab, tool):
     pod, container = node_with_every_group(lab, "iptables")
     eventually(lambda: "-A CB-UDP -d" in pod.sh(f"{tool}-save"))

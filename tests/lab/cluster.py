@@ -12,6 +12,7 @@ from tests.lab import parts, traffic
 from tests.lab.world import BRIDGE4, BRIDGE6, end
 from tests.support.waiting import eventually
 
+SPARING_CPU = {"GOGC": "400", "GOMEMLIMIT": "500MiB"}  # Each worker has a server, and CPU is what limits the tests.
 ADMIN_TOKEN = "lab-admin"
 SERVICE_RANGE = "10.43.0.0/16"
 
@@ -67,7 +68,7 @@ class Cluster:
         arguments = [f"--{name}={value}" for name, value in options.items()]
         self._processes = [
             world.spawn([programs / "etcd", *etcd], directory / "etcd.log"),
-            world.spawn([programs / "kube-apiserver", *arguments], directory / "apiserver.log"),
+            world.spawn([programs / "kube-apiserver", *arguments], directory / "apiserver.log", SPARING_CPU),
         ]
         eventually(lambda: self.request("GET", "/readyz").status == 200, 120, 0.25)
 

@@ -125,14 +125,7 @@ PAIRS, TRIPLES = cases(1), random.Random(SEED).sample(cases(2), 200)
 ARGUMENTS = ("backend", "feature", "disturbances")
 
 
-SAMPLE = random.Random(SEED).sample(PAIRS, 10) + TRIPLES[:2]
-
-
-def as_variant_on_nftables(case):
-    return case._replace(marks=[pytest.mark.variant]) if "nftables" in case.values else case
-
-
-@pytest.mark.parametrize(ARGUMENTS, list(map(as_variant_on_nftables, SAMPLE)))
+@pytest.mark.parametrize(ARGUMENTS, random.Random(SEED).sample(PAIRS, 10) + TRIPLES[:2])
 def test_a_sample(lab, backend, feature, disturbances):
     run(lab, backend, feature, disturbances)
 

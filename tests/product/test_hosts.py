@@ -51,7 +51,6 @@ def test_a_seccomp_profile_that_denies_threads_is_named(lab):
     assert "denies clone3" in container.last_line and "Traceback" not in container.log
 
 
-@pytest.mark.variant
 @pytest.mark.parametrize("requirements", [OLDEST_LIBRARIES, ["kubernetes==36.*"]], ids=["oldest", "kubernetes-36"])
 def test_other_releases_of_our_libraries_work(lab, requirements):
     libraries = str(parts.libraries(*requirements))

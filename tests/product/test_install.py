@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from tests.lab import parts
-from tests.support.variants import first_and_variants
 
 
 def run(*argv, cwd="/"):
@@ -17,7 +16,7 @@ def run(*argv, cwd="/"):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", first_and_variants("wheel", "git"))
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_joins_the_tailnet(lab, source):
     copy, venv = lab.directory / "source", lab.directory / "venv"
     shutil.copytree(

@@ -23,11 +23,10 @@ from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import PORT, assert_reaches, request, tcp_name
 from tests.lab.workloads import UPSTREAM_IMAGE
 from tests.support.fleet import fleet
-from tests.support.variants import VERSIONS, versions_since
 
 pytestmark = pytest.mark.timeout(600)
 
-since_v1_102 = pytest.mark.parametrize("version", versions_since("1.102.0"))
+since_v1_102 = pytest.mark.parametrize("version", parts.versions_since("1.102.0"))
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def lab():
         yield lab
 
 
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=parts.VERSIONS)
 def version(request):
     """Of the operator, and of the daemon and the Go entrypoint in its Pods."""
     return request.param

@@ -14,13 +14,12 @@ from tests.lab import parts
 from tests.lab.container import OURS
 from tests.lab.traffic import assert_reaches
 from tests.support.native import build
-from tests.support.variants import first_and_variants
 from tests.support.waiting import eventually
 
 NOT_PID_1 = ["sh", "-c", f"{OURS}; exit $?"]
 
 
-@pytest.fixture(params=first_and_variants("the image's", "pip's"))
+@pytest.fixture(params=["the image's", "pip's"])
 def launcher(request, lab):
     """Each does the duties of PID 1."""
     return OURS if request.param == "pip's" else build(lab.directory, "launch", f'-DPYTHON_ENTRYPOINT="{OURS}"')

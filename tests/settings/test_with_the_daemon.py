@@ -48,6 +48,7 @@ ACCEPTED = [
 ]
 
 
+@pytest.mark.version_matters
 def test_we_refuse_the_flags_that_the_cli_refuses_and_it_takes_the_rest(lab, version):
     pod = lab.pod("node", version)
     daemon = pod.run("tailscaled", "--state=mem:", "--tun=userspace-networking", "--socket=/tmp/tailscaled.sock")

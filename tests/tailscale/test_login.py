@@ -11,7 +11,6 @@ from tests.lab.container import AS_USER_1000, OURS
 from tests.lab.tailnet import AUTH_KEY
 from tests.lab.traffic import Repeating
 from tests.support.command_lines import record_command_lines
-from tests.support.variants import VERSIONS
 from tests.support.waiting import eventually, throughout
 
 REFUSAL = "invalid (authkey|pre auth key)"
@@ -24,7 +23,7 @@ def version(version_and_manner):
 
 
 # Headscale refuses a new node that asks for tags beside its key.
-NOT_UNDER_HEADSCALE = pytest.mark.parametrize("version", VERSIONS)
+NOT_UNDER_HEADSCALE = pytest.mark.parametrize("version", parts.VERSIONS)
 
 
 @pytest.mark.parametrize("user", [0, 1000])
@@ -246,7 +245,7 @@ def test_a_deleted_device_stays_healthy_but_is_not_ready(lab, version):
     assert (container.get("/healthz").status, container.get("/readyz").status) == (200, 503)
 
 
-@pytest.mark.parametrize("version", VERSIONS)  # No server answers, so it has no manner.
+@pytest.mark.parametrize("version", parts.VERSIONS)  # No server answers, so it has no manner.
 def test_a_control_outage_asks_for_no_new_key_and_misses_no_config_change(lab, version):
     pod = lab.proxy(version=version, TS_BOOT_TIMEOUT="2m")
     history = []

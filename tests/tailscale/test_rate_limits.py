@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.variants import versions_since
+from tests.lab import parts
 from tests.support.waiting import eventually, throughout
 
-since_v1_98 = pytest.mark.parametrize("version", versions_since("1.98.0"))
+since_v1_98 = pytest.mark.parametrize("version", parts.versions_since("1.98.0"))
 
 
 def assert_same_devices_and_no_new_key(lab, pods, history):

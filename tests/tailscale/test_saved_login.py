@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.lab import parts
 from tests.lab.tailnet import map_only_peer
 from tests.support.hurry import hurried
-from tests.support.variants import VERSIONS
 from tests.support.waiting import eventually, throughout
 
 EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
@@ -17,7 +17,7 @@ def version(version_and_manner):
 
 
 # Headscale refuses a new node that asks for tags beside its key.
-NOT_UNDER_HEADSCALE = pytest.mark.parametrize("version", VERSIONS)
+NOT_UNDER_HEADSCALE = pytest.mark.parametrize("version", parts.VERSIONS)
 
 
 def exit_node(lab):
