@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from containerboot.features.failover.plan import Say
+from containerboot.features.failover.plan import SiblingMessage
 from containerboot.features.watch.feature import _Histories
 from tests.lab import parts
 from tests.lab.cluster import Secret
@@ -71,7 +71,9 @@ def test_version_1_of_the_summary_and_of_the_print_of_fleet_is_read(lab):
     assert fleet(lab.namespace, "--since", path).returncode == 1
 
 
-@pytest.mark.parametrize(("key", "shape"), [("containerboot_watch", _Histories), ("containerboot_failover", Say)])
+@pytest.mark.parametrize(
+    ("key", "shape"), [("containerboot_watch", _Histories), ("containerboot_failover", SiblingMessage)]
+)
 def test_version_1_of_a_replicas_record_is_read_whole(key, shape):
     stored = (SAMPLES / f"{key}.json").read_bytes()
     read = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=shape)))
