@@ -12,7 +12,7 @@ from tests.lab import parts, traffic
 from tests.lab.world import BRIDGE4, BRIDGE6, end
 from tests.support.waiting import eventually
 
-SPARING_CPU = {"GOGC": "400", "GOMEMLIMIT": "500MiB"}  # Each worker has a server, and CPU is what limits the tests.
+SPARING_CPU = {"GOGC": "200"}  # Each worker has a server, and CPU is what limits the tests.
 ADMIN_TOKEN = "lab-admin"
 SERVICE_RANGE = "10.43.0.0/16"
 
@@ -67,7 +67,7 @@ class Cluster:
         etcd += ["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]
         arguments = [f"--{name}={value}" for name, value in options.items()]
         self._processes = [
-            world.spawn([programs / "etcd", *etcd], directory / "etcd.log"),
+            world.spawn([programs / "etcd", *etcd], directory / "etcd.log", SPARING_CPU),
             world.spawn([programs / "kube-apiserver", *arguments], directory / "apiserver.log", SPARING_CPU),
         ]
         eventually(lambda: self.request("GET", "/readyz").status == 200, 120, 0.25)
