@@ -18,7 +18,7 @@ from containerboot.settings.kill_switch import ON_THE_HOST
 from containerboot.settings.model import Settings
 from containerboot.tailscale.config_file import load_config_file
 from containerboot.tailscale.generations import NEWEST, Generation
-from containerboot.tailscale.process import capability_version
+from containerboot.tailscale.process import ask_capability_version
 from containerboot.tailscale.tailnet import Dns, Node, Peer
 
 # Addresses that are reserved for examples stand in for those that only the tailnet or DNS can give.
@@ -72,7 +72,8 @@ class Inputs:
 
     def _generation(self) -> Generation:
         try:
-            return Generation(capability_version())
+            answer = ask_capability_version()
+            return Generation(answer())
         except Fatal:
             self.warnings.append(f"tailscale is not here, so its capability version is taken as {NEWEST}.")
             return Generation(NEWEST)

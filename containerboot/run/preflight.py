@@ -18,7 +18,7 @@ from containerboot.run import late
 from containerboot.run.launch import Prepared
 from containerboot.settings import load as inputs
 from containerboot.settings.model import DEFAULT_BOOT_SECONDS, Settings
-from containerboot.tailscale.process import capability_version
+from containerboot.tailscale.process import ask_capability_version
 from containerboot.tailscale.resolv_conf import accepts_dns, prepare_dns
 
 if TYPE_CHECKING:  # tailscaled's launch waits for every import here. run/late.py has those that only some modes need.
@@ -81,13 +81,20 @@ def _check_start(settings: Settings) -> _Checked:
         with collect(problems):
             late.check_inline_serve(settings)
 
+    capability_answer = None
+    if settings.config_dir or settings.state_secret:
+        with collect(problems):
+            capability_answer = ask_capability_version()
+    # The CLI takes 12 ms to answer, so the kernel is checked meanwhile. Its problems are still named last.
+    kernel_problems: list[str] = []
+    firewall = None if settings.userspace else _check_kernel(settings, kernel_problems)
     capability = 0
     config_file = None
-    with collect(problems):
-        if settings.config_dir or settings.state_secret:
-            capability = capability_version()
-        if settings.config_dir:
-            config_file = late.load_config_file(settings.config_dir, capability)
+    if capability_answer:
+        with collect(problems):
+            capability = capability_answer()
+            if settings.config_dir:
+                config_file = late.load_config_file(settings.config_dir, capability)
     config = config_file.loaded.value if config_file else None
     if config:
         problems += settings.config_file_problems(has_exit_node=config.has_exit_node)
@@ -101,7 +108,7 @@ def _check_start(settings: Settings) -> _Checked:
     for problem in excused:
         log.warning(problem)
 
-    firewall = None if settings.userspace else _check_kernel(settings, problems)
+    problems += kernel_problems
     if problems:
         raise Fatal(*problems)
     preflight_result = late.PreflightResult(capability, config_file, firewall, small_mtu=find_small_mtu(os.environ))

@@ -7,8 +7,8 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from containerboot.base import log, programs, sockets
 from containerboot.base.errors import Fatal, Problem, Transient, shortage
@@ -95,14 +95,27 @@ def describe_exit(status: int) -> str:
     )
 
 
-def capability_version() -> int:
+def ask_capability_version() -> Callable[[], int]:
+    """Start the CLI, and return the function that waits for its answer."""
+    with _naming_unknown_version():
+        finish = programs.start(["tailscale", "version", "--json"])
+
+    def answer() -> int:
+        with _naming_unknown_version():
+            found = re.search(r'"cap":\s*([0-9]{1,9})', finish())
+        if not found:
+            raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
+        return int(found[1])
+
+    return answer
+
+
+@contextmanager
+def _naming_unknown_version() -> Iterator[None]:
     try:
-        found = re.search(r'"cap":\s*([0-9]{1,9})', programs.run(["tailscale", "version", "--json"]))
+        yield
     except Transient as error:
         raise Fatal(f"Tailscale's version is unknown: {error}. Put a working tailscale on PATH.") from None
-    if not found:
-        raise Fatal("`tailscale version --json` names no capability version. Use a current Tailscale.")
-    return int(found[1])
 
 
 def await_first_answer(socket_path: str, patience_seconds: float) -> None:
