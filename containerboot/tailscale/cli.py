@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from containerboot.base import limits, log
 from containerboot.base.errors import Refused, Transient
@@ -81,6 +81,9 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
                 relay(_cut_short(line))
         status = await process.wait()
     except ValueError:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()  # Its pipe closes only once it has been read.
         raise Refused(f"it printed a line of over {LONGEST_LINE_BYTES // limits.MIB} MiB") from None
     finally:
         if process.returncode is None:
