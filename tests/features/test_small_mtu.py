@@ -24,7 +24,13 @@ UDP_SEGMENT = 103
 
 def await_direct_path(client, device):
     """Through the relay, which is TCP, no MTU is too small."""
-    eventually(lambda: client.daemon.tailscale("ping", device.ipv4))
+
+    def is_direct():
+        # A ping through the tunnel makes both ends offer their addresses. A plain one tries only those in the map.
+        client.daemon.tailscale("ping", "--tsmp", "--c=1", "--timeout=2s", device.ipv4)
+        return client.daemon.tailscale("ping", "--c=2", device.ipv4)
+
+    eventually(is_direct, 60)
 
 
 def mtu_finding(container):
