@@ -22,7 +22,7 @@ unit: $(UNIT_VENV)
 	$(VENV_DIR)/bin/python -m tests.fakes.measure -q -n 4 --dist worksteal -m "not lab" --hypothesis-profile=quick $(ARGS)
 	@printf 'Statements covered, in percent: ' && $(VENV_DIR)/bin/coverage report --format=total $(if $(ARGS),--fail-under=0)
 
-LAB_TESTS = $(BIN)/pytest -n $(WORKERS) --dist worksteal
+LAB_TESTS = $(BIN)/pytest -n $(WORKERS) --maxschedchunk 1
 IN_CI := not image and not engine and not soak
 
 test: lab

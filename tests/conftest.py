@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import cache
+from zlib import crc32
 
 import pytest
 from hypothesis import settings
@@ -16,7 +17,7 @@ from tests.lab.lab import Lab
 from tests.lab.tailnet import MANNERS
 from tests.lab.world import World
 
-LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute")  # They must not begin last.
+LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute", "test_operator.py", "test_prometheus")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit and make test.
@@ -83,13 +84,25 @@ def firewall(request):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not any(words in item.name for words in LONGEST))
     for item in items:
         uses_parts = item.function.__globals__.get("parts") is parts and "parts" in item.function.__code__.co_names
         uses_image = item.get_closest_marker("image") or item.get_closest_marker("engine")
         if uses_parts or uses_image or {"world", "version", "stack"} & set(item.fixturenames):
             item.add_marker("lab")
     _mark_variants(item for item in items if item.get_closest_marker("lab") and not item.get_closest_marker("soak"))
+    items.sort(key=_place_in_the_run)
+
+
+def _place_in_the_run(item):
+    """Mix the tests that wait with those that compute, so that no core idles, and leave no long one for the end."""
+    if item.get_closest_marker("image") or item.get_closest_marker("engine"):
+        return 1  # These keep their order.
+    latest = 1
+    if any(words in item.nodeid for words in LONGEST):
+        latest = 0.5
+    elif item.get_closest_marker("lab"):
+        latest = 0.92
+    return latest * crc32(item.nodeid.encode()) / 2**32
 
 
 def _mark_variants(items):
