@@ -256,8 +256,10 @@ def test_a_flush_between_a_write_and_its_read_back_is_no_baseline(lab, firewall)
     pod, container, _, _ = protected(lab, firewall)
     armed, program = pod.directory / "armed", {"iptables": "ip6tables-legacy-restore", "nftables": "nft"}[firewall]
     real = pod.sh(f"command -v {program}").strip()
-    flush = f"case $1 in -f|--noflush) if rm {armed} 2>/dev/null; then {FLUSH_FIREWALL}; fi; esac"
-    pod.shim(program, f'{real} "$@" || exit; {flush}')
+    # Only a write of the switch itself counts. That of its address translation may come first.
+    switch = '*CB-GUARD*|*"containerboot_guard {"*'
+    flush = f"case $script in {switch}) if rm {armed} 2>/dev/null; then {FLUSH_FIREWALL}; fi; esac"
+    pod.shim(program, f'script=$(cat); echo "$script" | {real} "$@" || exit; {flush}')
     armed.touch()
     pod.sh(FLUSH_FIREWALL)
     eventually(lambda: not armed.exists() and "something else removes them at once" in container.log)
