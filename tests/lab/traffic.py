@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import itertools
 import random
 import selectors
 import socket
@@ -51,6 +52,17 @@ def request(network, address, port, path="/", method="GET", body=None, headers=N
 def tcp_name(network, address, port=PORT, host=None):
     """The name of the backend that answers."""
     return request(network, address, port, headers=host and {"Host": host}, timeout=2).text
+
+
+def asking_from_new_ports(network, address, port=PORT, host=None):
+    """A function that does as `tcp_name`. tailscaled's own TCP stack may ignore a port that it has seen just before."""
+    source_ports = itertools.count(20_000)
+
+    def ask_once():
+        connection = network.connect(address, port, timeout=5, source_port=next(source_ports))
+        return exchange(connection, "GET", "/", None, host and {"Host": host}).text
+
+    return ask_once
 
 
 def ask(flow):

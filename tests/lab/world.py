@@ -81,10 +81,12 @@ class Network:
         with self.inside():
             return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
 
-    def connect(self, address, port, *, kind=socket.SOCK_STREAM, timeout=3):
+    def connect(self, address, port, *, kind=socket.SOCK_STREAM, timeout=3, source_port=0):
         connection = self.open_socket(address, kind)
         try:
             connection.settimeout(timeout)
+            if source_port:
+                connection.bind(("", source_port))
             connection.connect((address, port))
         except OSError:
             connection.close()

@@ -2,7 +2,7 @@
 
 from tests.lab import parts
 from tests.lab.tailnet import DOMAIN
-from tests.lab.traffic import Repeating, tcp_name
+from tests.lab.traffic import Repeating, asking_from_new_ports
 from tests.support.configs import site
 from tests.support.waiting import eventually, throughout
 
@@ -40,10 +40,7 @@ def test_alone_it_serves_for_as_long_as_traffic_flows(lab, version):
     backend, client, pod = lab.backend(), lab.node(), replica(lab, "ingress-0", version)
     pod.proxies.put("serve-config.json", site(backend.ipv4))
     container, address = pod.start(), pod.device.ipv4
-
-    def fetch():
-        return tcp_name(client, address, 80, f"ingress-0.{DOMAIN}")
-
+    fetch = asking_from_new_ports(client, address, 80, f"ingress-0.{DOMAIN}")
     eventually(lambda: fetch() == "backend")
     with Repeating(fetch, 0.05) as requests:
         container.signal()

@@ -7,7 +7,7 @@ import pytest
 from tests.lab import parts
 from tests.lab.container import CONTROL, OURS, STARTED
 from tests.lab.tailnet import AUTH_KEY
-from tests.lab.traffic import Backend, Repeating, tcp_name
+from tests.lab.traffic import Backend, Repeating, asking_from_new_ports, tcp_name
 from tests.support.command_lines import record_command_lines
 from tests.support.hurry import hurried
 from tests.support.waiting import eventually, throughout
@@ -241,8 +241,8 @@ def test_looking_for_a_deletion_costs_no_request_while_a_peer_answers_and_cuts_n
     container.await_log("disco ping", times=2)
     assert not any(node["Hostinfo"].get("PushDeviceToken") for node in lab.control.call("devices"))
 
-    address = pod.device.ipv4
-    with Repeating(lambda: (tcp_name(client, address), container.get("/healthz").status), 0.1) as asking:
+    ask = asking_from_new_ports(client, pod.device.ipv4)
+    with Repeating(lambda: (ask(), container.get("/healthz").status), 0.1) as asking:
         with lab.world.outage(lab.control.port, source=pod):
             lab.control.call("restart")
             eventually(lambda: "control server is not talking" in container.get("/readyz").text)
