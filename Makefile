@@ -7,7 +7,7 @@ BIN := .venv/bin
 UNIT_VENV := $(VENV_DIR)/installed-for-unit
 VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
-WORKERS ?= 8
+WORKERS ?= 7
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
 COMMIT := $(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
