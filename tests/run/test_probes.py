@@ -77,6 +77,7 @@ def test_a_second_entrypoint_in_the_container_refuses_before_it_changes_anything
         eventually(lambda: history)
     assert (second.returncode, len(second.stderr.splitlines())) == (1, 1)
     assert "containerboot is already running" in second.stderr
-    assert (len(history), pod.sh("iptables-legacy-save | grep ^-")) == (1, rules)
+    assert pod.sh("iptables-legacy-save | grep ^-") == rules
+    assert all("device_fqdn" in fields for fields in history)  # A start removes it. The first one may still write.
     assert container.termination_log.read_text() == ""
     assert container.status()["ready"]
