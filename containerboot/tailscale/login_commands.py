@@ -8,6 +8,7 @@ from containerboot.base import log
 from containerboot.base.converge import retry
 from containerboot.base.errors import Fatal, Problem, Refused
 from containerboot.base.facts import Changes, Fact
+from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.settings.load import read_credential
 from containerboot.settings.login import as_credential
@@ -91,7 +92,8 @@ class LoginCommands:
         tailnet = await self._bus.tailnet.known()
         if tailnet.prefs.control_url and flags.get("reset") != "true":
             flags.setdefault(SERVER, tailnet.prefs.control_url)
-        if tailnet.is_forgotten and not self.has_auth_key:
+        is_forced = tailnet.is_forgotten and not self.has_auth_key
+        if is_forced:
             flags["force-reauth"] = "true"  # While tailscaled says Running, `up` would only edit prefs.
         secrets = {}
         for flag, credential in self._credentials.items():
@@ -102,12 +104,19 @@ class LoginCommands:
         sources = self.sources()
         checksum = await self.checksum()
         log.info(f"Logging in with {sources}" if sources else "Logging in")
-        try:
+
+        async def run_up() -> None:
             try:
                 await self._run_up(flags, secrets, is_patient=is_patient)
             except UnmentionedPrefs as error:
                 by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
                 await self._run_up(by_hand | flags, secrets, is_patient=is_patient)
+
+        try:
+            if is_forced:  # Such an `up` waits for a new node key, but a login that had begun already keeps the old.
+                await first_to_end(run_up(), self._bus.node.known())
+            else:
+                await run_up()
             await self.await_verdict(needs_acceptance=needs_acceptance)
         except Refused as error:
             raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None

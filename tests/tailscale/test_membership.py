@@ -186,6 +186,9 @@ def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
     pod = lab.sidecar(version=parts.NEW)
     cache_its_map(lab, pod)
     lab.control.forget(pod.device)
+    # The real CLI never ends if the login keeps the node's key, which depends on a race.
+    real = pod.upstream.with_name("tailscale")
+    pod.shim("tailscale", f'{real} "$@" || exit; case "$*" in *--force-reauth*) exec sleep 100; esac')
     container = pod.run(env={"TS_AUTHKEY": None}).await_log("To authenticate, visit")
     throughout(lambda: container.get("/healthz").status == 503, 1)
     assert lab.control.call("complete-login", eventually(lambda: container.status()["login_url"]))
