@@ -74,6 +74,7 @@ RUN packages="$(echo /opt/containerboot/lib/python3*/site-packages)" \
     && $COMPILE -s /out -p "$packages" /out \
     && mkdir -p "/out$packages" \
     && mv /out/containerboot "/out$packages/" \
+    && ln -s "$packages/containerboot/features/kill_switch/close_first.sh" /out/opt/containerboot/ \
     && chmod -R a+rX /out
 
 # musl makes a static program of 30 kB, where glibc's has 700.

@@ -38,7 +38,7 @@ int main(int argc, char **argv) {
     signal(SIGINT, stop);
     for (unsigned tries = 0; !is_released(); tries++) {
         if (tries == 50)
-            fputs("containerboot-hold: waiting for a healthy node with CONTAINERBOOT_KILL_SWITCH=true in this network."
+            fputs("containerboot-hold: waiting for a healthy node with an exit node and the kill switch in this network."
                   " Read the sidecar's log. If the sidecar was restarted alone, restart this container too.\n", stderr);
         nanosleep(&(struct timespec){0, 100000000}, NULL);
     }

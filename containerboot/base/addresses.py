@@ -1,7 +1,8 @@
 """IP addresses, routes and listen addresses."""
 
+from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
-from typing import NamedTuple, NewType
+from typing import Any, NamedTuple, NewType
 
 # Canonical text, made only by `parse_address`, so it is safe in a rule. Unlike `ipaddress`, that parser takes no
 # `%zone` of arbitrary text, and thousands of them parse, compare and print at C speed.
@@ -10,6 +11,7 @@ Address = NewType("Address", str)
 FAMILIES = (4, 6)
 TAILNET_RANGES = ("100.64.0.0/10", "fd7a:115c:a1e0::/48")
 EXIT_ROUTES = ("0.0.0.0/0", "::/0")
+PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16", "fc00::/7")
 
 
 def parse_address(text: str) -> Address:
@@ -88,3 +90,26 @@ def parse_routes(text: str) -> tuple[str, ...]:
             raise ValueError(f"has {item}, which has host bits set. Write {network}")
         routes.append(str(network))
     return tuple(dict.fromkeys(routes))
+
+
+def is_in_ranges(address: str, ranges: Iterable[str]) -> bool:
+    import ipaddress
+
+    parsed = ipaddress.ip_address(address)
+    return any(parsed in ipaddress.ip_network(each) for each in ranges)
+
+
+def without_ranges(ranges: Iterable[str], removed: Iterable[str]) -> tuple[str, ...]:
+    """Return the ranges that hold the addresses of `ranges` that are in none of `removed`."""
+    import ipaddress
+
+    kept: list[Any] = [*map(ipaddress.ip_network, ranges)]
+    for hole in map(ipaddress.ip_network, removed):
+        parts = []
+        for network in kept:
+            if not network.overlaps(hole):
+                parts.append(network)
+            elif not network.subnet_of(hole):
+                parts += sorted(network.address_exclude(hole))
+        kept = parts
+    return tuple(map(str, kept))

@@ -56,6 +56,8 @@ def run(*, as_json: bool) -> int:
 
 def _examine(settings: Settings, verdict: Verdict) -> None:
     mounted = Inputs(settings)
+    if settings.config_dir:
+        settings = settings.for_config_file(has_exit_node=bool(mounted.config and mounted.config.has_exit_node))
     verdict.problems += mounted.problems
     verdict.warnings += [*settings.warnings, *mounted.warnings, *daemon_flag_mistakes(settings.daemon_args)]
     verdict.mode = describe_mode(settings)

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from containerboot.base import sysctls
 from containerboot.base.addresses import Address, family
 from containerboot.base.errors import Transient
 from containerboot.base.imports import skip_init
@@ -13,11 +14,12 @@ from containerboot.base.sockets import socket_family
 from containerboot.base.troubles import Topic
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import FAIL, OK, WARN, Finding
+from containerboot.features.kill_switch.group import join_group
 from containerboot.run.report import Report
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import dead_backends
 from containerboot.serve.probe import probe
-from containerboot.settings.model import Settings
+from containerboot.settings.model import Settings, sink_link
 
 skip_init("pyroute2")  # Its IPRoute would add 5 MiB to these parts, and that counts against the container's limit.
 
@@ -98,6 +100,8 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
 
 def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
     backends = {route.backend for route in config.routes()}
+    if sysctls.has_link(sink_link(settings.tunnel)):
+        join_group()  # The kill switch takes tailscaled's mark from every other group.
     probes = asyncio.run(probe(backends, as_daemon=not settings.userspace))
     if untried := backends - probes.keys():
         why = "a probe that their programs do not see needs Linux 4.12, and on the newest kernels also NET_ADMIN"

@@ -4,6 +4,7 @@ from containerboot.base import sysctls
 from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
+from containerboot.features.kill_switch.group import free_group
 from containerboot.features.kill_switch.plan import KillSwitchRules, guard_rules
 from containerboot.features.serve_rules.plan import as_config
 from containerboot.forward.plan import FirewallInputs
@@ -99,10 +100,14 @@ def with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
 def kill_switch_listing(settings: Settings) -> list[str]:
     if not settings.kill_switch:
         return []
-    rules = KillSwitchRules(settings.tunnel, OWN_SUBNETS, settings.kill_switch.ranges, has_group=True)
+    allows_lan = settings.kill_switch.is_asked_for or settings.login.flags.get("exit-node-allow-lan-access") == "true"
+    subnets = OWN_SUBNETS if allows_lan else ()
+    bypass = settings.bypass
+    rules = KillSwitchRules(settings.tunnel, subnets, bypass.ranges, free_group(settings), dns_servers=bypass.hosts)
     return guard_rules(rules).listing(NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
 
 
 def network_problems(settings: Settings) -> list[str]:
     """Name the settings that do harm in the network that this command runs in."""
-    return [ON_THE_HOST] if settings.kill_switch and sysctls.is_hosts_network() else []
+    is_asked_for = settings.kill_switch and settings.kill_switch.is_asked_for
+    return [ON_THE_HOST] if is_asked_for and sysctls.is_hosts_network() else []

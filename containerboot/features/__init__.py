@@ -31,6 +31,9 @@ class Feature:
         """Return the loops that run from the login until this tailscaled ends."""
         return ()
 
+    async def after_stop(self) -> None:
+        """Undo what must not outlast a stop that was asked for. The loops and tailscaled have ended."""
+
     def lacks(self, run: DaemonRun) -> Iterable[Lack]:
         """Return what is not in force, without any I/O. Health asks only while the node is running."""
         return ()

@@ -55,10 +55,10 @@ def _forget_connections_to_old_targets(before: Ruleset, now: Ruleset) -> int:
     return len(stale)
 
 
-def forget_flows_if(is_stale: Callable[[Flow], bool]) -> None:
-    """Delete these UDP flows. This blocks."""
-    if stale := list(filter(is_stale, list_flows("udp"))):
-        _conntrack().forget_flows(stale)
+def forget_flows_if(is_stale: Callable[[Flow], bool], protocol: str = "udp") -> None:
+    """Delete these flows. This blocks."""
+    if stale := list(filter(is_stale, list_flows(protocol))):
+        _conntrack().forget_flows(stale, protocol)
 
 
 def list_flows(protocol: str) -> list[Flow]:

@@ -15,6 +15,7 @@ from containerboot.forward.syntax import (
     nft_rules,
     nft_table,
     place_of,
+    with_nft_family,
 )
 
 # Each chain's rules, by table and name. A legacy table is "4 nat" or "6 nat", and one of nftables "ip nat".
@@ -62,7 +63,7 @@ def owned_chains(chains: Chains, backend: str, table: str, places: Iterable[Plac
     if backend == IPTABLES:
         names = {place.chain for place in places}
         return {key: rules for key, rules in chains.items() if key[1] in names}
-    return {key: rules for key, rules in chains.items() if key[0] == f"inet {table}"}
+    return {key: rules for key, rules in chains.items() if key[0] == with_nft_family(table)}
 
 
 def our_chains(chains: Chains, backend: str, tunnel: str) -> Chains:

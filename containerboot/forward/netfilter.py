@@ -11,7 +11,7 @@ from containerboot.base import programs, sysctls
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
-from containerboot.forward.nft_query import has_no_table, nft_generation
+from containerboot.forward.netfilter_query import has_no_table, nft_generation
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import (
@@ -24,6 +24,7 @@ from containerboot.forward.syntax import (
     nft_script,
     nft_table,
     place_of,
+    with_nft_family,
 )
 from containerboot.settings.model import Settings
 
@@ -123,6 +124,9 @@ class Iptables:
     def read(self) -> Chains:
         return self._read(4, is_needed=True) | self._read(6, is_needed=any(self._written.get(6, {}).values()))
 
+    def read_if_possible(self) -> Chains:
+        return self._read(4, is_needed=False) | self._read(6, is_needed=False)
+
     def write(self, group: RuleGroup) -> list[int]:
         self._replace_chains(4, group.legacy[4])
         try:
@@ -211,11 +215,11 @@ class Nftables:
 
     def remove(self, table: str, places: Iterable[Place]) -> bool:
         try:
-            found = any(name == f"inet {table}" for name, _ in self.read())
+            found = any(name == with_nft_family(table) for name, _ in self.read())
         except Transient:
             return False
         if found:
-            programs.run(["nft", "delete", "table", "inet", table])
+            programs.run(["nft", "delete", "table", *with_nft_family(table).split()])
         return found
 
     def packet_counts(self, tunnel: str) -> dict[int, list[int]]:

@@ -143,9 +143,14 @@ def nft_script(rules: Ruleset) -> list[str]:
     return nft_transaction(nft_table(rules.tunnel), chains)
 
 
+def with_nft_family(table: str) -> str:
+    """Return a table as nftables names it. Its family is inet, unless it names another, as "netdev x" does."""
+    return table if " " in table else f"inet {table}"
+
+
 def nft_transaction(name: str, chains: Mapping[tuple[str, str], list[str]]) -> list[str]:
     """Fill a table with chains, by name and hook. They are emptied and kept: a hook made anew can miss a packet."""
-    table = f"inet {name}"
+    table = with_nft_family(name)
     lines = [f"add table {table}", f"flush table {table}", f"table {table} {{"]
     for (chain, hook), listed in chains.items():
         lines += [f"  chain {chain} {{", f"    {hook}; policy accept;"]

@@ -25,6 +25,7 @@ from containerboot.tailscale.localapi import Status
 from containerboot.tailscale.login import Authenticator, await_config_login
 from containerboot.tailscale.login_commands import LoginCommands
 from containerboot.tailscale.membership import watch_membership
+from containerboot.tailscale.prefs import follow_replaced_exit_node
 from containerboot.tailscale.process import CleanExit, DaemonEnded, describe_exit
 from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.tailnet import State
@@ -206,6 +207,8 @@ class Boot:
         await asyncio.wait([recording], timeout=RECORD_SECONDS)
         tasks.create_task(await_all_flags())
         start_loop(tasks, self._context.until_stopping(authenticator.stay_logged_in))
+        if plan.exit_node and not plan.exit_node["exit-node"].startswith("auto:"):
+            start_loop(tasks, follow_replaced_exit_node(plan.exit_node, commands.try_set, run.exit_node))
 
     async def _announce(self) -> None:
         if self._settings.udp_gro:

@@ -7,6 +7,7 @@ from containerboot import __version__, init
 from containerboot.base import files, host, log, sockets
 from containerboot.base.errors import Problem, shortage
 from containerboot.base.imports import UNUSED_EXTRAS, as_if_missing, never_load
+from containerboot.features import kill_switch
 from containerboot.run import preflight
 from containerboot.settings.environment import Environment
 from containerboot.settings.load import load_settings
@@ -57,6 +58,7 @@ def _refuse_second_start() -> int:
 
 
 def _boot() -> int:
+    kill_switch.close_first(os.environ)
     files.leave_note(failure_note(socket_path(os.environ)), None)
     settings = load_settings(os.environ, to_run=True)
     log.info(f"containerboot {__version__}: {describe_mode(settings)}, state in {describe_state(settings)}")
@@ -78,6 +80,8 @@ def _boot() -> int:
 
 
 def _fail(*reasons: str) -> int:
+    if kill_switch.is_closed(os.environ):
+        log.info(kill_switch.STAYS_CLOSED)
     for reason in reasons:
         log.error(reason)
     text = "\n".join(map(log.clean, reasons))

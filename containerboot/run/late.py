@@ -7,16 +7,18 @@ nothing at its top may import asyncio (72 ms) or msgspec (12 ms).
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from containerboot.base import sockets, sysctls
+from containerboot.base import log, sockets, sysctls
 from containerboot.base.errors import Transient
+from containerboot.features.kill_switch import SHUT_IN, is_shut_in
 from containerboot.settings.model import Settings
 
 if TYPE_CHECKING:
     from containerboot.base.mounted import MountedFile
     from containerboot.base.troubles import Troubles
-    from containerboot.features.kill_switch.apply import KillSwitchWriter
+    from containerboot.features.kill_switch.install import Installed
     from containerboot.features.own_routes.plan import Rule
     from containerboot.features.small_mtu.detect import SmallMtu
     from containerboot.forward.netfilter import Firewall
@@ -32,7 +34,7 @@ class PreflightResult(NamedTuple):
     capability: int  # tailscaled's capability version, or 0 in a mode that has no use for it.
     config_file: MountedFile[DaemonConfig] | None
     firewall: Firewall | None
-    kill_switch: KillSwitchWriter | None = None
+    kill_switch: Installed | None = None
     small_mtu: SmallMtu | None = None
     routing_rules: frozenset[Rule] = frozenset()
 
@@ -59,15 +61,20 @@ def choose_firewall(settings: Settings) -> Firewall | None:
         return None
 
 
-def install_kill_switch(settings: Settings, preflight: PreflightResult) -> PreflightResult:
-    """Install the kill switch if it is on."""
-    if not (settings.kill_switch and preflight.firewall):
-        return preflight
-    from containerboot.features.kill_switch.apply import KillSwitchWriter  # With psutil: 9 ms and 0.9 MiB.
+def install_kill_switch(settings: Settings, preflight: PreflightResult) -> tuple[Settings, PreflightResult]:
+    """Install the kill switch if it is on. The settings that are returned say whether it could be."""
+    if not settings.kill_switch:
+        return settings, preflight
+    from containerboot.features.kill_switch.install import Wishes, install  # With psutil: 9 ms and 0.9 MiB.
 
-    writer = KillSwitchWriter(settings, preflight.firewall.backend.name)
-    writer.install()
-    return preflight._replace(kill_switch=writer)
+    config = preflight.config_file.loaded.value if preflight.config_file else None
+    if config:
+        wishes = Wishes(config.allows_lan, config.accepts_dns, "accept-routes" in config.flags)
+    else:
+        names = ("exit-node-allow-lan-access", "accept-dns", "accept-routes")
+        wishes = Wishes(*(settings.login.flags.get(name) == "true" for name in names))
+    settings, installed = install(settings, preflight.firewall.backend.name if preflight.firewall else "", wishes)
+    return settings, preflight._replace(kill_switch=installed)
 
 
 def protect_own_routes(settings: Settings, preflight: PreflightResult) -> PreflightResult:
@@ -89,19 +96,22 @@ def protect_own_routes(settings: Settings, preflight: PreflightResult) -> Prefli
     return preflight
 
 
-async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
-    """Remove the kill switch of an earlier run, if this run has none."""
+async def remove_leftovers(settings: Settings, troubles: Troubles, *, has_resolver: bool) -> None:
+    """Remove the kill switch and the resolver's rules of an earlier run, if this run has none."""
+    import asyncio
+
+    from containerboot.base.converge import retry
     from containerboot.base.troubles import Source, Topic
-    from containerboot.features.kill_switch import SHUT_IN, is_shut_in, may_have_old_kill_switch
+    from containerboot.features.kill_switch.undo import may_have_leftovers, remove_kill_switch
 
     if settings.kill_switch:
         return
     if is_shut_in(settings):
         troubles.set(Source(Topic.KILL_SWITCH, "leftover"), SHUT_IN)
-    elif may_have_old_kill_switch(settings):
-        from containerboot.features.kill_switch.undo import remove_kill_switch  # With forward/netfilter.
-
-        await remove_kill_switch(settings.tunnel, troubles)
+    elif may_have_leftovers(settings):
+        attempt = partial(asyncio.to_thread, remove_kill_switch, settings.tunnel, with_names=not has_resolver)
+        if await retry(troubles, "remove the kill switch of an earlier run", attempt, 30, Source(Topic.KILL_SWITCH)):
+            log.info("Removed the kill switch of an earlier run, since this one has none")
 
 
 async def reset_connections(tables: Tables, rules: Ruleset) -> None:

@@ -49,10 +49,14 @@ def prepare(settings: Settings) -> Prepared:
         raise Fatal(*missing)
     has_wrapper = own_process.has_wrapper()  # Before we have children of our own.
     checked = _check_start(settings)
+    if checked.config:
+        settings = settings.for_config_file(has_exit_node=checked.config.has_exit_node)
+    # First, since the kill switch reads resolv.conf.
+    dns_notices = prepare_dns(settings, is_accepted=accepts_dns(settings, checked.config))
     try:
         if not settings.userspace:
             _prepare_kernel(settings)
-        preflight_result = late.install_kill_switch(settings, checked.preflight_result)
+        settings, preflight_result = late.install_kill_switch(settings, checked.preflight_result)
     except Refused as error:
         raise Fatal(*error.args) from None
     preflight_result = late.protect_own_routes(settings, preflight_result)
@@ -64,7 +68,7 @@ def prepare(settings: Settings) -> Prepared:
         config=checked.config,
         local_listener=checked.local_listener,
         health_listener=checked.health_listener,
-        dns_notices=prepare_dns(settings, is_accepted=accepts_dns(settings, checked.config)),
+        dns_notices=dns_notices,
         has_wrapper=has_wrapper,
     )
 

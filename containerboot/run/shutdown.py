@@ -20,7 +20,6 @@ from containerboot.tailscale.supervised import SupervisedDaemon
 from containerboot.tailscale.tailnet import State
 
 if TYPE_CHECKING:
-    from containerboot.features.own_routes.feature import OwnRoutes
     from containerboot.forward.tables import Tables
     from containerboot.kube.secret import StateSecret
 
@@ -45,6 +44,7 @@ class Shutdown:
         self._settings = settings
         self._api = api
         self._secret = features.state.secret
+        self._features = features.all
         self._advertising = features.advertising
         self._current = current
         self._term_seconds, self._kill_seconds = KUBERNETES_LIMITS if settings.api_server else DOCKER_LIMITS
@@ -92,8 +92,9 @@ class Shutdown:
             seconds = self._kill_seconds + PARK_SECONDS
             await self._step("end the forwards", tables.replace(rules.parked(), afresh=True), seconds)
 
-    async def remove_routing_rules(self, own_routes: "OwnRoutes") -> None:
-        await self._step("remove our routing rules", own_routes.remove_rules(), self._kill_seconds + PARK_SECONDS)
+    async def undo_features(self) -> None:
+        for feature in self._features:
+            await self._step("remove our rules", feature.after_stop(), self._kill_seconds + PARK_SECONDS)
 
     async def _step(self, what: str, step: Awaitable[None], seconds_from_start: float) -> None:
         try:

@@ -15,6 +15,7 @@ from containerboot.base.facts import Fact
 from containerboot.base.tasks import Threads, start_loop, task_group
 from containerboot.features import UNHURRIED_SECONDS
 from containerboot.features.context import Context, DaemonRun
+from containerboot.features.exit_node import WHY_IT_ENDS
 from containerboot.run import late
 from containerboot.run.boot import Boot
 from containerboot.run.health import Health
@@ -86,8 +87,8 @@ class Supervisor:
         await shutdown.stop_daemon()
         if is_asked_for and self._features.tables and (commit := self._features.commit.value):
             await shutdown.park_rules(self._features.tables, commit.rules)
-        if is_asked_for and self._features.own_routes:
-            await shutdown.remove_routing_rules(self._features.own_routes)
+        if is_asked_for:
+            await shutdown.undo_features()
         if failure:
             raise failure
 
@@ -108,7 +109,8 @@ class Supervisor:
         await asyncio.sleep(UNHURRIED_SECONDS)
         settings = self._context.settings
         troubles = self._context.troubles
-        await retry(troubles, "look for leftovers", partial(late.remove_leftovers, settings, troubles))
+        remove = partial(late.remove_leftovers, settings, troubles, has_resolver=self._features.has_resolver)
+        await retry(troubles, "look for leftovers", remove)
 
     async def _restart_on_crash(self) -> NoReturn:
         """Run tailscaled, and start it again whenever it ends.
@@ -138,6 +140,8 @@ class Supervisor:
                 raise Fatal(
                     f"tailscaled {ended}, its {CRASH_LIMIT}th failure in {CRASH_WINDOW_SECONDS // 60} minutes. {fix}."
                 )
+            if self._context.settings.ends_with_tunnel and run.has_booted:
+                raise Fatal(f"tailscaled {ended}. {WHY_IT_ENDS}")
             if self._context.has_wrapper and run.has_booted:
                 raise Fatal(
                     f"tailscaled {ended}. A script started containerboot, and what it did after that may be lost, so"

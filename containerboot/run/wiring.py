@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Set
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from containerboot.base import sysctls
 from containerboot.base.facts import Fact
 from containerboot.base.mounted import Loaded
 from containerboot.features import Feature
@@ -18,6 +19,7 @@ from containerboot.features.certificates.facts import CertificateFacts
 from containerboot.features.certificates.stored import StoredCertificates
 from containerboot.features.closed_ports import ClosedPorts
 from containerboot.features.context import Context, DaemonRun
+from containerboot.features.exit_node import BareExitNode
 from containerboot.features.forwarding import Forwarding, ForwardSources
 from containerboot.features.relay import Relay
 from containerboot.features.serve_record import ServeRecord
@@ -28,6 +30,7 @@ from containerboot.features.state import StateStore
 from containerboot.features.stored_login import StoredLogin
 from containerboot.features.uplink import Uplink
 from containerboot.run.late import PreflightResult
+from containerboot.tailscale.resolv_conf import accepts_dns
 
 if TYPE_CHECKING:
     from containerboot.base.http_client import Response
@@ -35,7 +38,6 @@ if TYPE_CHECKING:
     from containerboot.base.troubles import Source, Troubles
     from containerboot.base.watch import MakeWatcher, Watcher
     from containerboot.features.config_file.feature import ConfigFile
-    from containerboot.features.own_routes.feature import OwnRoutes
     from containerboot.features.proxy_group import ProxyGroup
     from containerboot.features.small_mtu.detect import SmallMtu
     from containerboot.features.state_secret import SecretStore
@@ -63,7 +65,7 @@ class Features(NamedTuple):
     commit: Fact[Commit | None]
     egress_hook: Callable[[], Awaitable[Response]] | None
     small_mtu: SmallMtu | None
-    own_routes: OwnRoutes | None
+    has_resolver: bool
 
 
 def make_features(context: Context, preflight: PreflightResult, current: Fact[DaemonRun]) -> Features:
@@ -72,6 +74,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     add = maker.add
     add(Relay(context.api, context.troubles))
     add(ClosedPorts(context))
+    add(BareExitNode(context))
     add(Uplink(settings, context.troubles))
 
     config: Fact[Loaded[DaemonConfig]] = Fact(preflight.config_file.loaded if preflight.config_file else Loaded())
@@ -82,8 +85,8 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     group = maker.proxy_group(watch)
     tables = maker.tables()
     forwarding = add(Forwarding(context, maker.forward_sources(group), tables))
-    own_routes = maker.kernel_mode(forwarding.commit, tables, state)
-    maker.kill_switch()
+    maker.kernel_mode(forwarding.commit, tables, state)
+    has_resolver = maker.kill_switch_and_resolver(tables, accepts_dns(settings, config.value.value))
 
     left_to_siblings = maker.failover(secret_store)
     config_file = maker.config_file(config, left_to_siblings, state, watch)
@@ -111,7 +114,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
         commit=forwarding.commit,
         egress_hook=group.preshutdown if group and settings.egress_dir else None,
         small_mtu=preflight.small_mtu,
-        own_routes=own_routes,
+        has_resolver=has_resolver,
     )
 
 
@@ -172,11 +175,11 @@ class _Maker:
             sources = sources._replace(udp_targets=self.add(ServeTargets(settings)).udp_addresses)
         return sources
 
-    def kernel_mode(self, commit: Fact[Commit | None], tables: Tables | None, state: StateStore) -> OwnRoutes | None:
+    def kernel_mode(self, commit: Fact[Commit | None], tables: Tables | None, state: StateStore) -> None:
         context = self._context
         small_mtu = self._preflight.small_mtu
         if self._settings.userspace:
-            return None
+            return
         from containerboot.features.kernel_mode import KernelMode  # With all of forward/.
         from containerboot.features.obstacles import Obstacles
         from containerboot.features.own_routes.feature import OwnRoutes
@@ -190,13 +193,26 @@ class _Maker:
             from containerboot.features.small_mtu.feature import SmallMtuCure  # With ctypes.
 
             self.add(SmallMtuCure(context, tables, small_mtu.packet_bytes))
-        return self.add(OwnRoutes(context, self._preflight.routing_rules))
+        self.add(OwnRoutes(context, self._preflight.routing_rules))
 
-    def kill_switch(self) -> None:
-        if self._preflight.kill_switch:
+    def kill_switch_and_resolver(self, tables: Tables | None, accepts_dns: bool) -> bool:
+        """Return whether the resolver may come to run."""
+        installed = self._preflight.kill_switch
+        switch = None
+        if installed:
             from containerboot.features.kill_switch.feature import KillSwitch  # With psutil.
 
-            self.add(KillSwitch(self._context, self._preflight.kill_switch))
+            switch = self.add(KillSwitch(self._context, installed.writer, installed.circumstances))
+        if not (tables and (switch or accepts_dns)) or sysctls.is_hosts_network():
+            return False
+        from containerboot.features.names.feature import BehindSwitch, Names  # With all of features/names/.
+
+        behind = None
+        if switch and installed and (listeners := installed.listeners):
+            facts = switch.is_closed, switch.repairs, switch.own_subnets
+            behind = BehindSwitch(*facts, listeners, installed.writer.free_group, installed.view)
+        self.add(Names(self._context, tables, behind))
+        return True
 
     def failover(self, secret_store: SecretStore | None) -> Fact[frozenset[str]]:
         if not (self._settings.fails_over and secret_store):

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 
-from containerboot.base import files, host, limits, log, own_process, programs, tun
+from containerboot.base import files, host, limits, log, own_process, programs, sockets, sysctls, tun
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.settings import state_volume
 from containerboot.settings.flags import Flag, daemon_flag, parse_help
 from containerboot.settings.login import Credential
-from containerboot.settings.model import Settings
+from containerboot.settings.model import Settings, sink_link
 from containerboot.settings.read import parse_settings
 from containerboot.settings.values import GO_BOOLEANS, Hidden
 
@@ -22,7 +23,7 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False, to_run
     def may_have_login(settings: Settings) -> bool:
         return not for_login and may_have_saved_login(_with_real_state(settings, environ))
 
-    settings = parse_settings(environ, _cli_flags, may_have_login)
+    settings = parse_settings(environ, _cli_flags, may_have_login, partial(_can_have_tunnel, to_run=to_run))
     if lack := _lack_for_loose_kernel_mode(settings, environ):
         settings = parse_settings({**environ, "TS_USERSPACE": "true"}, _cli_flags, may_have_login)
         warning = (
@@ -44,12 +45,26 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False, to_run
     return settings
 
 
+def _can_have_tunnel(tunnel: str, *, to_run: bool) -> bool:
+    """Return whether kernel mode would work here, and would take no traffic but the container's."""
+    if sysctls.is_hosts_network() or not own_process.has_capability(own_process.NET_ADMIN):
+        return False
+    is_anothers = to_run and sockets.is_running(tunnel) and not sysctls.has_link(sink_link(tunnel))
+    if is_anothers or sockets.other_tunnels(tunnel):
+        return False
+    try:
+        (tun.ensure_tun if to_run else tun.check_tun)()  # A device that we may make is not always one that we may open.
+    except Refused:
+        return False
+    return True
+
+
 def _lack_for_loose_kernel_mode(settings: Settings, environ: Mapping[str, str]) -> str:
     """Return what kernel mode lacks, where Tailscale's entrypoint would run in userspace.
 
     It does so under TS_USERSPACE=no, and if --tun names userspace-networking as its second choice.
     """
-    if settings.userspace or settings.needs_firewall:
+    if settings.userspace or settings.needs_firewall or not environ.get("TS_USERSPACE", "").strip():
         return ""
     has_second_choice = "userspace-networking" in (daemon_flag(settings.daemon_args, "tun") or "").split(",")
     if environ["TS_USERSPACE"] in GO_BOOLEANS and not has_second_choice:

@@ -45,6 +45,13 @@ class Login(NamedTuple):
     def routes(self) -> tuple[str, ...]:
         return tuple(filter(None, self.flags.get("advertise-routes", "").split(",")))
 
+    @property
+    def needs_web_request(self) -> bool:
+        """Whether the CLI may have to fetch its key, as for OAuth. A key in a file may be an OAuth secret."""
+        key = self.credentials.get("auth-key")
+        is_plain = not key or bool(key.given and not key.given.value.startswith(_OAUTH_PREFIX))
+        return not is_plain or "client-id" in self.flags or bool(self.credentials.keys() - {"auth-key"})
+
 
 def read_login(env: Environment, ask_cli: AskCli) -> Login:
     once = env.boolean("TS_AUTH_ONCE")

@@ -1,13 +1,15 @@
 """The settings, as one value."""
 
+import os
 import re
+from binascii import crc32
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from containerboot.base.addresses import Address, Endpoint, parse_endpoint
 from containerboot.settings.flags import daemon_flag
-from containerboot.settings.kill_switch import KillSwitchSettings
+from containerboot.settings.kill_switch import Bypass, KillSwitchSettings
 from containerboot.settings.login import Login
 from containerboot.settings.serve_rules import ServeRule
 
@@ -67,7 +69,10 @@ class Settings(NamedTuple):
 
     serve_rules: tuple[ServeRule, ...] = ()
     udp_rules: tuple[ServeRule, ...] = ()
-    kill_switch: KillSwitchSettings | None = None
+    bypass: Bypass = Bypass()
+    kill_switch: KillSwitchSettings | None = None  # With a config file, see `for_config_file`.
+    ends_with_tunnel: bool = False  # An exit node wants the kill switch, whose rules cannot go in here.
+    login_group: int | None = None  # The CLI runs with this group, so that its requests pass the kill switch.
     cert_dir: str = ""
     cert_owner: tuple[int, int] | None = None
     quiet_daemon: bool = False
@@ -101,15 +106,29 @@ class Settings(NamedTuple):
 
     @property
     def needs_firewall(self) -> bool:
-        return self.has_rules or self.has_kill_switch
+        return self.has_rules or bool(self.kill_switch and self.kill_switch.is_asked_for)
 
     @property
     def has_kill_switch(self) -> bool:
         return self.kill_switch is not None
 
     def config_file_problems(self, *, has_exit_node: bool) -> Iterator[str]:
-        if self.kill_switch and not has_exit_node:
+        if self.kill_switch and self.kill_switch.is_asked_for and not has_exit_node:
             yield "CONTAINERBOOT_KILL_SWITCH needs an exit node. Add ExitNode to the config file."
+
+    def for_config_file(self, *, has_exit_node: bool) -> "Settings":
+        """Return these settings as they are once the config file has been read."""
+        return self if has_exit_node else self._replace(kill_switch=None)
+
+    @property
+    def proxy_listeners(self) -> tuple[str, ...]:
+        """Where tailscaled's SOCKS5 and HTTP proxies listen, as it was given."""
+        given = {"socks5-server": self.socks5_server, "outbound-http-proxy-listen": self.http_proxy}
+        return tuple(filter(None, (daemon_flag(self.daemon_args, flag) or text for flag, text in given.items())))
+
+    @property
+    def has_state_in_aws(self) -> bool:
+        return (daemon_flag(self.daemon_args, "state") or "").startswith("arn:")
 
     @property
     def serves(self) -> bool:
@@ -170,6 +189,11 @@ class Settings(NamedTuple):
     def state_is_in_memory(self) -> bool:
         state = daemon_flag(self.daemon_args, "state")
         return not (self.kube_secret or self.state_dir) if state is None else state.startswith("mem:")
+
+
+def sink_link(tunnel: str) -> str:
+    """Name the kill switch's link that leads nowhere. A link's name has 15 characters at most."""
+    return "cb-closed" if tunnel == DEFAULT_TUNNEL else f"cb-{crc32(os.fsencode(tunnel)):08x}"
 
 
 def describe_mode(settings: Settings) -> str:

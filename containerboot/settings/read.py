@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from containerboot.base.addresses import Address, Endpoint, maybe_address, parse_address, parse_endpoint
 from containerboot.base.errors import Fatal, shown
 from containerboot.settings.conflicts import UDP_GRO, VIA_INGRESS, check_conflicts
-from containerboot.settings.environment import Environment
+from containerboot.settings.environment import KERNEL_MODE_FIX, Environment
 from containerboot.settings.flags import daemon_flag
-from containerboot.settings.kill_switch import read_kill_switch
+from containerboot.settings.kill_switch import read_bypass, read_kill_switch
 from containerboot.settings.login import AskCli, config_file_login, read_login
 from containerboot.settings.model import DEFAULT_SOCKET, DEFAULT_TUNNEL, LOG_FORMATS, LOG_LEVELS, Settings
 from containerboot.settings.serve_rules import in_place_of, read_serve_rules
 from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
 
+NO_TUNNEL = "userspace-networking"
 # Every variable that we read. A test holds docs/settings.md to this list.
 VARIABLES = (
     *("TS_AUTHKEY", "TS_AUTHKEY_FILE", "TS_AUTH_KEY", "TS_AUTH_KEY_FILE", "TS_AUTH_ONCE", "TS_BOOT_TIMEOUT"),
@@ -35,15 +36,18 @@ VARIABLES = (
 
 
 def parse_settings(
-    environ: Mapping[str, str], ask_cli: AskCli = dict, may_have_login: Callable[[Settings], bool] = lambda _: False
+    environ: Mapping[str, str],
+    ask_cli: AskCli = dict,
+    may_have_login: Callable[[Settings], bool] = lambda _: False,
+    can_have_tunnel: Callable[[str], bool] = lambda _: False,
 ) -> Settings:
     """Return the settings, or raise Fatal with every problem. A saved login excuses what stops only `tailscale up`."""
     env = Environment(environ, VARIABLES)
-    settings = _read(env, ask_cli)
+    settings = _read(env, ask_cli, can_have_tunnel)
     if env.problems and env.loose_switches:
         # `yes` means the default to Tailscale's entrypoint, so reading it as meant must not be what stops a start.
         plain = Environment({name: environ[name] for name in environ if name not in env.loose_switches}, VARIABLES)
-        fallback = _read(plain, ask_cli)
+        fallback = _read(plain, ask_cli, can_have_tunnel)
         if not plain.problems:
             for name in env.loose_switches:
                 plain.ignore(
@@ -61,13 +65,15 @@ def parse_settings(
     return settings._replace(warnings=(*env.warnings, *env.near_misses(in_place_of)))
 
 
-def _read(env: Environment, ask_cli: AskCli) -> Settings:
+def _read(env: Environment, ask_cli: AskCli, can_have_tunnel: Callable[[str], bool]) -> Settings:
     config_dir = env.text("TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR")
     login = config_file_login(env) if config_dir else read_login(env, ask_cli)
     api_server = _api_server(env)
     daemon_args = env.words("TS_TAILSCALED_EXTRA_ARGS")
-    tunnel = (daemon_flag(daemon_args, "tun") or "").partition(",")[0]
-    userspace = env.boolean("TS_USERSPACE", default=True) or tunnel == "userspace-networking"
+    tunnel = _tunnel(daemon_args)
+    userspace = env.boolean("TS_USERSPACE", default=True) or tunnel == NO_TUNNEL
+    if login.flags.get("exit-node") and not (env.text("TS_USERSPACE") or _has_proxy(env, daemon_args)):
+        userspace = tunnel == NO_TUNNEL or not can_have_tunnel(tunnel)  # Nothing could use the exit node otherwise.
     health_check = env.boolean("TS_ENABLE_HEALTH_CHECK")
     metrics = env.boolean("TS_ENABLE_METRICS")
     egress_dir = env.text("TS_EGRESS_PROXIES_CONFIG_PATH")
@@ -87,7 +93,7 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
         state_dir=env.text("TS_STATE_DIR"),
         kube_secret=_kube_secret(env, in_kubernetes=api_server is not None),
         userspace=userspace,
-        tunnel=tunnel or DEFAULT_TUNNEL,
+        tunnel=tunnel,
         socks5_server=env.text("TS_SOCKS5_SERVER"),
         http_proxy=env.text("TS_OUTBOUND_HTTP_PROXY_LISTEN"),
         daemon_args=daemon_args,
@@ -127,16 +133,21 @@ def _read(env: Environment, ask_cli: AskCli) -> Settings:
 
 
 def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
-    """Add the features that Tailscale's entrypoint lacks. Each is off unless its variable is set."""
+    """Add the features that Tailscale's entrypoint lacks. Only the kill switch is on without its variable."""
     serve_rules, udp_rules = read_serve_rules(env, userspace=settings.userspace)
     if any(word.service for word in serve_rules):
         advertises = env.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", default=True)
         settings = settings._replace(auto_advertise=advertises)
     exit_node = settings.login.flags.get("exit-node", "")
-    kill_switch = read_kill_switch(
-        env, userspace=settings.userspace, exit_node=exit_node, config_dir=settings.config_dir
-    )
-    settings = settings._replace(serve_rules=serve_rules, udp_rules=udp_rules, kill_switch=kill_switch)
+    if exit_node and settings.userspace:
+        env.warnings.append(
+            "--exit-node is not used by the app's traffic in userspace mode, but only by what is sent to"
+            f" tailscaled's SOCKS5 or HTTP proxy. {KERNEL_MODE_FIX} and /dev/net/tun."
+        )
+    bypass = read_bypass(env)
+    may_have_exit_node = bool(exit_node or settings.config_dir)
+    kill_switch = read_kill_switch(env, bypass, userspace=settings.userspace, may_have_exit_node=may_have_exit_node)
+    settings = settings._replace(serve_rules=serve_rules, udp_rules=udp_rules, bypass=bypass, kill_switch=kill_switch)
     cert_dir = env.text("CONTAINERBOOT_CERT_DIR")
     owner = env.parsed("CONTAINERBOOT_CERT_OWNER", _parse_owner)
     if owner and not cert_dir:
@@ -166,6 +177,11 @@ def socket_path(environ: Mapping[str, str]) -> str:
     return _socket(env, env.words("TS_TAILSCALED_EXTRA_ARGS"))
 
 
+def tunnel_name(environ: Mapping[str, str]) -> str:
+    """Return the tunnel's name. The network is closed before the other settings are judged."""
+    return _tunnel(Environment(environ, VARIABLES).words("TS_TAILSCALED_EXTRA_ARGS"))
+
+
 def report_socket(daemon_socket: str) -> str:
     """Return where the entrypoint answers its commands."""
     return f"{daemon_socket}.boot"
@@ -178,6 +194,15 @@ def failure_note(daemon_socket: str) -> str:
 
 def _socket(env: Environment, daemon_args: tuple[str, ...]) -> str:
     return daemon_flag(daemon_args, "socket") or env.text("TS_SOCKET") or DEFAULT_SOCKET
+
+
+def _tunnel(daemon_args: tuple[str, ...]) -> str:
+    return (daemon_flag(daemon_args, "tun") or "").partition(",")[0] or DEFAULT_TUNNEL
+
+
+def _has_proxy(env: Environment, daemon_args: tuple[str, ...]) -> bool:
+    by_flag = daemon_flag(daemon_args, "socks5-server") or daemon_flag(daemon_args, "outbound-http-proxy-listen")
+    return bool(by_flag or env.text("TS_SOCKS5_SERVER") or env.text("TS_OUTBOUND_HTTP_PROXY_LISTEN"))
 
 
 def _api_server(env: Environment) -> Endpoint | None:

@@ -52,7 +52,9 @@ class UnmentionedPrefs(Refused):
         self.flags = {flag_name(word): word.partition("=")[2] if "=" in word else "true" for word in words}
 
 
-async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callable[[str], None]) -> None:
+async def run_cli(
+    argv: list[str], secrets: Mapping[str, Hidden], relay: Callable[[str], None], group: int | None = None
+) -> None:
     """Run the CLI to its end, and pass each line to `relay` as it comes: one of them may be the login URL."""
     with ExitStack() as stack:
         files = {
@@ -67,6 +69,7 @@ async def run_cli(argv: list[str], secrets: Mapping[str, Hidden], relay: Callabl
                 stderr=asyncio.subprocess.STDOUT,
                 pass_fds=[file.descriptor for file in files.values()],
                 process_group=0,
+                group=group,
                 limit=LONGEST_LINE_BYTES,
             )
         except OSError as error:

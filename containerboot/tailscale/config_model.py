@@ -24,6 +24,7 @@ class DaemonConfig(Struct, frozen=True):
     accepts_dns: bool = False
     services: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # Those of the CLI that its fields stand for.
+    allows_lan: bool = False
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
@@ -67,7 +68,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
     services = frozenset(name if isinstance(name, str) else "" for name in fields.get("AdvertiseServices") or ())
     plain = msgspec.json.encode(document)
     flags = flags_in_config(fields, _routes(fields))
-    return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags)
+    allows_lan = fields.get("AllowLANWhileUsingExitNode") in (True, "true")
+    return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags, allows_lan)
 
 
 def _routes(fields: dict[str, Any]) -> tuple[str, ...]:

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from containerboot.base.addresses import Endpoint, family, maybe_address
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.files import read_file
 from containerboot.base.http_client import Headers, Request, Response, fetch, stream
 from containerboot.tailscale.generations import NEWEST, Generation
 from containerboot.tailscale.generations.news import parse_news
-from containerboot.tailscale.tailnet import Dns, News, Prefs
+from containerboot.tailscale.tailnet import Dns, News, Prefs, Resolver
 
 T = TypeVar("T")
 
@@ -53,11 +54,43 @@ class _Self(Struct, rename="pascal"):
     online: bool = False
 
 
+class _Service(Struct, rename="pascal"):
+    proto: str = ""
+    port: int = 0
+
+
+class _Hostinfo(Struct, rename="pascal"):
+    services: tuple[_Service, ...] | None = None
+
+
 class ExitNode(Struct):
     id: str = field(name="StableID", default="")
     name: str = field(name="Name", default="")
     online: bool | None = field(name="Online", default=None)
     routes: tuple[str, ...] | None = field(name="AllowedIPs", default=None)
+    addresses: tuple[str, ...] | None = field(name="Addresses", default=None)
+    resolvers: tuple[Resolver, ...] | None = field(name="ExitNodeDNSResolvers", default=None)
+    is_wireguard_only: bool = field(name="IsWireGuardOnly", default=False)
+    info: _Hostinfo | None = field(name="Hostinfo", default=None)
+
+    @property
+    def peer_apis(self) -> list[Endpoint]:
+        """Where its tailscaled answers peers, and so their DNS queries."""
+        ports = {each.proto: each.port for each in (self.info and self.info.services) or ()}
+        addresses = filter(None, (maybe_address(each.partition("/")[0]) for each in self.addresses or ()))
+        return [Endpoint(each, port) for each in addresses if (port := ports.get(f"peerapi{family(each)}"))]
+
+
+class _Relay(Struct, gc=False, rename="pascal"):
+    host_name: str = ""
+
+
+class _Region(Struct, gc=False, rename="pascal"):
+    nodes: tuple[_Relay, ...] | None = None
+
+
+class _RelayMap(Struct, rename="pascal"):
+    regions: dict[str, _Region | None] | None = None
 
 
 class _WhoIs(Struct, rename="pascal"):
@@ -178,6 +211,11 @@ class LocalApi:
 
     async def dns(self) -> Dns:
         return _decode(await self._call("GET", "dns-config"), Dns)
+
+    async def relay_names(self) -> set[str]:
+        answer = await self._call("GET", "derpmap")
+        regions = {} if answer.strip() == b"null" else _decode(answer, _RelayMap).regions or {}
+        return {relay.host_name for region in regions.values() if region for relay in region.nodes or ()}
 
     async def set_prefs(self, **prefs: object) -> None:
         await self._call("PATCH", "prefs", msgspec.json.encode(prefs | {f"{name}Set": True for name in prefs}))

@@ -156,7 +156,7 @@ class LoginCommands:
             try:
                 async with socket_for_up(self._settings.socket, flags.get(SERVER, "")) as socket:
                     argv = cli_argv(socket, "up", flags)
-                    return await (self._run(argv, secrets) if is_patient else run_cli(argv, secrets, log.relay))
+                    return await (self._run(argv, secrets) if is_patient else self._run_once(argv, secrets))
             except LoginPutOff:
                 log.info("The control server has put the login off. tailscaled tries again when it may.")
             if await self._await_login_in_flight():
@@ -197,10 +197,13 @@ class LoginCommands:
             why = f"--advertise-tags in TS_EXTRA_ARGS was refused: {error}. Correct the tags."
             self._troubles.set(Source(Topic.CONFIG, "tags"), why)
 
+    async def _run_once(self, argv: list[str], secrets: Mapping[str, Hidden]) -> None:
+        await run_cli(argv, secrets, log.relay, self._settings.login_group)
+
     async def _run(self, argv: list[str], secrets: Mapping[str, Hidden]) -> None:
         async def attempt() -> None:
             try:
-                await run_cli(argv, secrets, log.relay)
+                await self._run_once(argv, secrets)
             except Busy:
                 self._is_put_off.set(True)
                 raise

@@ -2,12 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import NoReturn
 
 from containerboot.base.addresses import maybe_address
 from containerboot.base.converge import Backoff
 from containerboot.base.errors import Problem, Refused
+from containerboot.base.facts import Changes, Fact
 from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.exit_node import Unseen
+from containerboot.tailscale.localapi import ExitNode, LocalApi
 
 REFUSED_FLAGS = Source(Topic.CONFIG, "flags")
 RETRY_SECONDS = 30
@@ -72,3 +76,29 @@ async def set_exit_node(
             await asyncio.sleep(backoff.delay(str(error)))
     troubles.set(EXIT_NODE, "")
     nothing_leaks.set()
+
+
+async def follow_replaced_exit_node(
+    flags: Mapping[str, str], run_set: RunSet, seen: Fact[ExitNode | Unseen]
+) -> NoReturn:
+    """Set --exit-node again while its peer is gone. The prefs hold a device's ID, and a new device has another."""
+    wanted = {name: value for name, value in flags.items() if name != "exit-node-allow-lan-access"}
+    backoff = Backoff(1, LONGEST_RETRY_SECONDS / 4)
+    is_from_settings = True  # A person may choose another.
+    while True:
+        changes = Changes(seen)
+        if isinstance(peer := seen.value, ExitNode):
+            is_from_settings = _is_named(peer, flags["exit-node"])
+            backoff.reset()
+        if peer is Unseen.NOT_VISIBLE and is_from_settings:
+            with suppress(Problem):
+                await run_set(wanted)
+            await changes.wait(backoff.delay(""))
+        else:
+            await changes.wait()
+
+
+def _is_named(peer: ExitNode, wanted: str) -> bool:
+    name = peer.name.lower().rstrip(".")
+    addresses = (prefix.partition("/")[0] for prefix in peer.addresses or ())
+    return (maybe_address(wanted) or wanted.lower().rstrip(".")) in (name, name.partition(".")[0], *addresses)

@@ -33,6 +33,14 @@ def prepare_dns(settings: Settings, *, is_accepted: bool) -> dict[str, str]:
     return (_why_unusable(settings) if is_accepted else {}) | _restore(settings, is_accepted=is_accepted)
 
 
+def read_engines_resolv_conf() -> bytes:
+    """Return resolv.conf as it was before tailscaled replaced it, or nothing. tailscaled may be just writing it."""
+    for text in (_read(RESOLV_CONF), _read(RESOLV_BACKUP), files.read_note(OUR_COPY)):
+        if text and _TAILSCALES not in text:
+            return text
+    return b""
+
+
 def _why_unusable(settings: Settings) -> dict[str, str]:
     if settings.userspace:
         return {"userspace": NO_MAGIC_DNS_IN_USERSPACE}

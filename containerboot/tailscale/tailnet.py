@@ -33,9 +33,17 @@ class Record(Struct, frozen=True, gc=False, rename="pascal"):
     value: str = ""
 
 
+class Resolver(Struct, frozen=True, gc=False, rename="pascal"):
+    addr: str = ""  # An address, perhaps with a port, or a URL.
+
+
 class Dns(Struct, frozen=True, rename="pascal"):
     cert_domains: tuple[str, ...] | None = None
     extra_records: tuple[Record, ...] | None = None
+    has_magic_dns: bool = field(name="Proxied", default=False)
+    resolvers: tuple[Resolver, ...] | None = None  # They replace the node's own.
+    fallback_resolvers: tuple[Resolver, ...] | None = None
+    routes: Mapping[str, tuple[Resolver, ...] | None] | None = None  # By suffix.
 
 
 class Prefs(Struct, frozen=True, rename="pascal"):
@@ -46,6 +54,8 @@ class Prefs(Struct, frozen=True, rename="pascal"):
     control_url: str = field(name="ControlURL", default="")
     exit_node_id: str = field(name="ExitNodeID", default="")
     exit_node_ip: str = field(name="ExitNodeIP", default="")
+    allows_lan: bool = field(name="ExitNodeAllowLANAccess", default=False)
+    accepts_dns: bool = field(name="CorpDNS", default=False)
     netfilter_mode: int = 0  # 0 is off; 1 has chains, but no jumps to them; 2 is on.
     accepts_routes: bool = field(name="RouteAll", default=False)
     no_snat: bool = field(name="NoSNAT", default=False)

@@ -13,7 +13,8 @@ import pytest
 from tests.lab import parts, traffic
 from tests.lab.container import CONTROL
 from tests.lab.hardships import FLUSH_FIREWALL, FLUSH_ROUTES, FLUSH_RULES
-from tests.lab.internet import MARKER, DnsServer, Internet, Sender, Wire, exit_node, isolate, look_up
+from tests.lab.internet import MARKER, Internet, Wire, behind_exit_node, exit_node, start_with_sender
+from tests.lab.names import DnsServer, ask
 from tests.lab.traffic import PORT, Backend, request, tcp_name
 from tests.lab.world import BRIDGE4
 from tests.run.test_preflight import READ_ONLY_SYSCTLS
@@ -24,10 +25,7 @@ EXIT_ROUTES = ["0.0.0.0/0", "::/0"]
 
 
 def client(lab, version, firewall, arguments="--exit-node=gate", **env):
-    env = {"TS_USERSPACE": "false", "TS_DEBUG_FIREWALL_MODE": firewall, "CONTAINERBOOT_KILL_SWITCH": "true", **env}
-    pod = lab.sidecar(version=version, extra_args=arguments, **env)
-    isolate(pod)
-    return pod
+    return behind_exit_node(lab, version, firewall, arguments, **{"CONTAINERBOOT_KILL_SWITCH": "true", **env})
 
 
 def has_firewall_layer(pod):
@@ -42,19 +40,6 @@ def has_routing_layer(pod):
         == pod.sh("ip route show table all").count("default dev cb-closed")
         == 2
     )
-
-
-def start_with_sender(lab, pod, internet):
-    """The app sends from the moment that tailscaled exists, and tailscaled waits until it does."""
-    exists, go = pod.directory / "exists", pod.directory / "go"
-    real = parts.tailscale(pod.version) / "tailscaled"
-    pod.shim("tailscaled", f'touch {exists}; until [ -e {go} ]; do sleep 0.02; done; exec {real} "$@"')
-    container = pod.run()
-    eventually(exists.exists)
-    sender = lab.own(Sender(pod, internet))
-    eventually(lambda: len(sender.sending.results) > 5)
-    go.touch()
-    return container, sender
 
 
 @pytest.mark.parametrize("is_on", [True, False], ids=["on", "off"])
@@ -163,7 +148,7 @@ def test_an_old_switch_that_cannot_be_removed_is_a_trouble_until_it_goes(lab, ve
     assert pod.start().stop() == 0
     # The kernel keeps a chain that is in use.
     pod.sh("iptables-legacy -t mangle -N MINE && iptables-legacy -t mangle -A MINE -j CB-GUARD")
-    container = pod.run(env={"CONTAINERBOOT_KILL_SWITCH": None})
+    container = pod.run(env={"CONTAINERBOOT_KILL_SWITCH": "false"})
     container.await_log("Cannot remove the kill switch of an earlier run yet")
     assert "Cannot remove the kill switch" in container.get("/readyz").text
 
@@ -212,25 +197,6 @@ def test_a_pod_still_reaches_its_state_secret(lab):
     pod = client(lab, parts.NEW, "nftables", f"--exit-node={gate.device.ipv4}", TS_STATE_DIR=None).join_cluster()
     pod.start().await_ready()
     assert pod.secret["device_fqdn"] == pod.device.fqdn
-
-
-def test_dns_goes_where_the_manual_says(lab, version):
-    internet, gate = lab.own(Internet(lab)), exit_node(lab)
-    public, gates = lab.own(DnsServer(lab.world, internet.ipv4)), lab.own(DnsServer(gate, "127.0.0.1"))
-    lab.control.call("dns", {"Proxied": True})
-    pod = client(lab, version, "nftables", TS_ACCEPT_DNS="true")
-    container = pod.start(prepare=f"echo nameserver {internet.ipv4} >/etc/resolv.conf").await_ready()
-    eventually(lambda: look_up(pod, internet.ipv4, "direct") and look_up(pod, "100.100.100.100", "magic"))
-    assert (public.askers("direct"), public.askers("magic"), gates.askers("magic")) == (
-        {gate.ipv4},
-        set(),
-        {"127.0.0.1"},
-    )
-
-    container.tailscale("set", "--exit-node=")
-    assert not look_up(pod, internet.ipv4, "dropped")
-    eventually(lambda: look_up(pod, "100.100.100.100", "leaked") and public.askers("leaked") == {pod.ipv4})
-    assert public.askers("dropped") == set()
 
 
 def protected(lab, firewall, version=parts.NEW, **env):
@@ -303,7 +269,7 @@ def test_flushes_at_random_times_leak_no_packet(lab, firewall, count):
 @pytest.mark.parametrize("host", [BRIDGE4, "kubernetes.default.svc"])
 def test_a_pod_finds_its_api_server_though_only_the_clusters_dns_knows_the_name(lab, firewall, host):
     gate, resolver = exit_node(lab), lab.host()
-    names = lab.own(DnsServer(resolver, resolver.ipv4, BRIDGE4))
+    names = lab.own(DnsServer(resolver, resolver.ipv4, {"*": BRIDGE4}))
     resolver.sh(f"iptables-legacy -A INPUT -s {gate.ipv4} -j DROP")
     pod = client(lab, parts.NEW, firewall, f"--exit-node={gate.device.ipv4}", TS_STATE_DIR=None).join_cluster()
     pod.name_host("kubernetes.default.svc")
@@ -314,7 +280,7 @@ def test_a_pod_finds_its_api_server_though_only_the_clusters_dns_knows_the_name(
     pod.sh("ss --kill dport = 443")  # So each program must find the server again, now that the tunnel is up.
     container.tailscale("set", "--hostname=renamed")
     eventually(lambda: "renamed" in pod.secret[pod.secret["_current-profile"]])
-    assert not look_up(pod, resolver.ipv4, "apps") and names.askers("apps") == set()
+    assert (ask(pod, resolver.ipv4, "apps.test"), names.askers("apps")) == ("SERVFAIL", set())
 
 
 def from_afar(lab, internet, kind=socket.SOCK_STREAM, family=4):
@@ -374,7 +340,8 @@ def test_a_udp_port_that_is_opened_while_the_xtables_lock_is_held_answers_afterw
         eventually(lambda: traffic.ask(caller) == "everywhere")
 
 
-def test_on_a_hosts_network_it_warns_before_the_rules_go_in_and_doctor_fails(lab):
+def test_on_a_hosts_network_it_warns_and_doctor_fails_and_only_a_crash_leaves_it_closed(lab):
+    internet = lab.own(Internet(lab))
     pod = client(lab, parts.NEW, "iptables", f"--exit-node={exit_node(lab).device.ipv4}")
     container = pod.start()
     assert "host's own network" not in container.log + container.exec(CONTROL, "doctor").stdout
@@ -384,6 +351,11 @@ def test_on_a_hosts_network_it_warns_before_the_rules_go_in_and_doctor_fails(lab
     assert container.log.index("start it once without") < container.log.index("The kill switch is on")
     doctor = container.exec(CONTROL, "doctor")
     assert (doctor.returncode, "host's own network" in doctor.stdout) == (1, True)
+    assert container.stop() == 0
+    assert request(pod, internet.ipv4, PORT).headers["Seen-From"] == pod.ipv4
+    pod.start().kill()
+    with pytest.raises(TimeoutError):
+        request(pod, internet.ipv4, PORT, timeout=0.5)
 
 
 @pytest.mark.parametrize("bypass", ["100.64.0.0/10,fd7a:115c:a1e0::/48,10.88.0.0/16", "0.0.0.0/1,fc00::/7"])
@@ -417,3 +389,29 @@ def test_a_probe_takes_the_path_that_tailscaled_takes(lab, version):
     assert found == {"port 81": True, "port 82": False}
     said = container.exec(CONTROL, "doctor").stdout
     assert ("backend of port 81" in said, "backend of port 82" in said) == (False, True)
+
+
+def test_it_stays_closed_when_a_person_clears_the_exit_node_and_so_do_the_proxies(lab, firewall):
+    pod, container, sender, internet = protected(lab, firewall, TS_OUTBOUND_HTTP_PROXY_LISTEN="127.0.0.1:1055")
+    for command in (["set", "--exit-node="], ["down"]):
+        container.tailscale(*command)
+        eventually(lambda: "1055" in pod.sh("iptables-legacy-save; nft list ruleset"))
+        with pytest.raises(TimeoutError):
+            request(pod, "127.0.0.1", 1055, f"http://{internet.ipv4}:{PORT}/", timeout=1)
+    assert sender.leaks == []
+
+
+def test_a_subnet_route_inside_the_bypass_stays_in_while_the_tunnel_is_down(lab, firewall):
+    gate, peer = exit_node(lab), lab.node("peer", "--advertise-routes=10.88.5.0/24", serves=["10.88.5.5"])
+    lab.control.approve_routes(peer.device, ["10.88.5.0/24"])
+    arguments = f"--exit-node={gate.device.ipv4} --accept-routes"
+    pod = client(lab, parts.NEW, firewall, arguments, CONTAINERBOOT_BYPASS="10.88.0.0/16")
+    container, wire = pod.start(), lab.own(Wire(pod, lambda frame: MARKER in frame))
+    eventually(lambda: "10.88.4.0/24" in pod.sh("ip rule"))
+    assert tcp_name(pod, "10.88.5.5") == "peer"
+    container.kill()
+    for address in ("10.88.5.5", "10.88.6.6"):  # The last shows that we can see.
+        with pod.open_socket(address, socket.SOCK_DGRAM) as app, suppress(OSError):
+            app.sendto(MARKER, (address, PORT))
+    eventually(lambda: wire.leaks)
+    throughout(lambda: len(wire.leaks) == 1, 0.5)

@@ -19,11 +19,8 @@ def behind_the_switch(sandbox, firewall):
 
 
 def own_rules(sandbox, firewall):
-    return [
-        line
-        for line in sandbox.firewall.text(firewall).splitlines()
-        if "192.0.2.0/24" in line or "drop" in line.lower()
-    ]
+    lines = sandbox.firewall.text(firewall).splitlines()
+    return sorted(line for line in lines if "192.0.2.0/24" in line or "drop" in line.lower())
 
 
 def test_the_network_is_closed_before_the_login_and_stays_so_after_a_stop(sandbox, firewall):
@@ -60,8 +57,8 @@ def test_apps_are_held_while_the_peer_is_no_exit_node(sandbox):
     soon(lambda: not sandbox.kernel.is_bound(HOLD))
 
 
-def test_a_start_without_the_setting_removes_both_layers(sandbox, firewall):
+def test_a_start_with_it_turned_off_removes_both_layers(sandbox, firewall):
     behind_the_switch(sandbox, firewall)
     assert sandbox.start().stop() == 0
-    sandbox.start(CONTAINERBOOT_KILL_SWITCH=None, CONTAINERBOOT_BYPASS=None).await_log("Removed the kill switch")
+    sandbox.start(CONTAINERBOOT_KILL_SWITCH="false", CONTAINERBOOT_BYPASS=None).await_log("Removed the kill switch")
     assert (own_rules(sandbox, firewall), sandbox.kernel.own_routing_rules) == ([], [])

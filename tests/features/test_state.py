@@ -164,7 +164,13 @@ def test_an_exit_node_that_cuts_the_pod_off_from_the_api_server_is_named(lab):
     gate = lab.node("gate", "--advertise-exit-node")
     lab.control.approve_routes(gate.device, ["0.0.0.0/0", "::/0"])
     arguments = f"--exit-node={gate.device.ipv4}"
-    pod = lab.sidecar(extra_args=arguments, TS_STATE_DIR=None, TS_USERSPACE="false", TS_BOOT_TIMEOUT="15s")
+    pod = lab.sidecar(
+        extra_args=arguments,
+        TS_STATE_DIR=None,
+        TS_USERSPACE="false",
+        CONTAINERBOOT_KILL_SWITCH="false",
+        TS_BOOT_TIMEOUT="15s",
+    )
     container = pod.join_cluster().run()
     assert container.wait(60) == 1
     assert "Beside --exit-node, give --exit-node-allow-lan-access" in container.last_line

@@ -6,8 +6,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from tests.lab import parts
+from tests.lab.tailnet import map_only_peer
 from tests.lab.traffic import PORT, Backend, Repeating
-from tests.lab.world import BRIDGE4
+from tests.lab.world import BRIDGE4, end
+from tests.support.waiting import eventually
 
 _ALL_PROTOCOLS = 3
 MARKER = b"the app's own words"
@@ -27,49 +32,48 @@ class Internet:
         self._world.sh(f"ip addr del {self.ipv4}/32 dev bridge; ip addr del {self.ipv6}/128 dev bridge")
 
 
-class DnsServer:
-    """Notes who asked for which name. It says that none exists, or else gives each the IPv4 address `answer`."""
-
-    def __init__(self, network, address, answer=None):
-        self._address = answer and socket.inet_aton(answer)
-        self._asked, self._socket = [], network.open_socket(address, socket.SOCK_DGRAM)
-        self._socket.bind((address, 53))
-        self._socket.settimeout(0.1)
-        self._serving = Repeating(self._answer, 0, most=10_000).__enter__()
-
-    def _answer(self):
-        query, client = self._socket.recvfrom(512)
-        self._asked.append((query, client[0]))
-        if not self._address:
-            self._socket.sendto(query[:2] + b"\x81\x83" + query[4:], client)
-            return
-        question = query[12 : query.index(b"\0", 12) + 5]
-        records = [b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + self._address] if question.endswith(b"\0\1\0\1") else []
-        head = query[:2] + b"\x81\x80\0\1" + len(records).to_bytes(2) + bytes(4)
-        self._socket.sendto(b"".join([head, question, *records]), client)
-
-    def askers(self, label):
-        return {client for query, client in self._asked if label.encode() in query}
-
-    def close(self):
-        self._serving.__exit__()
-        self._socket.close()
-
-
-def look_up(network, server, label):
-    """Whether an answer came."""
-    question = bytes([len(label)]) + label.encode() + b"\x04test\0\0\1\0\1"
-    with suppress(OSError), network.connect(server, 53, kind=socket.SOCK_DGRAM, timeout=1) as connection:
-        connection.send(b"id\1\0\0\1\0\0\0\0\0\0" + question)
-        return bool(connection.recv(512))
-    return False
-
-
 def exit_node(lab, name="gate", **options):
     gate = lab.node(name, "--advertise-exit-node", **options)
     gate.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1")
     lab.control.approve_routes(gate.device, ["0.0.0.0/0", "::/0"])
     return gate
+
+
+def behind_exit_node(lab, version, firewall, arguments="--exit-node=gate", **env):
+    """A sidecar in kernel mode, whose control server is in no subnet of its own."""
+    env = {"TS_USERSPACE": "false", "TS_DEBUG_FIREWALL_MODE": firewall, **env}
+    pod = lab.sidecar(version=version, extra_args=arguments, **env)
+    isolate(pod)
+    return pod
+
+
+class WireGuardOnlyExit:
+    """A plain WireGuard server that the map offers as an exit node, as Mullvad's are. It has no tailscaled."""
+
+    ADDRESS, PORT = "100.99.0.1", 51820
+
+    def __init__(self, lab, client, resolver):
+        """The client's tailscaled must have the same port, since this WireGuard learns no peer's address."""
+        self.host, key = lab.host("wireguard"), X25519PrivateKey.generate()
+        address = client.device.ipv4
+        config = f"private_key={key.private_bytes_raw().hex()}\nlisten_port={self.PORT}\npublic_key={client.device.key}"
+        argv = [
+            parts.control(),
+            f"--wireguard={config}\nendpoint=[{client.ipv6}]:{self.PORT}\nallowed_ip={address}/32\n",
+        ]
+        self._process = self.host.spawn(argv, lab.directory / "wireguard.log")
+        eventually(lambda: self.host.sh("ip link set wg0 up") == "")
+        self.host.sh(f"ip route add {address} dev wg0; ip addr add {resolver}/32 dev lo")
+        wireguard = {
+            "Key": f"nodekey:{key.public_key().public_bytes_raw().hex()}",
+            "Endpoint": f"[{self.host.ipv6}]:{self.PORT}",
+            "Resolver": resolver,
+        }
+        peer = map_only_peer(1, "mullvad", [self.ADDRESS], ["0.0.0.0/0", "::/0"])
+        lab.control.call("peers", [peer | {"WireGuardOnly": wireguard}])
+
+    def close(self):
+        end(self._process)
 
 
 def isolate(pod):
@@ -125,3 +129,16 @@ class Sender:
         self.sending.__exit__()
         for each in (self._wire, *self._sockets.values()):
             each.close()
+
+
+def start_with_sender(lab, pod, internet):
+    """The app sends from the moment that tailscaled exists, and tailscaled waits until it does."""
+    exists, go = pod.directory / "exists", pod.directory / "go"
+    real = parts.tailscale(pod.version) / "tailscaled"
+    pod.shim("tailscaled", f'touch {exists}; until [ -e {go} ]; do sleep 0.02; done; exec {real} "$@"')
+    container = pod.run()
+    eventually(exists.exists)
+    sender = lab.own(Sender(pod, internet))
+    eventually(lambda: len(sender.sending.results) > 5)
+    go.touch()
+    return container, sender

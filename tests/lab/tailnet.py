@@ -26,6 +26,7 @@ class Device:
         self.number, self.id, self.fqdn = node["ID"], node["StableID"], node["Name"]
         self.addresses = [prefix.partition("/")[0] for prefix in node["Addresses"]]
         self.ipv4, self.ipv6 = self.addresses
+        self.key = node["Key"].removeprefix("nodekey:")
 
     def address(self, family):
         return self.ipv4 if family == 4 else self.ipv6

@@ -25,5 +25,5 @@ def test_there_is_no_circle_of_imports_late_ones_included():
         }
         for name, tree in TREES.items()
     }
-    assert "features/kill_switch/apply.py" in imports["run/late.py"]
+    assert "features/kill_switch/install.py" in imports["run/late.py"]
     assert set(graphlib.TopologicalSorter(imports).static_order()) == set(SOURCES)

@@ -8,7 +8,8 @@ import pytest
 
 from tests.lab import parts
 from tests.lab.container import CONTROL
-from tests.lab.internet import DnsServer, Wire, isolate
+from tests.lab.internet import Wire, isolate
+from tests.lab.names import DnsServer
 from tests.lab.tailnet import AUTH_KEY, DOMAIN, map_only_peer
 from tests.lab.traffic import PORT, Backend, assert_reaches, both_ends, request, tcp_name
 from tests.lab.world import BRIDGE4

@@ -79,6 +79,8 @@ def test_it_means_the_same_as_people_type_it(typed):
         ({"CONTAINERBOOT_KILL_SWITCH": "true", **KERNEL, "TS_USERSPACE": "true"}, "needs kernel networking"),
         ({"CONTAINERBOOT_KILL_SWITCH": "ture", **KERNEL}, "neither true nor false"),
         ({"CONTAINERBOOT_KILL_SWITCH": "on", **KERNEL, "CONTAINERBOOT_BYPASS": "0.0.0.0/0"}, "let everything pass"),
+        ({**KERNEL, "CONTAINERBOOT_BYPASS": "10.0.0.300"}, "is not a list of routes"),
+        ({**KERNEL, "CONTAINERBOOT_BYPASS": "lan;home"}, "neither a range nor a DNS suffix"),
         ({"CONTAINERBOOT_CERT_DIR": "/c", "CONTAINERBOOT_CERT_OWNER": "postgres"}, "Write it like 999:999"),
         ({"CONTAINERBOOT_LOGOUT": "yes", "TS_INTERNAL_APP": "k8s-operator-ingress-proxy"}, "Pod of the operator's"),
     ],
@@ -98,10 +100,19 @@ def test_what_cannot_work_is_one_error(env, said):
         ({"TS_FUNNEL": "true"}, "You probably meant CONTAINERBOOT_SERVE=funnel=PORT"),
         ({"TS_KILL_SWITCH": "true"}, "You probably meant CONTAINERBOOT_KILL_SWITCH"),
         ({"TS_EXTRA_ARGS": "--exit-node=gate"}, "not used by the app's traffic"),
-        ({"CONTAINERBOOT_BYPASS": "10.0.0.0/8"}, "no effect without CONTAINERBOOT_KILL_SWITCH"),
-        ({"CONTAINERBOOT_KILL_SWITCH": "true", **KERNEL, "TS_SOCKS5_SERVER": ":1055"}, "does not cover"),
+        ({"CONTAINERBOOT_BYPASS": "10.0.0.0/8"}, "no effect on addresses while the kill switch is off"),
     ],
 )
 def test_what_does_less_than_it_seems_to_is_one_warning(env, said):
     (warning,) = parse_settings(env).warnings
     assert said in warning
+
+
+@pytest.mark.parametrize(
+    "typed", ["10.0.0.0/8,10.9.9.9,home.arpa", '" *.Home.ARPA., 10.0.0.0/8 10.9.9.9/32 .home.arpa"']
+)
+def test_an_exit_node_turns_the_kill_switch_on_and_its_bypass_takes_ranges_and_suffixes(typed):
+    settings = parse_settings({**KERNEL, "CONTAINERBOOT_BYPASS": typed})
+    assert (settings.kill_switch.is_asked_for, settings.warnings) == (False, ())
+    assert settings.bypass[1:] == (("10.0.0.0/8", "10.9.9.9/32"), ("home.arpa",))
+    assert parse_settings({**KERNEL, "CONTAINERBOOT_KILL_SWITCH": "false"}).kill_switch is None

@@ -1,79 +1,121 @@
 """Writing and comparing both layers of the kill switch. They go in before tailscaled, and outlast the container."""
 
-import ipaddress
-import os
-import re
-import socket
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Set
+from typing import NamedTuple
 
-import psutil
-
-from containerboot.base import files, host, log, sysctls
-from containerboot.base.addresses import Address, host_prefix, maybe_address
-from containerboot.base.errors import Refused, Transient
-from containerboot.features.kill_switch.plan import GROUP, KillSwitchRules, guard_rules, sink_link, tables_and_places
+from containerboot.base import log, sysctls
+from containerboot.base.addresses import Address, Endpoint, host_prefix, maybe_address, without_ranges
+from containerboot.base.errors import Transient
+from containerboot.features.kill_switch import network
+from containerboot.features.kill_switch.plan import KillSwitchRules, frame_rules, guard_rules, tables_and_places
 from containerboot.features.kill_switch.routes import RouteWatch, loosen_path_filter, write_routes
+from containerboot.features.kill_switch.undo import remove_kill_switch
+from containerboot.features.names.rules import names_places, names_table
 from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.netfilter import Iptables, Nftables
-from containerboot.settings.kill_switch import ON_THE_HOST
 from containerboot.settings.model import Settings
 
-_PR_SET_DUMPABLE = 4
+
+class Circumstances(NamedTuple):
+    """What the rules depend on, beside the settings and the container's links."""
+
+    allows_lan: bool
+    has_exit_node: bool = False  # tailscaled runs, and has one in its prefs.
+    api_addresses: frozenset[Address] = frozenset()  # The node's identity is stored there.
+    tailnet_routes: tuple[str, ...] = ()  # Those that overlap the bypass.
 
 
 class KillSwitchWriter:
     """Every call blocks."""
 
-    def __init__(self, settings: Settings, backend_name: str) -> None:
+    def __init__(
+        self, settings: Settings, backend_name: str, free_group: int | None, dns_servers: tuple[str, ...] | None
+    ) -> None:
+        """`dns_servers` may be asked directly. It is None if there is no resolver, and so no rule on DNS."""
+        self.free_group = free_group
+        self.was_open = True  # Flows may be older than the rules.
         self._settings = settings
-        self._has_group = False
+        self._dns_servers = dns_servers
         backends: list[Iptables | Nftables] = [Iptables(), Nftables()]
-        self.backend, self._other = sorted(backends, key=lambda backend: backend.name != backend_name)
+        self.backend, self.other = sorted(backends, key=lambda backend: backend.name != backend_name)
         self.keeper = GroupKeeper(self.backend)
+        self._frames = None if sysctls.is_hosts_network() else GroupKeeper(Nftables())
         self._watch = RouteWatch(settings.tunnel)
         self._in_firewall: KillSwitchRules | None = None
         self._in_routes: KillSwitchRules | None = None
+        self._older_ports: frozenset[int] | None = None  # None while the network is open.
         server = settings.api_server.host.strip("[]") if settings.state_secret and settings.api_server else ""
-        address = maybe_address(server)
-        self.api_server_name = "" if address else server
-        self.api_addresses = frozenset([address] if address else ())  # The node's identity is stored there.
-        self._name_servers = _name_servers() if self.api_server_name else ()
+        self.api_address = maybe_address(server)
+        self.api_server_name = "" if self.api_address else server
 
-    def install(self) -> None:
-        if sysctls.is_hosts_network():
-            log.warning(ON_THE_HOST)
-            log.flush(1)  # The rules may cut off whoever reads the log.
+    def install(self, *, allows_lan: bool) -> Circumstances:
+        """Write both layers for the first time, or raise Transient."""
+        tunnel = self._settings.tunnel
+        found = self.find_api_servers({self.api_address} if self.api_address else set())
+        circumstances = Circumstances(allows_lan, api_addresses=found)
+        if guard_rules(KillSwitchRules(tunnel, (), (), None)).chains_in(self.keeper.read(), self.backend.name):
+            self.was_open = False
+            self._older_ports = frozenset()
+        switch = self.plan(circumstances)
         try:
-            self._has_group = _join_group()
-            self.write(switch := self.plan())
+            self._write_frame_rules(switch)
         except Transient as error:
-            raise Refused(
-                f"CONTAINERBOOT_KILL_SWITCH cannot be put in force with {self.backend.name}: {error}. Set"
-                f" TS_DEBUG_FIREWALL_MODE={self._other.name}, or load the missing kernel module on the host."
-            ) from None
+            log.debug(f"nftables has no egress hook here: {error}")
+            log.info("The kill switch cannot stop raw frames on this kernel, so drop the app's NET_RAW capability")
+            self._frames = None
+        self.write(switch)
         try:
-            for table, places in tables_and_places(switch.tunnel).items():
-                self._other.remove(table, places)
+            for table, places in (tables_and_places(tunnel) | {names_table(tunnel): names_places(tunnel)}).items():
+                self.other.remove(table, places)
         except Transient as error:
-            log.warning(f"An earlier run's kill switch stays in {self._other.name}, and may block more: {error}")
-        log.info(f"The kill switch is on. Outside the tunnel, only these can be reached: {', '.join(switch.ranges)}")
+            log.warning(f"An earlier run's kill switch stays in {self.other.name}, and may block more: {error}")
+        reachable = (
+            f"only these can be reached: {', '.join(switch.ranges)}" if switch.ranges else "nothing can be reached"
+        )
+        log.info(f"The kill switch is on. Outside the tunnel, {reachable}")
+        return circumstances
 
-    def plan(self) -> KillSwitchRules:
+    def find_api_servers(self, addresses: Set[Address]) -> frozenset[Address]:
+        """Return these addresses of the API server, and those that connections to them really go to."""
+        port = self._settings.api_server.port if self._settings.api_server else 0
+        return frozenset(addresses).union(*(network.real_addresses(Endpoint(each, port)) for each in addresses))
+
+    def plan(self, now: Circumstances) -> KillSwitchRules:
         settings = self._settings
-        subnets = {*map(host_prefix, self.api_addresses), *_own_subnets(settings.tunnel)}
-        bypass = settings.kill_switch.ranges if settings.kill_switch else ()
-        return KillSwitchRules(settings.tunnel, tuple(sorted(subnets)), bypass, self._has_group, self._name_servers)
+        own = sorted(network.own_addresses(settings.tunnel))
+        subnets = {*map(host_prefix, now.api_addresses), *(each.subnet for each in own if now.allows_lan)}
+        if self._older_ports is None:
+            self._older_ports = network.open_client_ports()
+        elif self._older_ports:
+            self._older_ports &= network.open_client_ports()
+        proxy_ports = {port for each in settings.proxy_listeners if (port := each.rpartition(":")[2]).isdecimal()}
+        api_port = settings.api_server.port if settings.api_server else 0
+        return KillSwitchRules(
+            tunnel=settings.tunnel,
+            subnets=tuple(sorted(subnets)),
+            bypass=without_ranges(settings.bypass.ranges, now.tailnet_routes),
+            free_group=self.free_group,
+            own_addresses=tuple(each.address for each in own),
+            own_subnets=tuple(each.subnet for each in own),
+            links=tuple(sorted({each.link for each in own if network.can_name_in_a_rule(each.link)})),
+            api_servers=tuple(Endpoint(each, api_port) for each in sorted(now.api_addresses)),
+            has_resolver=self._dns_servers is not None,
+            dns_servers=self._dns_servers or (),
+            closed_ports=()
+            if now.has_exit_node
+            else tuple(sorted(port for port in map(int, proxy_ports) if 0 < port < 2**16)),
+            older_ports=network.as_port_ranges(self._older_ports),
+        )
 
     def write(self, switch: KillSwitchRules) -> bool:
         """Write each layer that is not known to be as planned, and return whether both are now."""
         try:
             if self._in_firewall != switch:
                 self._in_firewall = None
-                if self.keeper.write(guard_rules(switch)):
+                if self.keeper.write(guard_rules(switch)) and self._write_frame_rules(switch):
                     self._in_firewall = switch
         finally:  # A layer that fails must not keep the other out.
-            if self._in_routes != switch:
+            if not (self._in_routes and _has_same_routes(self._in_routes, switch)):
                 write_routes(switch)
                 self._in_routes = switch
         self._loosen_path_filter()
@@ -82,9 +124,9 @@ class KillSwitchWriter:
     def is_intact(self) -> bool:
         """Compare both layers with what was written. Only the routes are mended here, and the rest by `write`."""
         reading = self.keeper.read()
-        if self._in_firewall and not self.keeper.is_intact(guard_rules(self._in_firewall), reading):
+        switch = self._in_firewall
+        if not (switch and self.keeper.is_intact(guard_rules(switch), reading) and self._has_frame_rules(switch)):
             self._in_firewall = None
-        if not self._in_firewall:
             return False
         if self._watch.has_heard_of_loss() and (switch := self._in_routes):
             self._in_routes = None
@@ -94,49 +136,26 @@ class KillSwitchWriter:
         self._loosen_path_filter()
         return bool(self._in_routes)
 
+    def remove(self) -> None:
+        self._in_firewall = self._in_routes = self._older_ports = None
+        self.was_open = True
+        remove_kill_switch(self._settings.tunnel, with_names=False)
+        self.keeper.read()
+
+    @property
+    def in_force(self) -> KillSwitchRules | None:
+        return self._in_firewall
+
+    def _write_frame_rules(self, switch: KillSwitchRules) -> bool:
+        return not self._frames or self._has_frame_rules(switch) or self._frames.write(frame_rules(switch))
+
+    def _has_frame_rules(self, switch: KillSwitchRules) -> bool:
+        return not self._frames or self._frames.is_intact(frame_rules(switch), self._frames.read())
+
     def _loosen_path_filter(self) -> None:
         for link in loosen_path_filter(self._settings.tunnel):
             log.info(f"Set rp_filter to 2 on {link}. With an exit node, 1 would drop all that comes from afar.")
 
 
-def _own_subnets(tunnel: str) -> Iterator[str]:
-    """Yield the subnets of the container's own links."""
-    for link, addresses in psutil.net_if_addrs().items():
-        if link in ("lo", tunnel, sink_link(tunnel)):
-            continue
-        for address in addresses:
-            if address.family not in (socket.AF_INET, socket.AF_INET6) or not address.netmask:
-                continue
-            if not maybe_address(address.address):
-                continue  # A link-local address has a zone, and needs no route.
-            prefix_length = int(ipaddress.ip_address(address.netmask)).bit_count()
-            if prefix_length:
-                yield str(ipaddress.ip_network((address.address, prefix_length), strict=False))
-
-
-def _name_servers() -> tuple[Address, ...]:
-    """Return the container's DNS servers, without those on loopback, and tailscaled's own."""
-    listed: list[bytes] = []
-    with suppress(Refused):
-        listed = re.findall(rb"(?m)^\s*nameserver\s+([0-9a-fA-F.:]+)", files.read_file(host.RESOLV_CONF) or b"")
-    addresses = filter(None, (maybe_address(each.decode()) for each in listed))
-    return tuple(each for each in addresses if not each.startswith(("127.", "::1", "100.100.100.100", "fd7a:115c:")))
-
-
-def _join_group() -> bool:
-    """Move to the group that the rules let pass. tailscaled's mark is not on its DNS queries, nor on the CLI's."""
-    import ctypes
-
-    before = os.getegid()
-    try:
-        os.setresgid(GROUP, GROUP, GROUP)
-    except OSError:
-        log.warning(
-            "Without the SETGID capability, the kill switch also stops tailscaled's DNS queries and OAuth logins."
-            " Add it, or list the DNS server in CONTAINERBOOT_BYPASS."
-        )
-        return False
-    with suppress(OSError):
-        os.setgroups([*{*os.getgroups(), before}])
-    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # Or tailscaled could not open our copy of its config.
-    return True
+def _has_same_routes(one: KillSwitchRules, other: KillSwitchRules) -> bool:
+    return (one.subnets, one.bypass, one.own_addresses) == (other.subnets, other.bypass, other.own_addresses)

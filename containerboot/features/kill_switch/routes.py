@@ -16,8 +16,10 @@ from containerboot.base import sockets, sysctls, tun
 from containerboot.base.addresses import EXIT_ROUTES, TAILNET_RANGES, Address, maybe_address
 from containerboot.base.errors import Transient
 from containerboot.base.sockets import socket_family
-from containerboot.features.kill_switch.plan import ON_LINK, OWN_MARK, OWN_MASK, KillSwitchRules, sink_link
+from containerboot.features.kill_switch.plan import ON_LINK, OWN_MARK, OWN_MASK, KillSwitchRules
+from containerboot.features.names.marks import DOCKER_RESOLVER
 from containerboot.forward.routing_rules import MAIN_TABLE, TAILSCALE_TABLE, if_supported, in_child
+from containerboot.settings.model import sink_link
 
 SINK_TABLE = 5151
 ANYWHERE = Address("203.0.113.255"), Address("3fff::1")  # Reserved for examples, so only a default route leads there.
@@ -26,6 +28,7 @@ _PRIORITIES = _TAILNET, _SUBNETS, _SUBNET_ROUTES, _BYPASS, _MARKED, _LINK, _SINK
     *range(5150, 5154),
     *range(5300, 5304),
 )
+_LOCAL_TABLE = 255
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
 _PLAIN_TUN = 0x1001
@@ -99,6 +102,9 @@ def _write(netlink: Any, sink: str, listed: list[list[Any]]) -> bool:
             hint = {"prefsrc": source} if maybe_address(source) and not source.startswith("fe80:") else {}
             with if_supported():
                 netlink.route("replace", family=socket_family(every), dst=every, oif=link, table=SINK_TABLE, **hint)
+        for route in netlink.get_routes(family=socket.AF_INET, table=_LOCAL_TABLE, oif=link):
+            if route.get("dst") == DOCKER_RESOLVER:  # close_first.sh has added it. The firewall guards that now.
+                netlink.route("del", dst=f"{DOCKER_RESOLVER}/32", oif=link, table=_LOCAL_TABLE, scope=route["scope"])
     elif sysctls.has_link(sink):
         netlink.link("del", index=socket.if_nametoindex(sink))
     return has_changed
@@ -110,6 +116,8 @@ def _fields(rule: Rule) -> dict[str, object]:
     fields |= {} if rule.to in EXIT_ROUTES else {"dst": rule.to}
     if rule.table == TAILSCALE_TABLE:  # Not for tailscaled's own packets, and not by the exit node's default route.
         fields |= {"fwmark": 0, "fwmask": OWN_MASK, "suppress_prefixlen": 0}
+    if rule.table == SINK_TABLE:  # tailscaled must see that a family has no route, and so must our test of the MTU.
+        fields |= {"fwmark": 0, "fwmask": OWN_MASK}
     return fields | ({"fwmark": OWN_MARK, "fwmask": OWN_MASK} if rule.priority == _MARKED else {})
 
 

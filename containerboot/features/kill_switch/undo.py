@@ -1,26 +1,46 @@
-"""Taking an earlier run's kill switch away. Many starts only look for one, so this is kept apart and light."""
+"""Taking the kill switch and the resolver's rules away. Many starts only look for old ones, so this is light."""
 
-import asyncio
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 
-from containerboot.base import log, sysctls
-from containerboot.base.converge import T, retry
-from containerboot.base.troubles import Source, Topic, Troubles
-from containerboot.features.kill_switch.plan import sink_link, tables_and_places
-from containerboot.features.kill_switch.routes import remove_routes
-from containerboot.forward.netfilter import Iptables, Nftables
+from containerboot.base import own_process, sysctls
+from containerboot.features.kill_switch.plan import frames_table, kill_switch_table, tables_and_places
+from containerboot.features.names.rules import names_places, names_table
+from containerboot.forward.netfilter_query import has_inet_table
+from containerboot.settings.model import Settings, sink_link
 
 
-async def remove_kill_switch(tunnel: str, troubles: Troubles) -> None:
-    async def insist(step: Callable[[], T]) -> T:
-        what = "remove the kill switch of an earlier run"
-        return await retry(troubles, what, partial(asyncio.to_thread, step), 30, Source(Topic.KILL_SWITCH))
+def may_have_leftovers(settings: Settings) -> bool:
+    """Return whether an earlier run's rules could be in this network, and be ours to remove."""
+    tunnel = settings.tunnel
+    if not own_process.has_capability(own_process.NET_ADMIN):
+        return False
+    if settings.userspace and sysctls.has_link(tunnel):
+        return False  # The rules would be another node's.
+    with suppress(OSError), open("/proc/net/ip_tables_names") as tables:
+        if "mangle" in tables.read().split():
+            return True
+    return sysctls.has_link(sink_link(tunnel)) or any(
+        map(has_inet_table, (kill_switch_table(tunnel), names_table(tunnel)))
+    )
 
+
+def remove_kill_switch(tunnel: str, *, with_names: bool) -> bool:
+    """Remove both layers from both backends, and return whether any part was there. This blocks."""
+    from containerboot.features.kill_switch.routes import remove_routes
+    from containerboot.forward.netfilter import Iptables, Nftables
+
+    owned = tables_and_places(tunnel)
+    names = {names_table(tunnel): names_places(tunnel)} if with_names else {}
+    nftables = Nftables()
     was_there = sysctls.has_link(sink_link(tunnel))
-    for backend in (Iptables(), Nftables()):
-        for table, places in tables_and_places(tunnel).items():
-            was_there |= await insist(partial(backend.remove, table, places))
+    was_there |= nftables.remove(frames_table(tunnel), ())
+    for table, places in (owned | names).items():
+        was_there |= nftables.remove(table, places) and table in owned
+    legacy = Iptables()
+    found = {chain for _, chain in legacy.read_if_possible()}
+    if ours := [place for places in (owned | names).values() for place in places if place.chain in found]:
+        legacy.remove("", ours)
+        was_there |= any(place in ours for places in owned.values() for place in places)
     if was_there:
-        await insist(partial(remove_routes, tunnel))
-        log.info("Removed the kill switch of an earlier run, since CONTAINERBOOT_KILL_SWITCH is not set")
+        remove_routes(tunnel)
+    return was_there

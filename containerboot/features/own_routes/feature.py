@@ -48,8 +48,8 @@ class OwnRoutes(Feature):
         else:
             yield self._context.keep(RulesApplier(self._context.settings, run.bus.prefs, self._written), run.troubles)
 
-    async def remove_rules(self) -> None:
-        """At a stop. In a network that lasts, they would take traffic past the next container's exit node."""
+    async def after_stop(self) -> None:
+        """In a network that lasts, our rules would take traffic past the next container's exit node."""
         if self._written.value.rules:
             await asyncio.to_thread(_apply().write_rules, set())
 

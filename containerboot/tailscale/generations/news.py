@@ -103,6 +103,7 @@ def _read_map(message: _Message, news: News) -> None:
         # Those that are not in the map are known only to the WireGuard engine.
         news.all_peers = [each.as_peer() for each in (status.peer or {}).values() if each.in_map]
         news.dns = Dns(status.cert_domains, status.extra_records)
+        news.outdates_dns = True  # The status lacks the resolvers.
         news.grants = _grants(status.own)
     elif own := message.self_change:  # It comes with every peer, but without the map's DNS part.
         news.node = _node(own, own.stable_id)

@@ -85,6 +85,9 @@ class IPRoute(NetlinkSocket):
         with open(_OWN_RULES, "w") as file:
             json.dump([*rules, rule] if command == "add" else rules, file)
 
+    def get_routes(self, **match):
+        return []
+
     def link(self, command, **fields):
         pass
 

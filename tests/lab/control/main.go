@@ -13,6 +13,7 @@ import (
 	"tailscale.com/tailcfg"
 	"tailscale.com/tstest/integration"
 	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/types/dnstype"
 	"tailscale.com/types/logger"
 )
 
@@ -36,6 +37,7 @@ type lab struct {
 	certDomains []string
 	records     []tailcfg.DNSRecord
 	magicDNS    bool
+	resolvers   []*dnstype.Resolver
 	apiCalls    []string
 	busy        map[string]*busy
 	headscale   *headscale // Nil in the test server's own manner.
@@ -54,7 +56,12 @@ func main() {
 	listen := flag.String("listen", "", "IP:port")
 	manner := flag.String("manner", "test", "test or headscale")
 	baseDomain := flag.String("domain", domain, "what follows a node's name; may be empty")
+	wireGuard := flag.String("wireguard", "", "be a WireGuard server with this config, and no control server")
 	flag.Parse()
+	if *wireGuard != "" {
+		runWireGuard(*wireGuard)
+		return
+	}
 	host, _, err := net.SplitHostPort(*listen)
 	if err != nil {
 		log.Fatal(err)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"tailscale.com/tailcfg"
+	"tailscale.com/types/dnstype"
 	"tailscale.com/types/key"
 )
 
@@ -35,7 +36,7 @@ func (l *lab) node(id tailcfg.NodeID) *tailcfg.Node {
 // publish sends every node a whole new map.
 func (l *lab) publish() {
 	if l.control.DNSConfig != nil {
-		l.control.DNSConfig = &tailcfg.DNSConfig{CertDomains: l.certDomains, ExtraRecords: l.records}
+		l.control.DNSConfig = &tailcfg.DNSConfig{CertDomains: l.certDomains, ExtraRecords: l.records, Resolvers: l.resolvers}
 		if l.magicDNS {
 			l.control.DNSConfig.Proxied, l.control.DNSConfig.Domains = true, []string{domain}
 		}
@@ -48,6 +49,12 @@ type peer struct {
 	Name      string
 	Addresses []netip.Prefix
 	Routes    []netip.Prefix
+
+	WireGuardOnly *struct {
+		Key      key.NodePublic
+		Endpoint netip.AddrPort
+		Resolver string
+	}
 }
 
 func (l *lab) addSteering(mux *http.ServeMux) {
@@ -58,11 +65,17 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 			peerKeys[p.ID] = key.NewNode().Public()
 		}
 		info := &tailcfg.Hostinfo{Hostname: p.Name, OS: "linux", IPNVersion: "1.94.2"}
-		return &tailcfg.Node{
+		node := &tailcfg.Node{
 			ID: p.ID, StableID: tailcfg.StableNodeID(fmt.Sprint("PEER", p.ID)), Name: p.Name + "." + domain + ".",
 			User: 1, Key: peerKeys[p.ID], DiscoKey: key.NewDisco().Public(), HomeDERP: 1, MachineAuthorized: true,
 			Addresses: p.Addresses, AllowedIPs: slices.Concat(p.Addresses, p.Routes), Hostinfo: info.View(),
 		}
+		if plain := p.WireGuardOnly; plain != nil {
+			node.IsWireGuardOnly, node.Key, node.DiscoKey, node.HomeDERP = true, plain.Key, key.DiscoPublic{}, 0
+			node.Endpoints = []netip.AddrPort{plain.Endpoint}
+			node.ExitNodeDNSResolvers = []*dnstype.Resolver{{Addr: plain.Resolver}}
+		}
+		return node
 	}
 	granted := map[key.NodePublic]tailcfg.NodeCapMap{}
 	grant := func(k key.NodePublic, name tailcfg.NodeCapability, values ...tailcfg.RawMessage) {
@@ -180,7 +193,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		return nil
 	})
 	route(l, mux, "dns", func(in tailcfg.DNSConfig) any {
-		l.certDomains, l.records, l.magicDNS = in.CertDomains, in.ExtraRecords, in.Proxied
+		l.certDomains, l.records, l.magicDNS, l.resolvers = in.CertDomains, in.ExtraRecords, in.Proxied, in.Resolvers
 		l.publish()
 		return nil
 	})
