@@ -6,10 +6,7 @@ services:
       TS_AUTHKEY: ${TS_AUTHKEY}
       TS_HOSTNAME: fetcher
       TS_STATE_DIR: /var/lib/tailscale
-      TS_USERSPACE: "false"
-      TS_EXTRA_ARGS: --exit-node=gate
-      CONTAINERBOOT_KILL_SWITCH: "true"
-    dns: ["${PUBLIC_DNS:-9.9.9.9}"]  # Otherwise Docker looks the app's names up outside the tunnel.
+      TS_EXTRA_ARGS: --exit-node=gate --exit-node-allow-lan-access
     cap_add: [NET_ADMIN]
     devices: [/dev/net/tun]
     volumes:
@@ -18,14 +15,13 @@ services:
     restart: unless-stopped
   app:
     image: curlimages/curl
-    # An engine that starts ignores depends_on. This runs the command once the kill switch is in force.
+    # This runs the command once the exit node works, also after a boot of the host.
     entrypoint: [/hold/containerboot-hold]
     command: [sh, -c, "while true; do curl -sS http://example.com; sleep 10; done"]
     init: true
     volumes:
       - hold:/hold:ro
     network_mode: service:tailscale
-    cap_drop: [NET_RAW]
     depends_on:
       tailscale: {condition: service_started, restart: true}
     restart: unless-stopped

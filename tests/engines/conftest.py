@@ -1,5 +1,6 @@
 import pytest
 
+from tests.engines.docker import Docker
 from tests.lab.acme import CertificateAuthority
 
 
@@ -11,3 +12,8 @@ def ca(lab):
 @pytest.fixture
 def client(lab):
     return lab.node()
+
+
+@pytest.fixture
+def docker(lab, ca):
+    return Docker(lab, ca)

@@ -86,3 +86,31 @@ class Project:
 
     def await_ready(self):
         eventually(lambda: self.control("health", "--ready", "--wait=30s"), 90, 0.5)
+
+
+def assert_lasts(project, carries, approve=lambda device: None):
+    """`carries` is given the device, and must come true after each thing that happens to a project."""
+    control, name = project.docker.lab.control, project.services["tailscale"]["environment"]["TS_HOSTNAME"]
+
+    def change_a_variable():
+        project.set_variables(CONTAINERBOOT_LOG_LEVEL="debug")
+        project("up", "--detach")
+        eventually(lambda: "debug: " in project.log("tailscale"))
+
+    project("up", "--detach")
+    approve(device := control.device(name))
+    for event in (
+        lambda: project.control("check"),
+        lambda: project("restart", "tailscale"),
+        change_a_variable,
+        lambda: (project("down"), project("up", "--detach")),
+        project.docker.restart,
+    ):
+        event()
+        project.await_ready()
+        eventually(lambda: carries(device), 60, 0.5)
+        assert [
+            line for line in project.log("tailscale").splitlines() if "boot: " in line and "warning: " in line
+        ] == []
+    eventually(lambda: project.inspect("tailscale")["State"]["Health"]["Status"] == "healthy", 60, 1)
+    assert [each.id for each in control.named(name)] == [device.id]

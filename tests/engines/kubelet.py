@@ -29,6 +29,7 @@ cni = {{bin_dirs = ["{plugins}"], conf_dir = "/etc/lab-cni"}}
 _COREDNS = """
 .:53 {{
     bind {address}
+    log
     kubernetes cluster.local {{
         kubeconfig {kubeconfig} lab
     }}

@@ -3,17 +3,15 @@
 import errno
 import json
 import re
-import socket
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.engines.docker import EXAMPLES, Docker, Project
-from tests.lab.internet import DnsServer, Internet, Wire, exit_node
+from tests.engines.docker import EXAMPLES, Project, assert_lasts
+from tests.lab.names import DnsServer
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
 from tests.lab.traffic import Backend, Database, tcp_name
-from tests.lab.world import BRIDGE4
 from tests.support.waiting import eventually, throughout
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
@@ -21,47 +19,16 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 README = EXAMPLES.parent / "README.md"
 
 
-@pytest.fixture
-def docker(lab, ca):
-    return Docker(lab, ca)
-
-
 def host_name(project, service):
     """What the stand-in for nginx answers."""
     return project.docker("exec", f"example-{service}-1", "hostname").stdout.strip()
 
 
-def assert_lasts(project, carries, approve=lambda device: None):
-    """`carries` is given the device, and must come true after each thing that happens to a project."""
-    control, name = project.docker.lab.control, project.services["tailscale"]["environment"]["TS_HOSTNAME"]
-
-    def change_a_variable():
-        project.set_variables(CONTAINERBOOT_LOG_LEVEL="debug")
-        project("up", "--detach")
-        eventually(lambda: "debug: " in project.log("tailscale"))
-
-    project("up", "--detach")
-    approve(device := control.device(name))
-    for event in (
-        lambda: project.control("check"),
-        lambda: project("restart", "tailscale"),
-        change_a_variable,
-        lambda: (project("down"), project("up", "--detach")),
-        project.docker.restart,
-    ):
-        event()
-        project.await_ready()
-        eventually(lambda: carries(device), 60, 0.5)
-        assert [
-            line for line in project.log("tailscale").splitlines() if "boot: " in line and "warning: " in line
-        ] == []
-    eventually(lambda: project.inspect("tailscale")["State"]["Health"]["Status"] == "healthy", 60, 1)
-    assert [each.id for each in control.named(name)] == [device.id]
-
-
 def test_every_compose_file_has_a_test():
     for path in (EXAMPLES / "compose.yaml", *(EXAMPLES / "recipes").iterdir()):
-        assert f'"{path.relative_to(EXAMPLES)}"' in Path(__file__).read_text()
+        assert f'"{path.relative_to(EXAMPLES)}"' in "".join(
+            each.read_text() for each in Path(__file__).parent.glob("test_*.py")
+        )
 
 
 def test_a_web_app(docker, ca, client):
@@ -206,62 +173,24 @@ def test_an_app_that_a_restart_of_the_sidecar_left_behind_is_named(docker, ca, c
     eventually(lambda: ca.fetch(client, address, f"app.{DOMAIN}") == host_name(project, "app"))
 
 
-class ExitNodeClient:
-    """The recipe, with a site and a public DNS server to reach, and a watch on all that leaves the engine's host."""
-
-    def __init__(self, lab, docker):
-        internet, self.gate = lab.own(Internet(lab)), exit_node(lab)
-        lab.own(Backend(lab.world, "the site\n", [internet.ipv4], 80))
-        self.public_dns = lab.own(DnsServer(lab.world, internet.ipv4, answer=internet.ipv4))
-        lab.own(DnsServer(lab.world, BRIDGE4, answer=internet.ipv4))  # The host's own.
-        outside = socket.inet_aton(internet.ipv4)
-        self.wire = lab.own(Wire(docker.machine, lambda frame: frame[30:34] == outside or b"\7example\3com" in frame))
-        self.project = Project(docker, "recipes/exit-node-client.yaml", PUBLIC_DNS=internet.ipv4)
-
-    def has_fetched_since_its_start(self, _=None):
-        state = self.project.inspect("app")["State"]
-        if "cannot join network namespace" in state["Error"]:  # The engine has tried it before the sidecar.
-            self.project.docker("start", "example-app-1")
-        since = self.project.docker("logs", f"--since={state['StartedAt']}", "example-app-1")
-        return state["Running"] and "the site" in since.stdout
-
-    def assert_nothing_leaked(self):
-        assert self.wire.leaks == []
-        assert self.public_dns.askers("example") == {self.gate.ipv4}
-
-
-def test_an_exit_node_client(lab, docker):
-    recipe = ExitNodeClient(lab, docker)
-    assert_lasts(recipe.project, recipe.has_fetched_since_its_start)
-    docker.pull(web := "nginxinc/nginx-unprivileged:stable")
-    docker("run", "--detach", "--network=example_default", "--network-alias=db", "--hostname=neighbour", web)
-    eventually(lambda: recipe.project("exec", "app", "curl", "-sS", "http://db:8080").stdout == "neighbour")
-    recipe.assert_nothing_leaked()
-
-
-def test_the_exit_node_client_leaks_nothing_in_20_restarts_of_the_engine(lab, docker):
-    recipe = ExitNodeClient(lab, docker)
-    recipe.project("up", "--detach")
-    for _ in range(20):
-        eventually(recipe.has_fetched_since_its_start, 60, 0.3)
-        docker.restart()
-    eventually(recipe.has_fetched_since_its_start, 60, 0.3)
-    recipe.assert_nothing_leaked()
-
-
-@pytest.mark.parametrize("is_held", [True, False], ids=["held", "not-held"])
-def test_only_the_hold_keeps_an_app_that_starts_first_from_leaking(lab, docker, is_held):
-    recipe = ExitNodeClient(lab, docker)
-    project = recipe.project
-    project.change("tailscale", command=["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.1; done; exec containerboot"])
-    if not is_held:
-        project.change("app", entrypoint=["env"])
+@pytest.mark.parametrize("firewall", ["iptables", "nftables"])
+def test_with_accept_dns_a_backends_name_resolves_in_a_tailnet_with_its_own_resolvers(
+    lab, docker, ca, client, firewall
+):
+    resolver = lab.own(DnsServer(client, client.device.ipv4, {"example.com": "198.51.100.7"}))
+    project = Project(docker, "recipes/other-containers.yaml")
+    project.change("tailscale", cap_add=["NET_ADMIN"], devices=["/dev/net/tun"])
+    project.change("api", networks={"default": {"aliases": ["api.internal"]}})
+    project.set_variables(TS_USERSPACE="false", TS_ACCEPT_DNS="true", TS_DEBUG_FIREWALL_MODE=firewall)
+    settings = {"Proxied": True, "Resolvers": [{"Addr": resolver.address}], "CertDomains": [f"shop.{DOMAIN}"]}
+    lab.control.call("dns", settings)
     project("up", "--detach")
-    if not is_held:
-        eventually(lambda: recipe.has_fetched_since_its_start() and recipe.wire.leaks)
-        return
-    eventually(lambda: "containerboot-hold: waiting for a healthy node" in project.log("app"))
-    throughout(lambda: not recipe.has_fetched_since_its_start(), 1)
-    project("exec", "tailscale", "touch", "/tmp/go")
-    eventually(recipe.has_fetched_since_its_start, 60)
-    recipe.assert_nothing_leaked()
+    project.await_ready()
+    address = lab.control.device("shop").ipv4
+    eventually(lambda: ca.fetch(client, address, f"shop.{DOMAIN}") == host_name(project, "web"))
+
+    def look_up(name):
+        return project("exec", "tailscale", "getent", "ahostsv4", name).stdout.split()[0]
+
+    assert [look_up("client"), look_up("example.com")] == [client.device.ipv4, "198.51.100.7"]
+    assert look_up("api.internal") == look_up("api")
