@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from tests.bench import data_path, limits, report, scenarios
+from tests.bench import data_path, limits, report, resolver, scenarios
 from tests.bench.scenarios import Setup
 from tests.bench.under_a_kubelet import under_a_kubelet, with_the_watch
 from tests.engines import registry
@@ -38,7 +38,20 @@ COMPARED = {
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
 IDLE_START_SECONDS = 10
-SECTIONS = (*STACKS, "asking", "data-path", "kubelet", "watch", "scale", "rolls", "status", "fleet", "idle", "image")
+SECTIONS = (
+    *STACKS,
+    "asking",
+    "data-path",
+    "resolver",
+    "kubelet",
+    "watch",
+    "scale",
+    "rolls",
+    "status",
+    "fleet",
+    "idle",
+    "image",
+)
 
 
 def compare(run, stack, names, rounds):
@@ -81,9 +94,30 @@ def traffic(run, rounds):
         for mtu in (1500, 1280):
             rows[f"mtu_{mtu}"][who] = report.summary(speeds[who, mtu])
         for scenario in (data_path.failover, data_path.reset):  # Go only makes them wait, so it gets one round.
+            click.echo(f"  data path: {scenario.__name__}, {who}", err=True)
             rows[scenario.__name__][who] = report.summary(
                 [run(scenario, setup) for _ in range(rounds if setup.ours else 1)]
             )
+    return rows
+
+
+def lookups(run, rounds):
+    click.echo("  resolver", err=True)
+    setups = {who: Setup(who == "ours", *STACKS["main"]) for who in ("ours", "go")}
+    rows = {
+        key: {who: report.summary(each) for who, each in row.items()}
+        for key, row in run(resolver.lookups, setups).items()
+    }
+    for reason in ("exit node", "accept DNS"):
+        rows[reason] = {
+            who: report.summary(
+                [
+                    run(partial(resolver.peak, reason=reason, has_resolver=who == "with"), setups["ours"])
+                    for _ in range(rounds)
+                ]
+            )
+            for who in ("with", "without")
+        }
     return rows
 
 
@@ -126,6 +160,8 @@ def main(rounds, sections, names, output):
             results["asking"] = {key: report.summary([each[key] for each in asked]) for key in report.ASKING}
         if "data-path" in sections:
             results["data-path"] = traffic(run, rounds)
+        if "resolver" in sections:
+            results["resolver"] = lookups(run, rounds)
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
             results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))

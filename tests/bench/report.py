@@ -48,6 +48,7 @@ IDLE_PERCENT = {"idle": 0.2, "both_idle": 0.3}
 HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.25, 1
 GAP_SECONDS = {1: 4, 2: 0}  # By the number of replicas.
 FLEET_SECONDS = 5
+LOOKUP_MS, RESOLVER_MIB = 2, 4
 
 
 def summary(samples):
@@ -78,6 +79,31 @@ def _data_path(rows):
         yield label, "s", rows[key], f"At most {most} s", rows[key]["ours"]["most"] <= most
 
 
+def _resolver(rows):
+    """As `_data_path`, but with the two cells in order."""
+    for key, name in (("near", "a name of the container's network"), ("afar", "a name through the exit node")):
+        ours, go = rows[key]["ours"], rows[key]["go"]
+        added = ours["median"] - go["median"]
+        yield f"A lookup of {name}", "ms", ours, go, f"{added:+.2f} ms; at most {LOOKUP_MS}", added <= LOOKUP_MS
+        ours, go = rows[f"{key}_lost"]["ours"], rows[f"{key}_lost"]["go"]
+        yield "Of 1,000 such lookups a second for 10 s", "lost", ours, go, "None", not ours["most"]
+    for key, label in (
+        ("exit node", "the kill switch and its resolver"),
+        ("accept DNS", "the resolver for `TS_ACCEPT_DNS`"),
+    ):
+        ours, bare = rows[key]["with"], rows[key]["without"]
+        added = ours["median"] - bare["median"]
+        target = f"{added:+.1f} MiB; at most {RESOLVER_MIB}"
+        yield (
+            f"Peak of a sidecar's entrypoint with {label}, and ours without",
+            "MiB",
+            ours,
+            bare,
+            target,
+            added <= RESOLVER_MIB,
+        )
+
+
 def tables(results, stacks):
     lines = [results["machine"]]
     titles = {section: f"tailscaled v{version}, {firewall}" for section, (version, firewall) in stacks.items()}
@@ -95,6 +121,12 @@ def tables(results, stacks):
         lines += [
             f"| {label} | {_cell(row['ours'], unit)} | {_cell(row['go'], unit)} | {target} |"
             for label, unit, row, target, _ in _data_path(results["data-path"])
+        ]
+    if "resolver" in results:
+        lines += ["", "| Measure | Ours | Go, or ours without | Target |", "|---|---|---|---|"]
+        lines += [
+            f"| {label} | {_cell(ours, unit)} | {_cell(other, unit)} | {target} |"
+            for label, unit, ours, other, target, _ in _resolver(results["resolver"])
         ]
     if "asking" in results:
         lines += ["", "| Asking | Costs | Ceiling |", "|---|---|---|"]
@@ -144,6 +176,8 @@ def misses(results):
         yield from (
             f"{label}: {target}" for label, _, _, target, is_met in _data_path(results["data-path"]) if not is_met
         )
+    if "resolver" in results:
+        yield from (f"{label}: {target}" for label, *_, target, is_met in _resolver(results["resolver"]) if not is_met)
     for replicas, row in results.get("rolls", {}).items():
         if row["ours"]["most"] > GAP_SECONDS[replicas]:
             yield f"A roll of {replicas} replicas left {row['ours']['most']:.3g} s with none advertising"
