@@ -67,7 +67,8 @@ def failover(lab, setup):
 def reset(lab, setup):
     """The seconds from an egress replica's exit until a client's idle connection has failed."""
     target, client, pod = lab.node("db"), lab.host(), lab.egress_replica(version=setup.version)
-    pod.proxies.put("egress-services", {"db": egress_entry(10001, fqdn=target.device.fqdn, target_port=5432)})
+    # By one address, since Tailscale's entrypoint sometimes exits at its rules for a name's IPv6 address.
+    pod.proxies.put("egress-services", {"db": egress_entry(10001, ip=target.device.ipv4, target_port=5432)})
     container = setup.start(pod).await_started()
     with ExitStack() as ends:
         near, _ = both_ends(ends, client, (pod.ipv4, 10001), target, (target.device.ipv4, 5432))
