@@ -1,7 +1,7 @@
 /*
  * containerboot-hold COMMAND...: run an app only once the kill switch is in force in this network.
  *
- * A Docker engine that starts ignores depends_on, so an app can run before the entrypoint has written any rule. This
+ * An app can run before the entrypoint has closed the network, as when that network is the app's own. This
  * is the app's entrypoint instead. It is static, since it runs in the app's image, whatever that holds.
  */
 #include <errno.h>

@@ -11,20 +11,14 @@ services:
     devices: [/dev/net/tun]
     volumes:
       - state:/var/lib/tailscale
-      - hold:/hold  # Docker fills this volume from the image.
     restart: unless-stopped
   app:
     image: curlimages/curl
-    # This runs the command once the exit node works, also after a boot of the host.
-    entrypoint: [/hold/containerboot-hold]
-    command: [sh, -c, "while true; do curl -sS http://example.com; sleep 10; done"]
+    entrypoint: [sh, -c, "while true; do curl -sS http://example.com; sleep 10; done"]
     init: true
-    volumes:
-      - hold:/hold:ro
     network_mode: service:tailscale
     depends_on:
       tailscale: {condition: service_started, restart: true}
     restart: unless-stopped
 volumes:
   state:
-  hold:

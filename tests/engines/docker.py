@@ -59,6 +59,7 @@ class Project:
             docker.pull(image)
         self._changes = {name: {} for name in self.services}
         self._changes["tailscale"]["environment"] = {}
+        self._volumes = {}
         arguments = self.services["tailscale"]["environment"].get("TS_EXTRA_ARGS", "")
         if "--login-server" not in arguments:
             self.set_variables(TS_EXTRA_ARGS=f"{arguments} --login-server={url}")
@@ -69,8 +70,11 @@ class Project:
     def change(self, service, **fields):
         self._changes[service] |= fields
 
+    def add_volume(self, name):
+        self._volumes[name] = None
+
     def __call__(self, *argv, **options):
-        changes = self.docker.machine.write("/run/changes.yaml", {"services": self._changes})
+        changes = self.docker.machine.write("/run/changes.yaml", {"services": self._changes, "volumes": self._volumes})
         files = ["--project-name=example", f"--file={self._path}", f"--file={changes}"]
         return self.docker("compose", *files, *argv, env=self._variables, **options)
 

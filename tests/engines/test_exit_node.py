@@ -61,6 +61,14 @@ def await_fetches(project):
     eventually(lambda: fetches(project) > before + 1, 60, 0.3)
 
 
+def hold_the_app(project):
+    """As the manual says."""
+    project.add_volume("hold")
+    project.change("tailscale", volumes=["hold:/hold"])
+    command = project.services["app"]["entrypoint"]
+    project.change("app", volumes=["hold:/hold:ro"], entrypoint=["/hold/containerboot-hold"], command=command)
+
+
 def bare_project(docker, outside):
     sidecar = {
         "image": registry.OURS,
@@ -113,10 +121,11 @@ def test_an_exit_node_alone_leaks_nothing_through_20_starts_20_crashes_and_an_ex
 
 
 @pytest.mark.parametrize("is_held", [True, False], ids=["held", "not-held"])
-def test_restarts_of_the_engine(lab, docker, is_held):
-    """With no hold, it prints the count that the manual gives."""
+def test_20_restarts_of_the_engine_leak_nothing(lab, docker, is_held):
     outside = Outside(lab, docker.machine)
-    project = Project(docker, RECIPE) if is_held else bare_project(docker, outside)
+    project = bare_project(docker, outside)
+    if is_held:
+        hold_the_app(project)
     project("up", "--detach")
     eventually(lambda: fetches(project), 60, 0.3)
     leaking = 0
@@ -125,8 +134,8 @@ def test_restarts_of_the_engine(lab, docker, is_held):
         docker.restart()
         eventually(lambda: fetches(project), 60, 0.3)
         leaking += len(outside.wire.leaks) > before
-    print(f"{leaking} of 20 restarts of the engine leaked")
-    assert leaking == 0 or not is_held
+    assert leaking == 0
+    outside.assert_nothing_leaked()
 
 
 def test_the_recipe(lab, docker):
@@ -158,8 +167,8 @@ def test_only_the_hold_keeps_an_app_that_starts_before_the_entrypoint_from_leaki
     outside = Outside(lab, docker.machine)
     project = Project(docker, RECIPE)
     project.change("tailscale", command=["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.1; done; exec containerboot"])
-    if not is_held:
-        project.change("app", entrypoint=["env"])
+    if is_held:
+        hold_the_app(project)
     project("up", "--detach")
     if not is_held:
         eventually(lambda: fetches(project) and outside.wire.leaks)
