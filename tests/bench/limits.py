@@ -6,8 +6,9 @@ import shutil
 import time
 
 from tests.bench.scenarios import SETTLE_SECONDS, InUse, image_files, with_both_variables
-from tests.bench.usage import Cgroup, cpu_seconds, entrypoints_peak
+from tests.bench.usage import cpu_seconds, entrypoints_peak
 from tests.lab import image
+from tests.lab.cgroup import Cgroup
 
 PROBES = 100
 

@@ -10,7 +10,8 @@ from statistics import median
 import dns.message
 
 from tests.bench.scenarios import SETTLE_SECONDS
-from tests.bench.usage import Cgroup, entrypoints_peak
+from tests.bench.usage import entrypoints_peak
+from tests.lab.cgroup import Cgroup
 from tests.lab.internet import exit_node
 from tests.lab.names import ask
 from tests.support.waiting import eventually

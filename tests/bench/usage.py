@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 
 from tests.lab.traffic import Repeating
-from tests.support.waiting import eventually
 
 _PRESENT, _FRAME = 1 << 63, (1 << 55) - 1
 
@@ -50,31 +49,6 @@ def cpu_seconds(container):
 
 def memory_mib(container):
     return _distinct_mib(_counted(container))
-
-
-class Cgroup:
-    """A memory cgroup below our own. It needs cgroup v1."""
-
-    def __init__(self, lab):
-        (own,) = (line for line in Path("/proc/self/cgroup").read_text().splitlines() if ":memory:" in line)
-        self.path = Path(f"/sys/fs/cgroup/memory{own.split(':', 2)[2]}/containerboot-bench-{lab.world.number()}")
-        self.path.mkdir()
-        self.enter = ["sh", "-c", f'echo 0 >{self.path}/cgroup.procs; exec "$@"', "sh"]  # Begins a command line.
-
-    @property
-    def peak_mib(self):
-        return int((self.path / "memory.max_usage_in_bytes").read_text()) / 2**20
-
-    def processes(self):
-        for pid in (self.path / "cgroup.procs").read_text().split():
-            with suppress(psutil.NoSuchProcess):
-                yield psutil.Process(int(pid))
-
-    def close(self):
-        for process in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        eventually(lambda: self.path.rmdir() is None)
 
 
 @contextmanager

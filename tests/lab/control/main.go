@@ -2,6 +2,7 @@
 package main
 
 import (
+	"encoding/json"
 	"flag"
 	"log"
 	"net"
@@ -57,7 +58,20 @@ func main() {
 	manner := flag.String("manner", "test", "test or headscale")
 	baseDomain := flag.String("domain", domain, "what follows a node's name; may be empty")
 	wireGuard := flag.String("wireguard", "", "be a WireGuard server with this config, and no control server")
+	site := flag.String("site", "", "be a web site at this address, and no control server")
+	loadJSON := flag.String("load", "", "put this load on a site, and end")
 	flag.Parse()
+	if *site != "" {
+		runSite(*site)
+	}
+	if *loadJSON != "" {
+		var wanted load
+		if err := json.Unmarshal([]byte(*loadJSON), &wanted); err != nil {
+			log.Fatal(err)
+		}
+		wanted.run()
+		return
+	}
 	if *wireGuard != "" {
 		runWireGuard(*wireGuard)
 		return
