@@ -8,6 +8,7 @@ from containerboot.base.errors import Refused
 from containerboot.base.host import is_in_pod
 
 FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
+PORT_REUSE = "net.ipv4.tcp_tw_reuse"
 _RTF_REJECT = 0x200
 _RTF_ADDRCONF = 0x40000
 _CONTAINER_LINKS = r"(docker|podman|cni)[0-9]+|br-[0-9a-f]{12}|cilium_host|cali[0-9a-f]{11}"
@@ -23,6 +24,17 @@ def read(name: str) -> str | None:
             return file.read().strip()
     except OSError:
         return None
+
+
+def write(name: str, value: str) -> None:
+    with open(_sysctl_path(name), "w") as file:
+        file.write(value)
+
+
+def local_ports() -> range:
+    """Return the ports that the kernel gives to sockets that name none."""
+    first, last = map(int, (read("net.ipv4.ip_local_port_range") or "32768 60999").split())
+    return range(first, last + 1)
 
 
 def has_link(name: str) -> bool:
@@ -70,8 +82,7 @@ def enable_forwarding(family: int) -> None:
     if check_forwarding(family):
         return
     try:
-        with open(_sysctl_path(FORWARDING[family]), "w") as file:
-            file.write("1")
+        write(FORWARDING[family], "1")
     except OSError:
         raise Refused(_forwarding_refusal(FORWARDING[family])) from None
 
@@ -83,3 +94,12 @@ def is_hosts_network() -> bool:
     with suppress(OSError):
         return any(re.fullmatch(_CONTAINER_LINKS, link) for link in os.listdir("/proc/sys/net/ipv4/conf"))
     return False
+
+
+def may_lack_ports() -> bool:
+    """Return whether this network has nearly as many TCP sockets as it has local ports."""
+    count = 0
+    for name in ("sockstat", "sockstat6"):
+        with suppress(OSError), open(f"/proc/net/{name}") as totals:
+            count += sum(map(int, re.findall(r"(?m)(?:^TCP6?: inuse| tw) (\d+)", totals.read())))
+    return count >= 0.9 * len(local_ports())

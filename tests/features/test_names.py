@@ -158,7 +158,7 @@ def test_bad_queries_and_floods_stop_neither_near_names_nor_the_node_and_no_peer
     eventually(lambda: ask(pod, near.address, "secret.example.com") == AFAR and container.status()["notices"] == [])
 
     for outsider, address in ((gate, pod.device.ipv4), (host, pod.ipv4)):
-        for port in (53, 65153, 65154):
+        for port in (53, 65153):
             with pytest.raises(ConnectionRefusedError):
                 outsider.connect(address, port)
 
@@ -174,6 +174,21 @@ def test_a_public_server_is_asked_through_the_tunnel_and_outside_only_for_the_lo
     container.await_log("The kill switch is on")
     eventually(lambda: ask(pod, public.address, "secret.example.com") == AFAR)
     assert (public.askers("secret"), public.askers("login")) == ({gate.ipv4}, {pod.ipv4})
+
+
+def test_an_app_with_a_port_from_which_we_have_just_asked_gets_its_answer_and_leaks_nothing(lab, firewall):
+    """The kernel remembers how it treated the last flow with those ports."""
+    exits_server(lab)
+    near, _ = near_server(lab, {"db": NEAR, "*": NEAR})
+    pod = behind_exit_node(lab, parts.NEW, firewall)
+    container = start(pod, near)
+    pod.sh("sysctl -qw net.ipv4.ip_local_port_range='40000 40007'")
+    for over_tcp in (False, True):
+        as_ours = ["setpriv", "--regid=65151", "--clear-groups", "env", f"RES_OPTIONS={'use-vc' * over_tcp}"]
+        assert container.exec(*as_ours, "getent", "ahostsv4", "login.test").stdout.startswith(NEAR)
+    for _ in range(30):
+        assert (ask(pod, near.address, "db"), ask(pod, near.address, "secret.example.com")) == (NEAR, AFAR)
+    assert near.askers("secret") == set()
 
 
 def test_a_server_in_the_containers_own_network_finds_the_login_server_and_leaks_no_other_name(lab):

@@ -78,7 +78,7 @@ def _install(settings: Settings, backend_name: str, wishes: Wishes, *, is_asked_
     view = View(is_closed=True, accepts_dns=wishes.accepts_dns, accepts_routes=wishes.accepts_routes)
     try:
         if listeners:  # First, since the kill switch drops the queries that the resolver does not get.
-            writer.keeper.write(names_rules(plan_redirects(settings, network, view, listeners.ports, group)))
+            writer.keeper.write(names_rules(plan_redirects(settings, network, view, listeners.where)))
         return Installed(writer, writer.install(allows_lan=is_asked_for or wishes.allows_lan), listeners, view)
     except Transient:
         if listeners:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from containerboot.base.addresses import TAILNET_RANGES, Endpoint, family
-from containerboot.features.names.marks import DNS_PORT, DOCKER_RESOLVER, RESOLVER_MARK
+from containerboot.features.names.marks import DNS_PORT, DOCKER_RESOLVER, OWN_QUERY_MARK, RESOLVER_MARK
 from containerboot.forward.phrases import (
     DROP,
     IS_NEW,
@@ -150,7 +150,12 @@ def _for_arriving(switch: KillSwitchRules) -> Iterator[Phrase]:
 def _for_sent(switch: KillSwitchRules) -> Iterator[Phrase]:
     if switch.free_group:  # NET_RAW is enough to mark a socket.
         yield rule(_NOT_BY_OUR_GROUPS, _IS_DAEMONS, set_mark(0, OWN_MASK))
-        yield rule(_NOT_BY_OUR_GROUPS, marked(RESOLVER_MARK, RESOLVER_MARK), set_mark(0, RESOLVER_MARK))
+        for mark in (RESOLVER_MARK, OWN_QUERY_MARK):
+            yield rule(_NOT_BY_OUR_GROUPS, marked(mark, mark), set_mark(0, mark))
+        for protocol in PROTOCOLS if switch.has_resolver else ():
+            yield rule(
+                to_port(protocol, DNS_PORT), by_group(switch.free_group), set_mark(OWN_QUERY_MARK, OWN_QUERY_MARK)
+            )
     yield rule(_IS_INBOUND, _GO_AROUND_TUNNEL)
     for server in switch.api_servers:  # A later rule of this network may give the packet another address.
         yield rule(to(server.host), to_port("tcp", server.port), _GO_AROUND_TUNNEL)

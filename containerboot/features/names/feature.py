@@ -54,7 +54,9 @@ class Names(Feature):
         )
         view = switch.first_view if switch else View(is_closed=False, accepts_dns=True)
         network = read_network()
-        knows_daemon = bool(switch and switch.free_group == GROUP and not network.has_local_server)
+        knows_daemon = bool(
+            switch and switch.listeners.for_own and switch.free_group == GROUP and not network.has_local_server
+        )
         suffixes = frozenset(map(as_name, settings.bypass.suffixes))
         self._policy = Fact(Policy(network, view._replace(login_names=login_names), suffixes, (), knows_daemon))
         self._starts = Fact(0)  # At each, tailscaled puts its own rules ahead of ours.
@@ -180,7 +182,6 @@ class RedirectApplier(Applier[Redirects]):
         self._tables = tables
         self._policy = policy
         self._listeners = listeners
-        self._own_group = switch.free_group if switch else None
 
     @property
     def is_current(self) -> bool:
@@ -191,7 +192,7 @@ class RedirectApplier(Applier[Redirects]):
         listeners = self._listeners.value
         if not listeners:
             return None
-        return plan_redirects(self._settings, policy.network, policy.view, listeners.ports, self._own_group)
+        return plan_redirects(self._settings, policy.network, policy.view, listeners.where)
 
     async def plan(self) -> Redirects | None:
         return self._wanted()

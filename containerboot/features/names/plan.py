@@ -15,7 +15,7 @@ from containerboot.base.addresses import (
     maybe_address,
 )
 from containerboot.features.names.marks import DOCKER_RESOLVER, TAILSCALE_RESOLVERS
-from containerboot.features.names.rules import Ports, Redirects
+from containerboot.features.names.rules import Listening, Redirects
 from containerboot.features.names.wire import Name, Query, Type, as_name
 from containerboot.settings.model import Settings
 
@@ -92,7 +92,7 @@ class Policy(NamedTuple):
     view: View
     suffixes: frozenset[Name]  # Of CONTAINERBOOT_BYPASS.
     own_ranges: tuple[str, ...]  # The container's subnets, and the bypass.
-    knows_daemon: bool  # tailscaled's queries come to a port of their own.
+    knows_daemon: bool  # tailscaled's queries come to sockets of their own.
 
 
 class Way(Enum):
@@ -196,15 +196,14 @@ def servers_by_tunnel(policy: Policy) -> Iterator[Address]:
             yield server
 
 
-def plan_redirects(settings: Settings, network: Network, view: View, ports: Ports, own_group: int | None) -> Redirects:
+def plan_redirects(settings: Settings, network: Network, view: View, resolver: Listening) -> Redirects:
     tailscaleds: Iterable[Address] = TAILSCALE_RESOLVERS if view.accepts_dns else ()
     if not view.is_closed:
-        return Redirects(settings.tunnel, ports, tuple(tailscaleds) if view.replaces_servers else ())
+        return Redirects(settings.tunnel, resolver, tuple(tailscaleds) if view.replaces_servers else ())
     return Redirects(
         settings.tunnel,
-        ports,
+        resolver,
         servers=tuple(dict.fromkeys((DOCKER_RESOLVER, *network.servers, *tailscaleds))),
-        own_group=own_group,
         takes_strays=True,
         spared=(*settings.bypass.hosts, *TAILNET_RANGES),
         dead_ends=() if view.accepts_routes else PRIVATE_RANGES,

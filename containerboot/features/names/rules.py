@@ -12,7 +12,6 @@ from containerboot.forward.phrases import (
     Phrase,
     arriving_by,
     as_group,
-    by_group,
     coming_from,
     leaving_by,
     marked,
@@ -28,17 +27,15 @@ _REDIRECTING = Hook("nat", "output", -101)  # Ahead of Docker's rules for its ow
 _ANSWERING = Hook("filter", "input", -1)  # Ahead of tailscaled's.
 
 
-class Ports(NamedTuple):
-    for_apps: int
-    for_own: int  # For tailscaled, its CLI and the entrypoint. 0 if they cannot be told from an app.
+class Listening(NamedTuple):
+    port: int
     families: tuple[int, ...]
 
 
 class Redirects(NamedTuple):
     tunnel: str
-    ports: Ports
+    resolver: Listening
     servers: tuple[Address, ...]  # Queries to these always come to the resolver.
-    own_group: int | None = None
     takes_strays: bool = False  # So do those to any other server, unless they take the tunnel.
     spared: tuple[str, ...] = ()
     dead_ends: tuple[str, ...] = ()  # Ranges to which the tunnel does not lead, though their packets would take it.
@@ -79,12 +76,9 @@ def _for_queries(redirects: Redirects) -> Iterator[Phrase]:
 
 
 def _to_resolver(redirects: Redirects, ip_version: int, match: Phrase) -> Iterator[Phrase]:
-    ports = redirects.ports
-    for protocol in PROTOCOLS if ip_version in ports.families else ():
-        query = rule(match, to_port(protocol, DNS_PORT))
-        if redirects.own_group:
-            yield rule(query, by_group(redirects.own_group), send_to(LOOPBACK[ip_version], ports.for_own))
-        yield rule(query, send_to(LOOPBACK[ip_version], ports.for_apps))
+    port, families = redirects.resolver
+    for protocol in PROTOCOLS if ip_version in families else ():
+        yield rule(match, to_port(protocol, DNS_PORT), send_to(LOOPBACK[ip_version], port))
 
 
 def _for_answers(redirects: Redirects) -> Iterator[Phrase]:

@@ -1,18 +1,24 @@
 """Asking one server: over UDP or TCP, or over HTTP as an exit node answers. A failure is an OSError."""
 
 import asyncio
+import os
 import socket
+from contextlib import suppress
+from functools import cache
 
 import h11
 
-from containerboot.base import sockets
+from containerboot.base import sockets, sysctls
 from containerboot.base.addresses import Endpoint
-from containerboot.features.names.marks import RESOLVER_MARK
+from containerboot.features.names.marks import PORTS, RESOLVER_MARK
 from containerboot.features.names.wire import Query, is_answer_to
 
 LONGEST_ANSWER_BYTES = 65535
 IDLE_SECONDS = 20
 _READ_BYTES = 4096
+_BIND_TRIES = 8
+_FEWEST_PORTS = 400
+_LOWEST_PORT = 600
 
 
 async def _connect(server: Endpoint, kind: socket.SocketKind, *, around_tunnel: bool) -> socket.socket:
@@ -22,6 +28,7 @@ async def _connect(server: Endpoint, kind: socket.SocketKind, *, around_tunnel: 
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, RESOLVER_MARK | around_tunnel * sockets.DAEMON_MARK)
         if kind == socket.SOCK_DGRAM:
+            _bind_apart(connection)
             connection.connect(server)
         else:
             await asyncio.get_running_loop().sock_connect(connection, server)
@@ -29,6 +36,22 @@ async def _connect(server: Endpoint, kind: socket.SocketKind, *, around_tunnel: 
         connection.close()
         raise
     return connection
+
+
+def _bind_apart(connection: socket.socket) -> None:
+    """Take a port that no app gets. The kernel remembers our flow, and would treat an app's like it."""
+    ports = _ports_apart()
+    for _ in range(_BIND_TRIES if ports else 0):
+        with suppress(OSError):
+            return connection.bind(("", ports[int.from_bytes(os.urandom(4)) % len(ports)]))
+    return None
+
+
+@cache
+def _ports_apart() -> range:
+    usual = sysctls.local_ports()
+    above = range(usual.stop, PORTS.start)
+    return above if len(above) >= _FEWEST_PORTS else range(_LOWEST_PORT, usual.start)
 
 
 async def read_message(connection: socket.socket, longest_bytes: int) -> bytes:
