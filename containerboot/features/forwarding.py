@@ -16,7 +16,7 @@ from containerboot.base.troubles import Effect, Lack, Source, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.listing import Chains, is_in_place, our_chains, tables_ahead
-from containerboot.forward.plan import USUAL_OWN_PORTS, FirewallInputs, FirewallPlan, plan_firewall
+from containerboot.forward.plan import FirewallInputs, FirewallPlan, plan_firewall
 from containerboot.forward.ruleset import Commit, Ruleset
 from containerboot.settings.model import Settings
 
@@ -80,8 +80,8 @@ class FirewallApplier(Applier[FirewallPlan]):
         self._receipt = run.firewall
         self._known: FirewallInputs | None = None
         self._as_printed: Chains | None = None
-        first, last = map(int, (sysctls.read("net.ipv4.ip_local_port_range") or "").split() or USUAL_OWN_PORTS)
-        self._own_ports = first, last
+        ports = sysctls.local_ports()
+        self._own_ports = ports.start, ports.stop - 1
 
     async def plan(self) -> FirewallPlan | None:
         tailnet = self._tailnet.value

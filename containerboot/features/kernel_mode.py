@@ -16,7 +16,6 @@ from containerboot.features.state import StateStore
 from containerboot.forward.daemon_audit import DaemonAudit
 from containerboot.forward.families import needs_in_force
 from containerboot.forward.flows import FlowsApplier
-from containerboot.forward.reset_rules import resets
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Commit
 from containerboot.forward.syntax import IPTABLES, NFTABLES
@@ -63,7 +62,7 @@ class KernelMode(Feature):
         settings = self._context.settings
 
         async def remove_groups() -> None:
-            for group in (resets(settings.tunnel, only_backends=False), *self._unused_groups):
+            for group in self._unused_groups:
                 await tables.remove_from_both(group)
 
         await run.firewall.known()  # Traffic may need an earlier run's rules until ours are in.

@@ -1,8 +1,8 @@
 """Moving running UDP flows to the current rules. Conntrack would keep them on their old backend for ever."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import cache
-from types import ModuleType
+from itertools import chain
 
 from containerboot.base import log, sockets
 from containerboot.base.converge import Applier
@@ -10,7 +10,8 @@ from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Effect, Topic
-from containerboot.forward.flows_plan import Flow, parse_flow, stale_flows
+from containerboot.forward.flow_table import Which, list_flows
+from containerboot.forward.flows_plan import Flow, stale_flows
 from containerboot.forward.ruleset import Commit, Ruleset
 
 
@@ -40,44 +41,24 @@ class FlowsApplier(Applier[Commit]):
 
 
 def _forget_stale_flows(before: Ruleset | None, now: Commit) -> int:
-    """Delete the stale flows, and return their number. Most proxies never have one, and so never load pyroute2."""
-    if stale := list(stale_flows(list_flows("udp"), before, now.rules, now.own, cache(sockets.is_local))):
-        _conntrack().forget_flows(stale)
-    return len(stale)
+    # Any other flow is answered at the address that it was sent to, so no rule of ours is meant for it.
+    flows = chain(list_flows("udp", Which.REDIRECTED), list_flows("udp", Which.UNANSWERED))
+    return forget_flows(stale_flows(flows, before, now.rules, now.own, cache(sockets.is_local)), "udp")
 
 
 def _forget_connections_to_old_targets(before: Ruleset, now: Ruleset) -> int:
     """Such an address may be another device's next, and no rule keeps its packets in the tunnel any more."""
     gone = {target.address for target in before.targets} - {target.address for target in now.targets}
-    flows = list_flows("tcp") if gone else []
-    if stale := [flow for flow in flows if flow.reply_source in gone and flow.destination != flow.reply_source]:
-        _conntrack().forget_flows(stale, "tcp")
+    flows = list_flows("tcp", Which.REDIRECTED) if gone else ()
+    return forget_flows((flow for flow in flows if flow.reply_source in gone), "tcp")
+
+
+def forget_flows(flows: Iterable[Flow], protocol: str) -> int:
+    """Delete these flows, and return their number. Most proxies never have one, and so never load pyroute2."""
+    if stale := list(set(flows)):
+        try:
+            from containerboot.forward import conntrack
+        except Exception as error:  # As in each call to it.
+            raise Transient(f"pyroute2 cannot be loaded: {shortage(error) or error}") from None
+        conntrack.forget_flows(stale, protocol)
     return len(stale)
-
-
-def forget_flows_if(is_stale: Callable[[Flow], bool], protocol: str = "udp") -> None:
-    """Delete these flows. This blocks."""
-    if stale := list(filter(is_stale, list_flows(protocol))):
-        _conntrack().forget_flows(stale, protocol)
-
-
-def list_flows(protocol: str) -> list[Flow]:
-    """Return the flows of "tcp" or "udp". This blocks."""
-    flows = _read_procfs(protocol)
-    return _conntrack().list_flows(protocol) if flows is None else flows
-
-
-def _conntrack() -> ModuleType:
-    try:
-        from containerboot.forward import conntrack
-    except Exception as error:  # As in each call to it.
-        raise Transient(f"pyroute2 cannot be loaded: {shortage(error) or error}") from None
-    return conntrack
-
-
-def _read_procfs(protocol: str) -> list[Flow] | None:
-    try:
-        with open("/proc/net/nf_conntrack") as table:
-            return [flow for line in table if f" {protocol} " in line and (flow := parse_flow(line, protocol))]
-    except OSError:  # Many kernels are built without this file.
-        return None

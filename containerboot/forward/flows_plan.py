@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
-from containerboot.base.addresses import Address, family, parse_address
+from containerboot.base.addresses import Address, family
 from containerboot.forward.ruleset import Forward, Ruleset
-
-OPEN_STATES = {"ESTABLISHED": 3, "FIN_WAIT": 4, "CLOSE_WAIT": 5}  # As procfs and netlink name them.
 
 
 class Flow(Struct, frozen=True, gc=False):
@@ -25,22 +23,7 @@ class Flow(Struct, frozen=True, gc=False):
     reply_destination: Address
     answered: bool
     is_open: bool = False  # A TCP connection that at least one end still waits on.
-
-
-def parse_flow(line: str, protocol: str = "udp") -> Flow | None:
-    """Read a line of /proc/net/nf_conntrack. None unless it is a flow of that protocol."""
-    words = line.split()
-    values = [word.partition("=")[2] for word in words if word.startswith(("src=", "dst=", "sport=", "dport="))]
-    if words[2:3] != [protocol] or len(values) != 8:
-        return None
-    try:
-        source, destination, reply_source, reply_destination = (parse_address(values[i]) for i in (0, 1, 4, 5))
-        source_port, port, reply_port = (int(values[i]) for i in (2, 3, 6))
-    except ValueError:
-        return None
-    answered = "[UNREPLIED]" not in words
-    is_open = not OPEN_STATES.keys().isdisjoint(words)
-    return Flow(source, source_port, destination, port, reply_source, reply_port, reply_destination, answered, is_open)
+    reply_destination_port: int = 0
 
 
 class _Index:

@@ -11,7 +11,7 @@ from containerboot.base import programs, sysctls
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
-from containerboot.forward.netfilter_query import has_no_table, nft_generation
+from containerboot.forward.nft_query import has_no_table, nft_generation
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import (

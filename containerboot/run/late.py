@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from containerboot.features.small_mtu.detect import SmallMtu
     from containerboot.forward.netfilter import Firewall
     from containerboot.forward.ruleset import Ruleset
-    from containerboot.forward.tables import Tables
     from containerboot.run.report import Figures, Report
     from containerboot.tailscale.config_model import DaemonConfig
 
@@ -114,10 +113,10 @@ async def remove_leftovers(settings: Settings, troubles: Troubles, *, has_resolv
             log.info("Removed the kill switch of an earlier run, since this one has none")
 
 
-async def reset_connections(tables: Tables, rules: Ruleset) -> None:
-    from containerboot.forward import resets  # With all of forward/. Only a replica that stops needs it.
+def reset_connections(rules: Ruleset, *, is_router: bool, deadline: float) -> None:
+    from containerboot.forward import resets  # Only a proxy that stops needs it.
 
-    await resets.reset_connections(tables, rules)
+    resets.reset_connections(rules, is_router=is_router, deadline=deadline)
 
 
 def own_metrics(report: Report, figures: Figures) -> bytes:

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
-from containerboot.base import log
+from containerboot.base import log, sysctls
 from containerboot.base.errors import Problem
 from containerboot.base.facts import Fact
 from containerboot.features.context import DaemonRun
@@ -28,7 +29,7 @@ KUBERNETES_LIMITS = (25, 28)
 DOCKER_LIMITS = (7, 9)
 LOGIN_IN_FLIGHT_SECONDS = 5
 AFTER_DRAIN_SECONDS = 2
-LOGOUT_SECONDS = RESET_SECONDS = 5
+LOGOUT_SECONDS = 5
 PARK_SECONDS = 0.5  # Past the time for tailscaled's SIGKILL.
 LOOK_SECONDS = 0.2
 QUIET_SECONDS = 1
@@ -66,11 +67,14 @@ class Shutdown:
             seconds = self._term_seconds if is_logged_in else LOGIN_IN_FLIGHT_SECONDS
             await self._step("check the state Secret", self._await_whole_state(daemon), seconds)
 
-    async def reset_connections(self, tables: "Tables", rules: Ruleset) -> None:
-        """Tell both ends of what a replica still forwards. Another proxy's connections can outlive its container."""
-        if self._settings.is_replica and rules.forwards and self._current.value.live_daemon:
-            seconds = min(time.monotonic() - self._started + RESET_SECONDS, self._kill_seconds - 1)
-            await self._step("reset the forwarded connections", late.reset_connections(tables, rules), seconds)
+    async def reset_connections(self, rules: Ruleset) -> None:
+        """Tell both ends of what is still forwarded. A host's network lasts, so its connections outlive a restart."""
+        run = self._current.value
+        is_router = bool(run.bus.prefs.value and run.bus.prefs.value.advertise_routes)
+        if (rules.forwards or is_router) and run.live_daemon and not sysctls.is_hosts_network():
+            seconds = self._kill_seconds - 1
+            reset = partial(late.reset_connections, rules, is_router=is_router, deadline=self._started + seconds - 0.2)
+            await self._step("reset the forwarded connections", asyncio.to_thread(reset), seconds)
 
     async def log_out(self) -> None:
         async def step() -> None:

@@ -80,7 +80,7 @@ class Supervisor:
         if failure and (last := self._current.value.daemon):
             await last.show_last_lines()
         if is_asked_for and self._features.tables and (firewall := self._current.value.firewall.value):
-            await shutdown.reset_connections(self._features.tables, firewall.rules)
+            await shutdown.reset_connections(firewall.rules)
         # A failure must not cost a node the identity that it has stored.
         if settings.logs_out and (is_asked_for or settings.state_is_in_memory):
             await shutdown.log_out()

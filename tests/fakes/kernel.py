@@ -20,7 +20,6 @@ class Kernel:
         self.add_link("eth0")
         self.write("/dev/termination-log", "")
         self.write("/proc/self/mounts", f"overlay / overlay rw 0 0\n/dev/sda1 {root.parent}/state ext4 rw 0 0\n")
-        self.path("/run").mkdir()
 
     def path(self, inside):
         return self.root / inside.lstrip("/")
@@ -78,10 +77,9 @@ class Kernel:
 
     def set_flows(self, *flows):
         """Answered UDP flows to port 53, as (client, destination, backend)."""
-        line = "ipv4 2 udp 17 100 src={0} dst={1} sport=4000 dport=53 src={2} dst={0} sport=53 dport=4000 use=1\n"
-        self.write("/proc/net/nf_conntrack", "".join(line.format(*flow) for flow in flows))
+        listed = [(client, 4000, destination, 53, backend, 53, client) for client, destination, backend in flows]
+        self.write("/run/flows.json", json.dumps(listed))
 
     @property
     def flow_clients(self):
-        lines = self.path("/proc/net/nf_conntrack").read_text().splitlines()
-        return [line.split()[5].removeprefix("src=") for line in lines]
+        return [flow[0] for flow in json.loads(self.path("/run/flows.json").read_text())]

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.lab import parts, traffic
+from tests.lab.hardships import hide_procfs_of_flows
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
 from tests.support.configs import egress_entry, ingress_entry
@@ -89,13 +90,10 @@ def test_a_target_that_is_made_again_takes_a_running_udp_flow_with_it(lab, stack
     assert not any(map(pod.mentions, old_device.addresses))
 
 
-@pytest.mark.parametrize("procfs", ["with /proc/net/nf_conntrack", "without"])
-def test_udp_flows_move_with_their_backend_and_end_with_their_service(lab, stack, procfs):
+def test_udp_flows_move_with_their_backend_and_end_with_their_service(lab, stack):
     first, second, client = lab.backend("first"), lab.backend("second"), lab.node()
     pod, container = hosting_replica(lab, stack, first)
-    if procfs == "without":
-        hidden = container.exec("sh", "-c", f"mount -t tmpfs none /proc/{container.status()['pid']}/net")
-        assert hidden.returncode == 0, hidden.stderr
+    hide_procfs_of_flows(container)
     assert_reaches(client, SERVICE[6], first)
     with udp_flow(client, SERVICE[4]) as flow4, udp_flow(client, SERVICE[6]) as flow6:
         eventually(lambda: (ask(flow4), ask(flow6)) == ("first", "first"))

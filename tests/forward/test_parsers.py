@@ -1,14 +1,12 @@
-"""The files of services, and the kernel's flows."""
+"""The files of services."""
 
 import json
 
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 from containerboot.base import limits
 from containerboot.base.errors import Refused
-from containerboot.forward.flows_plan import Flow, parse_flow
 from containerboot.forward.services import parse_egress, parse_ingress
 from tests.support.configs import egress_entry, ingress_entry, many_egress, many_ingress
 from tests.support.strategies import damaged
@@ -48,15 +46,3 @@ def test_bad_entries_are_set_aside_up_to_a_limit_and_then_the_file_is_refused(pa
 def test_twenty_thousand_services_are_within_the_limits():
     assert len(parse_ingress(encoded(many_ingress(20_000, dual_stack=True))).good) == 20_000
     assert len(parse_egress(encoded(many_egress(20_000))).good) == 20_000
-
-
-FLOW = (
-    "ipv6 10 udp 17 29 src=fd00:0:0:0:0:0:0:1 dst=fd00::2 sport=5 dport=53"
-    " [UNREPLIED] src=fd00::3 dst=fd00::4 sport=54 dport=6"
-)
-
-
-@given(st.lists(st.sampled_from([*FLOW.split(), "src=", "sport=x"]), max_size=16))
-def test_a_conntrack_line_is_a_flow_or_nothing(words):
-    assert parse_flow(FLOW) == Flow("fd00::1", 5, "fd00::2", 53, "fd00::3", 54, "fd00::4", answered=False)
-    assert isinstance(parse_flow(" ".join([*FLOW.split()[:3], *words])), Flow | None)

@@ -36,6 +36,13 @@ class SmallDisk:
         self._world.sh(f"umount --lazy {self._path}")
 
 
+def hide_procfs_of_flows(container):
+    """As on Ubuntu's kernels. The rest of /proc/net goes with it."""
+    own = f"/proc/{container.status()['pid']}/net"
+    hidden = container.exec("mount", "-t", "tmpfs", "none", own)
+    assert hidden.returncode == 0, hidden.stderr
+
+
 def _signal(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):

@@ -174,6 +174,12 @@ class Host(Network):
             ip -6 route add default via {BRIDGE6}
         """)
 
+    def add_flows(self, flows):
+        """Put entries in the kernel's table of connections, each in the words of `conntrack -I`."""
+        path = self.world.directory / f"flows-{self.world.number()}"
+        path.write_text("".join(f"-I {flow}\n" for flow in flows))
+        self.sh(f"conntrack --load-file {path}")
+
     def address(self, family):
         return self.ipv4 if family == 4 else self.ipv6
 

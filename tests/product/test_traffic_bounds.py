@@ -177,11 +177,14 @@ def test_the_forward_of_a_name_outlives_an_outage_of_dns_and_ends_when_dns_denie
 
 
 @pytest.mark.parametrize("kind", ["ingress", "egress"])
-def test_a_connection_survives_a_restart_of_the_container_and_leaks_nothing_meanwhile(lab, firewall, kind):
+def test_in_a_hosts_network_a_connection_survives_a_restart_of_the_container_and_leaks_nothing_meanwhile(
+    lab, firewall, kind
+):
     """The forwards end at a stop, and that must not cost what worked under Tailscale's entrypoint."""
     host, node = lab.host(), lab.node()
     target = {"TS_DEST_IP": host.ipv4} if kind == "ingress" else {"TS_TAILNET_TARGET_IP": node.device.ipv4}
     pod = lab.sidecar(version=parts.NEW, TS_USERSPACE="false", TS_DEBUG_FIREWALL_MODE=firewall, **target)
+    pod.sh("ip link add docker0 type bridge")
     container = pod.start().await_ready()
     with ExitStack() as held:
         if kind == "ingress":

@@ -9,7 +9,7 @@ import psutil
 
 from containerboot.base.addresses import Address, join_host_port
 from containerboot.base.errors import Transient
-from containerboot.forward.flows import list_flows
+from containerboot.forward.flow_table import Which, list_flows
 from containerboot.forward.ruleset import Ruleset
 
 MOST_PORTS = 4  # For each address.
@@ -65,7 +65,7 @@ def _ports_in_use(wanted: Mapping[Address, Address]) -> tuple[dict[tuple[Address
     """Return whether each port that clients have tried has answered, and the CPU time that this took."""
     began = time.thread_time()
     used = dict[tuple[Address, int], bool]()
-    for flow in list_flows("tcp"):
+    for flow in list_flows("tcp", Which.REDIRECTED):
         if wanted.get(flow.destination) == flow.reply_source:
             key = flow.reply_source, flow.reply_port
             used[key] = used.get(key) or flow.answered

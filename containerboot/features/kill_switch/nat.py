@@ -5,7 +5,7 @@ is therefore given that address as its destination, and its reply is then known 
 while there was no tunnel has the address of the container's link, which must be replaced when it takes the tunnel.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import psutil
@@ -17,7 +17,8 @@ from containerboot.features.kill_switch.network import udp_sockets
 from containerboot.features.kill_switch.plan import KillSwitchRules, nat_places
 from containerboot.features.kill_switch.routes import ANYWHERE
 from containerboot.features.names.marks import DNS_PORT, LOOPBACK
-from containerboot.forward.flows import forget_flows_if
+from containerboot.forward.flow_table import Which, list_flows
+from containerboot.forward.flows import forget_flows
 from containerboot.forward.flows_plan import Flow
 from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.phrases import (
@@ -98,8 +99,8 @@ def _forget_stale_flows(before: frozenset[Redirect], now: frozenset[Redirect]) -
         is_translated = flow.reply_source != flow.destination
         return place in touched and is_translated != (place in wanted)
 
-    if touched:
-        forget_flows_if(is_stale)
+    for address in {address for address, _ in touched}:
+        forget_flows(filter(is_stale, list_flows("udp", destination=address)), "udp")
 
 
 @lru_cache(maxsize=1)  # Each audit asks again, and there may be thousands of rules.
@@ -121,14 +122,16 @@ def forget_older_flows(switch: KillSwitchRules) -> None:
     """Have the flows that began before the rules meet them, since each keeps the addresses of its first packet."""
 
     def is_stale(flow: Flow) -> bool:
-        if flow.port == DNS_PORT:
-            return switch.has_resolver and flow.reply_source not in LOOPBACK.values()
-        is_untranslated = flow.source == flow.reply_destination
         return (
-            flow.source in switch.own_addresses
-            and is_untranslated
-            and not is_in_ranges(flow.destination, switch.ranges)
+            flow.source == flow.reply_destination
+            and flow.destination == flow.reply_source
+            and not is_near(flow.destination)
         )
 
-    forget_flows_if(is_stale)
-    forget_flows_if(lambda flow: not flow.answered and is_stale(flow), "tcp")
+    is_near = cache(partial(is_in_ranges, ranges=switch.ranges))
+    if switch.has_resolver:
+        queries = list_flows("udp", port=DNS_PORT)
+        forget_flows((flow for flow in queries if flow.reply_source not in LOOPBACK.values()), "udp")
+    for address in switch.own_addresses:
+        forget_flows(filter(is_stale, list_flows("udp", source=address)), "udp")
+        forget_flows(filter(is_stale, list_flows("tcp", Which.UNANSWERED, source=address)), "tcp")

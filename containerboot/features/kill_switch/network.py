@@ -57,14 +57,9 @@ def udp_sockets() -> Iterator[UdpSocket]:
             yield UdpSocket(ip_version, port, address in ("0.0.0.0", "::"), address.startswith(("127.", "::1")))
 
 
-def ephemeral_ports() -> range:
-    first, last = map(int, (sysctls.read("net.ipv4.ip_local_port_range") or "32768 60999").split())
-    return range(first, last + 1)
-
-
 def open_client_ports() -> frozenset[int]:
     """Return the ports of the UDP sockets that may be a client's. Only their numbers tell them from a server's."""
-    ephemeral = ephemeral_ports()
+    ephemeral = sysctls.local_ports()
     return frozenset(each.port for each in udp_sockets() if each.port in ephemeral and not each.is_on_loopback)
 
 

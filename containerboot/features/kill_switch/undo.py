@@ -5,7 +5,7 @@ from contextlib import suppress
 from containerboot.base import own_process, sysctls
 from containerboot.features.kill_switch.plan import frames_table, kill_switch_table, tables_and_places
 from containerboot.features.names.rules import names_places, names_table
-from containerboot.forward.netfilter_query import has_inet_table
+from containerboot.forward.nft_query import has_inet_table
 from containerboot.settings.model import Settings, sink_link
 
 

@@ -24,7 +24,7 @@ from containerboot.features.names.plan import (
 from containerboot.features.names.server import Asker
 from containerboot.features.names.upstream import PeerApis, ask_server
 from containerboot.features.names.wire import Code, Name, Query
-from containerboot.forward.netfilter_query import original_destination
+from containerboot.forward.flow_table import original_destination
 
 ANSWER_SECONDS = 4.5  # Clients ask again after 5 s.
 TUNNEL_SECONDS = 3  # A query waits this long for a tunnel, so that an app which starts with the node gets its answer.

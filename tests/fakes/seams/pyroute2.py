@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 from typing import NamedTuple
 
-_FLOWS = "/proc/net/nf_conntrack"
+_FLOWS = "/run/flows.json"
 _OWN_RULES = "/run/own-routing-rules.json"
 _UNDER_NETLINK = ("exceptions", "nfnetlink.nfctsocket", "nlsocket", "rtnl", "rtnl.ifinfmsg", "rtnl.rtmsg")
 for name in ("conntrack", "iproute.linux", "netlink", *(f"netlink.{each}" for each in _UNDER_NETLINK)):
@@ -42,11 +42,14 @@ class AsyncConntrack:
 
     async def entry(self, command, tuple_orig):
         assert command == "del"
-        sent = f" src={tuple_orig.saddr} dst={tuple_orig.daddr} sport={tuple_orig.sport} dport={tuple_orig.dport} src="
-        with open(_FLOWS) as table:  # noqa: ASYNC230
-            kept = [line for line in table if sent not in line]
+        sent = [tuple_orig.saddr, tuple_orig.sport, tuple_orig.daddr, tuple_orig.dport]
+        kept = [flow for flow in read_flows() if flow[:4] != sent]
         with open(_FLOWS, "w") as table:  # noqa: ASYNC230
-            table.writelines(kept)
+            json.dump(kept, table)
+
+
+def read_flows():
+    return _read_list(_FLOWS)
 
 
 class NetlinkSocket:
@@ -95,7 +98,11 @@ class IPRoute(NetlinkSocket):
 
 
 def _own_rules():
-    if not os.path.exists(_OWN_RULES):
+    return _read_list(_OWN_RULES)
+
+
+def _read_list(path):
+    if not os.path.exists(path):
         return []
-    with open(_OWN_RULES) as file:
+    with open(path) as file:
         return json.load(file)

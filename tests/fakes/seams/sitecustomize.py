@@ -120,6 +120,10 @@ TIMERS = {
         "containerboot.kube.publish:RENEW_SECONDS": 3,
         "containerboot.kube.publish:PASS_SECONDS": 0.5,
     },
+    "limits": {
+        "containerboot.features.capacity.feature:LOOK_SECONDS": 0.3,
+        "containerboot.features.capacity.feature:LASTING_SECONDS": 3,
+    },
     "lab relay": {"containerboot.features.relay:LOOK_SECONDS": 2},
     "lab restored notice": {"containerboot.run.notices:RESTORED_SECONDS": 3},
     "no poll beside inotify": {"containerboot.base.watch:HINTED_POLL_SECONDS": 10_000},
@@ -134,7 +138,6 @@ MOVED = (
     "/proc/net/ip6_tables_names",
     "/proc/net/ip_tables_names",
     "/proc/net/ipv6_route",
-    "/proc/net/nf_conntrack",
     "/proc/self/mounts",
     "/proc/self/status",
     "/proc/sys",
@@ -298,6 +301,16 @@ def _move_trusted_certificates(ssl):
     )
 
 
+def _replace_flow_table(module):
+    """The kernel's flows are in a file, which the stand-in for pyroute2 changes."""
+    import pyroute2
+
+    def list_flows(protocol, which=None, **ends):
+        return [module.Flow(*each, answered=True) for each in pyroute2.read_flows() if protocol == "udp"]
+
+    module.list_flows = list_flows
+
+
 def _timer_setter(dotted, value):
     owner, _, attribute = dotted.rpartition(".")
     return lambda module: setattr(getattr(module, owner) if owner else module, attribute, value)
@@ -307,7 +320,7 @@ class _AfterImport:
     """Changes a module as soon as it has been imported, so that lazy imports stay lazy."""
 
     def __init__(self, timers):
-        self._changes = {"ssl": [_move_trusted_certificates]}
+        self._changes = {"ssl": [_move_trusted_certificates], "containerboot.forward.flow_table": [_replace_flow_table]}
         for target, value in (pair for name in timers for pair in TIMERS[name].items()):
             module, _, dotted = target.partition(":")
             self._changes.setdefault(module, []).append(_timer_setter(dotted, value))

@@ -20,7 +20,12 @@ func (zeros) Read(buffer []byte) (int, error) { clear(buffer); return len(buffer
 
 // runSite takes any upload, and answers /N with N bytes.
 func runSite(address string) {
-	log.Fatal(http.ListenAndServe(address, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	// With no keep-alive, an idle connection learns of its end only from the proxy.
+	listener, err := (&net.ListenConfig{KeepAlive: -1}).Listen(context.Background(), "tcp", address)
+	if err != nil {
+		log.Fatal(err)
+	}
+	log.Fatal(http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		io.Copy(io.Discard, r.Body)
 		size, _ := strconv.ParseInt(r.URL.Path[1:], 10, 64)
 		w.Header().Set("Content-Length", fmt.Sprint(size))

@@ -1,0 +1,32 @@
+"""Questions to nftables over netlink, which spare most starts and audits a run of `nft`."""
+
+import os
+from contextlib import suppress
+
+from containerboot.forward.netlink import ask, pack, unpack
+
+_INET = 1
+_TABLE_NAME = _GENERATION = 1
+_GET_TABLE = 0xA01
+_GET_GENERATION = 0xA10
+
+
+def nft_generation() -> bytes:
+    """Return a number that rises with every change to any table, or nothing if nftables does not answer."""
+    with suppress(OSError):
+        for answer in ask(_GET_GENERATION, 0):
+            return unpack(answer)[_GENERATION]
+    return b""
+
+
+def has_no_table() -> bool:
+    """Return whether nftables is known to hold no table. Running `nft` to see that would load 2 MiB of libraries."""
+    with suppress(OSError):
+        return not list(ask(_GET_TABLE, 0, for_all=True))
+    return False
+
+
+def has_inet_table(name: str) -> bool:
+    with suppress(OSError):
+        return bool(list(ask(_GET_TABLE, _INET, pack({_TABLE_NAME: os.fsencode(name)[:255] + b"\0"}))))
+    return False
