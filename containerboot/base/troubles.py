@@ -71,6 +71,7 @@ class Kind(StrEnum):
     FAILOVER = auto()
     FUNNEL = auto()
     KEY_EXPIRY = auto()
+    LIMIT = auto()
     NAME = auto()
     RELAY = auto()
     ROUTE_APPROVAL = auto()

@@ -107,6 +107,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     rows("Node", [f"{node.fqdn.rstrip('.')}  {'  '.join(node.addresses)}  ID {node.id}" if node else report.state])
     rows("Mode", [report.mode])
     print_extras(report.extras, wrap=True)
+    rows("Runtime", [report.daemon_runtime] if report.daemon_runtime else [])
     rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
     unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
     listed("Routes", (_marked(route, {"not approved": route in unapproved}) for route in report.routes))

@@ -150,5 +150,6 @@ class Health:
             public=tuple(served.public()) if served else (),
             backends=tuple(sorted(probed)),
             extras=describe_extras(settings),
+            daemon_runtime=run.daemon.process.runtime if run.daemon else "",
             small_mtu=self._features.small_mtu.packet_bytes if self._features.small_mtu else None,
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from containerboot.base import files, log, sockets
 from containerboot.base.addresses import maybe_address
+from containerboot.features.capacity.prepare import describe, prepare_for_traffic
 from containerboot.features.small_mtu.detect import NO_GSO
 from containerboot.kube.service_account import environ_for
 from containerboot.run import late
@@ -47,7 +48,8 @@ class Prepared(NamedTuple):
 
     def launch(self, config: "DaemonConfig | None", environ: Mapping[str, str]) -> Daemon:
         """Start tailscaled. It reads our copy of `config`, so it loads just what we have checked."""
-        environ = {**os.environ, **environ}
+        runtime = prepare_for_traffic(self.settings)
+        environ = {**os.environ, **runtime, **environ}
         if firewall := self.preflight_result.firewall:
             environ["TS_DEBUG_FIREWALL_MODE"] = firewall.backend.name
         elif self.preflight_result.small_mtu:
@@ -65,6 +67,7 @@ class Prepared(NamedTuple):
             argv = daemon_argv(self.settings, copy.path if copy else "")
             output = DaemonLog(is_quiet=self.settings.quiet_daemon) if needs_filter else None
             started = Daemon(argv, environ, copy, output)
+            started.runtime = describe(runtime)
             on_failure.pop_all()
         log.debug(f"Started {' '.join(argv)}")
         return started

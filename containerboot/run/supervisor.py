@@ -127,6 +127,8 @@ class Supervisor:
                 ended = error
             if self._context.stopping.value:
                 raise CleanExit
+            if ended.was_killed:
+                self._features.capacity.note_kill()
             if not ended.is_repair:
                 crashes = [*(at for at in crashes if at > time.monotonic() - CRASH_WINDOW_SECONDS), time.monotonic()]
                 if daemon := run.live_daemon:

@@ -15,6 +15,7 @@ from containerboot.base.mounted import Loaded
 from containerboot.features import Feature
 from containerboot.features.advertising.feature import Advertising
 from containerboot.features.backends import Backends
+from containerboot.features.capacity.feature import Capacity
 from containerboot.features.certificates.facts import CertificateFacts
 from containerboot.features.certificates.stored import StoredCertificates
 from containerboot.features.closed_ports import ClosedPorts
@@ -66,6 +67,7 @@ class Features(NamedTuple):
     egress_hook: Callable[[], Awaitable[Response]] | None
     small_mtu: SmallMtu | None
     has_resolver: bool
+    capacity: Capacity
 
 
 def make_features(context: Context, preflight: PreflightResult, current: Fact[DaemonRun]) -> Features:
@@ -75,6 +77,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     add(Relay(context.api, context.troubles))
     add(ClosedPorts(context))
     add(BareExitNode(context))
+    capacity = add(Capacity(context))
     add(Uplink(settings, context.troubles))
 
     config: Fact[Loaded[DaemonConfig]] = Fact(preflight.config_file.loaded if preflight.config_file else Loaded())
@@ -115,6 +118,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
         egress_hook=group.preshutdown if group and settings.egress_dir else None,
         small_mtu=preflight.small_mtu,
         has_resolver=has_resolver,
+        capacity=capacity,
     )
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
+from containerboot.base import sysctls
 from containerboot.base.addresses import Address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
@@ -89,7 +90,7 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
             except _WouldBeSeen:
                 continue
             except OSError as error:
-                if not shortage(error):  # That would say nothing of the backend.
+                if not (shortage(error) or _lacks_ports(error)):  # That would say nothing of the backend.
                     found[backend] = os.strerror(error.errno) if error.errno else str(error)
             except (Transient, ValueError) as error:
                 found[backend] = str(error)
@@ -100,6 +101,11 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
 
 class _WouldBeSeen(Exception):
     """We cannot leave a handshake unfinished here, and the backend is no web server, which would not mind."""
+
+
+def _lacks_ports(error: OSError) -> bool:
+    """The same error comes where this network has no address of the backend's family."""
+    return error.errno == errno.EADDRNOTAVAIL and sysctls.may_lack_ports()
 
 
 async def _try_backend(backend: str, *, as_daemon: bool) -> None:

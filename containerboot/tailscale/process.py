@@ -41,6 +41,7 @@ class Daemon:
         self.config_copy = config_copy
         self.output = output
         self.status: int | None = None
+        self.runtime = ""  # The variables that we have chosen for its Go runtime.
         # tailscaled exits when this pipe closes, so it cannot outlive us even if we are killed and are not PID 1.
         watched, self._lifeline = os.pipe()
         os.set_inheritable(watched, True)

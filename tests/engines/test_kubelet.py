@@ -12,6 +12,7 @@ from tests.engines.kubelet import Kubernetes, lab_for_a_node, until
 from tests.engines.workloads import EXAMPLES, assert_replica_serves
 from tests.lab import parts
 from tests.lab.image import COMMIT
+from tests.lab.load import LOADS, Visitors, answered
 from tests.lab.tailnet import AUTH_KEY, DOMAIN
 from tests.lab.traffic import PORT, request, tcp_name
 from tests.support.adoption import kustomize_operator
@@ -164,6 +165,39 @@ def test_an_ingress_replica_with_20_services_lives_within_96_mib(lab, kubernetes
     until(lambda: workloads.proxies(kubernetes)[0]["metadata"]["uid"] != first_pod)
     assert_lives(20)
     assert len(lab.control.named("edge-0")) == 1
+
+
+def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
+    visitors = Visitors(lab)
+    kubernetes.install_operator()
+    endpoints = {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": "web", "labels": {"kubernetes.io/service-name": "web"}},
+        "addressType": "IPv4",
+        "ports": [{"name": "web", "port": PORT}],
+        "endpoints": [{"addresses": [visitors.site.ipv4]}],
+    }
+    kubernetes.apply(workloads.service("web", selector=None), endpoints, workloads.proxy_class(memory="192Mi"))
+    kubernetes.apply(workloads.proxy_group("edge", "ingress", 1, proxyClass="containerboot"))
+    kubernetes.apply(workloads.https_ingress("site", "edge", "web"))
+
+    def in_replica(*argv):
+        return kubernetes.kubectl("exec", "--namespace=tailscale", "edge-0", "--", *argv).stdout
+
+    def advertises():
+        workloads.hurry_volumes(kubernetes, "edge-0")
+        return json.loads(in_replica("containerbootctl", "status", "--json"))["advertised"]
+
+    until(advertises)
+    address = workloads.service_address(lab, "site")
+    lab.control.approve_routes(lab.control.device("edge-0"), services={"svc:site": [address]})
+    until(lambda: visitors.client.connect(address, 443, timeout=0.5)).close()
+    for load in (*LOADS.values(), *LOADS.values()):
+        assert answered(visitors.client, f"https://site.{DOMAIN}", f"{address}:443", load) == load["Requests"]
+    assert "GOMEMLIMIT=168MiB" in in_replica("containerbootctl", "status")
+    assert "oom_kill 0" in in_replica("cat", "/sys/fs/cgroup/memory/memory.oom_control")
+    assert workloads.proxies(kubernetes)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
 def test_the_watch_example_puts_changes_in_force_before_any_volume_has_them(lab, kubernetes, ca, client):
