@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from tests.bench import data_path, limits, report, resolver, scenarios
+from tests.bench import data_path, limits, load, report, resolver, scenarios
 from tests.bench.scenarios import Setup
 from tests.bench.under_a_kubelet import under_a_kubelet, with_the_watch
 from tests.engines import registry
@@ -43,6 +43,7 @@ SECTIONS = (
     "asking",
     "data-path",
     "resolver",
+    "load",
     "kubelet",
     "watch",
     "scale",
@@ -162,6 +163,11 @@ def main(rounds, sections, names, output):
             results["data-path"] = traffic(run, rounds)
         if "resolver" in sections:
             results["resolver"] = lookups(run, rounds)
+        if "load" in sections:
+            click.echo("  load", err=True)
+            results["load"] = load.measure(
+                run, {who: Setup(who == "ours", *STACKS["main"]) for who in ("ours", "go")}, rounds
+            )
         if "scale" in sections:
             results["scale"] = scale(run, max(1, rounds // 3))
             results["churn"] = run(scenarios.churn, Setup(True, *STACKS["main"]))

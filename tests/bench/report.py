@@ -4,6 +4,8 @@ import math
 from itertools import pairwise
 from statistics import median
 
+from tests.bench import load_report
+
 # The label, the unit, and the most that ours ÷ theirs may be.
 MEASURES = {
     "pod_peak": ("Peak memory of the entrypoint, operator Pod", "MiB", 1.9),
@@ -122,6 +124,9 @@ def tables(results, stacks):
             f"| {label} | {_cell(row['ours'], unit)} | {_cell(row['go'], unit)} | {target} |"
             for label, unit, row, target, _ in _data_path(results["data-path"])
         ]
+    if "load" in results:
+        lines += ["", "| Under load | Ours | Go | Target |", "|---|---|---|---|"]
+        lines += [f"| {' | '.join(cells)} |" for *cells, _ in load_report.rows(results["load"])]
     if "resolver" in results:
         lines += ["", "| Measure | Ours | Go, or ours without | Target |", "|---|---|---|---|"]
         lines += [
@@ -176,6 +181,8 @@ def misses(results):
         yield from (
             f"{label}: {target}" for label, _, _, target, is_met in _data_path(results["data-path"]) if not is_met
         )
+    if "load" in results:
+        yield from (f"{label}: {ours}" for label, ours, *_, is_met in load_report.rows(results["load"]) if not is_met)
     if "resolver" in results:
         yield from (f"{label}: {target}" for label, *_, target, is_met in _resolver(results["resolver"]) if not is_met)
     for replicas, row in results.get("rolls", {}).items():

@@ -1,0 +1,101 @@
+"""The scenarios for a whole container under load: its memory, its CPU, and what must not run out."""
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+from tests.lab.cgroup import Cgroup
+from tests.lab.load import FEW_PORTS, LOADS, LoadedProxy, Visitors
+from tests.lab.tailnet import map_only_peer
+from tests.support.waiting import eventually
+
+LIMITS_MIB = {"ours": (128, 160, 192, 256), "go": (256, 384, 512, 768)}
+TEN_TIMES = {"Clients": 5000, "Requests": 5000, "Down": 20_000}
+PEERS = 10_000
+IDLE_CONNECTIONS = 10_000
+
+
+class Rival(NamedTuple):
+    setup: object
+    mib: int | None = None
+    cores: float | None = None
+    env: tuple = ()
+
+
+def _start(visitors, kind, rival, prepare=""):
+    proxy, cgroup = (
+        LoadedProxy(visitors, kind, **dict(rival.env)),
+        visitors.lab.own(Cgroup(visitors.lab, mib=rival.mib, cores=rival.cores)),
+    )
+    proxy.pod.sh(prepare)
+    container = rival.setup.start(proxy.pod, *cgroup.enter).await_started()
+    proxy.await_traffic()
+    return proxy, cgroup, container
+
+
+def _add_peers(lab, proxy, container):
+    peers = [map_only_peer(n, f"peer-{n}", [f"100.80.{n // 250}.{n % 250 + 1}"]) for n in range(PEERS)]
+    lab.control.call("delta", {"To": proxy.pod.device.number, "Changed": peers})
+    eventually(lambda: container.tailscale("status").count("\n") > PEERS, 120)
+
+
+def in_turns(lab, rivals, *, kind, turns, ten_times=False):
+    """{name: {load: CPU seconds of each turn, "peak": [MiB]}}. They take turns, so drift hits each alike."""
+    visitors = Visitors(lab)
+    running = {name: _start(visitors, kind, rival) for name, rival in rivals.items()}
+    loads = LOADS | {"connections": TEN_TIMES} if ten_times else LOADS
+    for proxy, _, container in running.values() if ten_times else ():
+        _add_peers(lab, proxy, container)
+    samples = {name: defaultdict(list) for name in rivals}
+    for turn in range(turns):
+        for load, wanted in loads.items():
+            for name in sorted(running, reverse=bool(turn % 2)):
+                proxy, cgroup, _ = running[name]
+                before = cgroup.cpu_seconds()
+                assert proxy.carries(wanted, cgroup), f"{name} did not carry the {load}"
+                samples[name][load].append(cgroup.cpu_seconds() - before)
+    for name, (_, cgroup, _) in running.items():
+        samples[name]["peak"].append(cgroup.peak_mib)
+    return samples
+
+
+def carries_every_load(lab, setup, *, kind, mib):
+    proxy, cgroup, _ = _start(Visitors(lab), kind, Rival(setup, mib))
+    return all(proxy.carries(load, cgroup) for load in LOADS.values())
+
+
+def answered_with_few_ports(lab, setup):
+    proxy, _, _ = _start(Visitors(lab), "replica", Rival(setup), FEW_PORTS)
+    return proxy.answered(LOADS["requests"] | {"Requests": 4000})
+
+
+def reset_at_a_stop(lab, setup):
+    proxy, _, container = _start(Visitors(lab), "forward", Rival(setup))
+    with proxy.idle_connections(IDLE_CONNECTIONS) as count_reset:
+        container.stop()
+        return count_reset()
+
+
+def measure(run, setups, rounds):
+    ours, go = setups["ours"], setups["go"]
+
+    def smallest_limit(who, kind):
+        living = (mib for mib in LIMITS_MIB[who] if run(partial(carries_every_load, kind=kind, mib=mib), setups[who]))
+        return next(living, math.inf)
+
+    def turns(kind, count, rivals, **options):
+        return run(partial(in_turns, kind=kind, turns=count, **options), rivals)
+
+    serving = {"go": Rival(go), "none": Rival(ours), "limited": Rival(ours, 256)}
+    half_a_core = {"go": Rival(ours, 256, 0.5, (("GOMAXPROCS", "2"),)), "limited": Rival(ours, 256, 0.5)}
+    return {
+        "smallest": {kind: {who: smallest_limit(who, kind) for who in setups} for kind in ("ingress", "replica")},
+        "ingress": turns("ingress", 2 * rounds, serving),
+        "replica": turns("replica", 2 * rounds, serving),
+        "forward": turns("forward", 2 * rounds, serving | {"limited": Rival(ours, 128)}),
+        "ten times": turns("replica", 2, {"go": Rival(go), "none": Rival(ours)}, ten_times=True),
+        "half a core": turns("replica", 2, half_a_core),
+        "ports": {who: run(answered_with_few_ports, setup) for who, setup in setups.items()},
+        "resets": {who: run(reset_at_a_stop, setup) for who, setup in setups.items()},
+    }
