@@ -1,4 +1,4 @@
-"""Asking netfilter over netlink. It is written by hand: pyroute2 adds 2 MiB, and decodes flows slowly."""
+"""Talking to the kernel over netlink, by hand, where pyroute2 would cost too much memory or time."""
 
 import os
 import socket
@@ -6,24 +6,25 @@ import struct
 from collections.abc import Iterator
 
 NESTED = 0x8000
-_NETLINK_NETFILTER = 12
-_REQUEST = 1
-_DUMP = 0x301
+ROUTING = 0
+_NETFILTER = 12
+ONE = 0x001
+ALL = 0x301
+CHANGE = 0x005
+CREATE = 0x405
+REPLACE = 0x505
 _ERROR = 2
 _DONE = 3
-_HEADER_BYTES = 20  # Netlink's, and netfilter's own.
+_HEADER_BYTES = 16
 _BATCH_BYTES = 32 * 1024
 _ATTRIBUTE = struct.Struct("HH")
 
 
-def ask(question: int, family: int, attributes: bytes = b"", *, for_all: bool = False) -> Iterator[bytes]:
-    """Yield the attributes of the kernel's answer, or of each with `for_all`. An error is an OSError."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
+def exchange(protocol: int, request: int, flags: int, body: bytes) -> Iterator[bytes]:
+    """Yield the body of each of the kernel's answers. An error is an OSError."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
         netlink.settimeout(10)
-        head = struct.pack(
-            "IHHIIB3x", _HEADER_BYTES + len(attributes), question, _DUMP if for_all else _REQUEST, 0, 0, family
-        )
-        netlink.send(head + attributes)
+        netlink.send(struct.pack("IHH8x", _HEADER_BYTES + len(body), request, flags) + body)
         while True:
             batch = netlink.recv(_BATCH_BYTES)
             at = 0
@@ -35,8 +36,14 @@ def ask(question: int, family: int, attributes: bytes = b"", *, for_all: bool = 
                     return
                 yield batch[at + _HEADER_BYTES : at + size]
                 at += size + -size % 4
-            if not for_all:
+            if flags == ONE:
                 return
+
+
+def ask(question: int, family: int, attributes: bytes = b"", *, for_all: bool = False) -> Iterator[bytes]:
+    """Ask netfilter, and yield the attributes of each answer."""
+    answers = exchange(_NETFILTER, question, ALL if for_all else ONE, struct.pack("B3x", family) + attributes)
+    return (answer[4:] for answer in answers)
 
 
 def pack(attributes: dict[int, bytes]) -> bytes:

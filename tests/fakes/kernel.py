@@ -62,10 +62,9 @@ class Kernel:
         path.touch() if present else path.unlink(missing_ok=True)
 
     @property
-    def own_routing_rules(self):
-        """Those that the entrypoint has written, through seams/pyroute2.py."""
-        path = self.path("/run/own-routing-rules.json")
-        return json.loads(path.read_text()) if path.exists() else []
+    def kill_switch_actions(self):
+        """The action of each of its routing rules. 7 is "unreachable"."""
+        return [bytes.fromhex(rule)[7] for rule in json.loads(self.path("/run/kill-switch-rules.json").read_text())]
 
     def is_bound(self, abstract_name):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:

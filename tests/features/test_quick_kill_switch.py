@@ -30,7 +30,7 @@ def test_the_network_is_closed_before_the_login_and_stays_so_after_a_stop(sandbo
     rules = own_rules(sandbox, firewall)
     assert any("192.0.2.0/24" in rule for rule in rules)
     assert any("drop" in rule.lower() for rule in rules)
-    assert sum(rule.get("action") == "unreachable" for rule in sandbox.kernel.own_routing_rules) == 2
+    assert sandbox.kernel.kill_switch_actions.count(7) == 2
     assert not sandbox.kernel.is_bound(HOLD)
     assert entrypoint.stop() == 0
     assert own_rules(sandbox, firewall) == rules
@@ -61,4 +61,4 @@ def test_a_start_with_it_turned_off_removes_both_layers(sandbox, firewall):
     behind_the_switch(sandbox, firewall)
     assert sandbox.start().stop() == 0
     sandbox.start(CONTAINERBOOT_KILL_SWITCH="false", CONTAINERBOOT_BYPASS=None).await_log("Removed the kill switch")
-    assert (own_rules(sandbox, firewall), sandbox.kernel.own_routing_rules) == ([], [])
+    assert (own_rules(sandbox, firewall), sandbox.kernel.kill_switch_actions) == ([], [])

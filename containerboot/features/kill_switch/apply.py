@@ -115,7 +115,7 @@ class KillSwitchWriter:
                 if self.keeper.write(guard_rules(switch)) and self._write_frame_rules(switch):
                     self._in_firewall = switch
         finally:  # A layer that fails must not keep the other out.
-            if not (self._in_routes and _has_same_routes(self._in_routes, switch)):
+            if self._in_routes != switch:
                 write_routes(switch)
                 self._in_routes = switch
         self._loosen_path_filter()
@@ -155,7 +155,3 @@ class KillSwitchWriter:
     def _loosen_path_filter(self) -> None:
         for link in loosen_path_filter(self._settings.tunnel):
             log.info(f"Set rp_filter to 2 on {link}. With an exit node, 1 would drop all that comes from afar.")
-
-
-def _has_same_routes(one: KillSwitchRules, other: KillSwitchRules) -> bool:
-    return (one.subnets, one.bypass, one.own_addresses) == (other.subnets, other.bypass, other.own_addresses)

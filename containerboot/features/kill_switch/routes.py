@@ -2,6 +2,7 @@
 
 What tailscaled's table has no route for goes to the sink, a link that nobody reads. A rule of "unreachable" would close
 as well, but our own lookups and the replies from published ports need some route before the firewall can mark them.
+The messages are written by hand: every exit node needs them, and a process with pyroute2 would add 16 MiB to its peak.
 """
 
 import errno
@@ -9,16 +10,19 @@ import fcntl
 import os
 import socket
 import struct
-from contextlib import suppress
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from containerboot.base import sockets, sysctls, tun
 from containerboot.base.addresses import EXIT_ROUTES, TAILNET_RANGES, Address, maybe_address
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Transient, raise_if_shortage
 from containerboot.base.sockets import socket_family
 from containerboot.features.kill_switch.plan import ON_LINK, OWN_MARK, OWN_MASK, KillSwitchRules
 from containerboot.features.names.marks import DOCKER_RESOLVER
-from containerboot.forward.routing_rules import MAIN_TABLE, TAILSCALE_TABLE, if_supported, in_child
+from containerboot.forward import netlink
+from containerboot.forward.routing_rules import MAIN_TABLE, TAILSCALE_TABLE
 from containerboot.settings.model import sink_link
 
 SINK_TABLE = 5151
@@ -35,8 +39,26 @@ _PLAIN_TUN = 0x1001
 _NEW_LINK = 16
 _DEL_LINK = 17
 _SET_LINK = 19
+_NEW_ROUTE = 24
 _DEL_ROUTE = 25
+_NEW_RULE = 32
 _DEL_RULE = 33
+_GET_RULE = 34
+_HEAD_BYTES = 12
+_DESTINATION, _LINK_INDEX, _PRIORITY, _SOURCE, _MARK, _SUPPRESS_PREFIX_LENGTH, _TABLE, _MARK_MASK = (
+    1,
+    4,
+    6,
+    7,
+    10,
+    14,
+    15,
+    16,
+)
+_MTU, _AF_SPEC, _INET_CONF, _RP_FILTER = 4, 26, 1, 8
+_TO_TABLE = _UNICAST = _UP = 1
+_UNREACHABLE = 7
+_ANY_SCOPE = 255
 _LINKS_ROUTES_AND_RULES = 0x1 | 0x40 | 0x80 | 0x400 | 0x40000
 
 
@@ -70,66 +92,108 @@ def write_routes(switch: KillSwitchRules) -> bool:
     except OSError as error:
         if not sysctls.has_link(sink):
             raise Transient(f"the link {sink} cannot be made: {error.strerror}") from None
-    return bool(in_child(_write, "changed", sink, plan_routing(switch)))
-
-
-def remove_routes(tunnel: str) -> None:
-    in_child(_write, "changed", sink_link(tunnel), [])
-
-
-def _write(netlink: Any, sink: str, listed: list[list[Any]]) -> bool:
-    wanted = {Rule(*each) for each in listed}
-    present = {
-        Rule(
-            rule.get("priority"),
-            f"{rule.get('dst')}/{rule['dst_len']}" if rule["dst_len"] else every,
-            rule.get("table"),
-        )
-        for every in EXIT_ROUTES
-        for rule in netlink.get_rules(family=socket_family(every))
-        if rule.get("priority") in _PRIORITIES and rule["family"] == socket_family(every)
-    }
-    has_changed = False
-    for rule in (*sorted(wanted - present), *sorted(present - wanted, reverse=True)):
-        with if_supported():
-            netlink.rule("add" if rule in wanted else "del", **_fields(rule))
-            has_changed = True
-    if wanted:
-        link = socket.if_nametoindex(sink)
-        netlink.link("set", index=link, state="up", mtu=1280)
-        for every, anywhere in zip(EXIT_ROUTES, ANYWHERE, strict=True):
-            source = sockets.source_towards(anywhere, as_daemon=True)
-            hint = {"prefsrc": source} if maybe_address(source) and not source.startswith("fe80:") else {}
-            with if_supported():
-                netlink.route("replace", family=socket_family(every), dst=every, oif=link, table=SINK_TABLE, **hint)
-        for route in netlink.get_routes(family=socket.AF_INET, table=_LOCAL_TABLE, oif=link):
-            if route.get("dst") == DOCKER_RESOLVER:  # close_first.sh has added it. The firewall guards that now.
-                netlink.route("del", dst=f"{DOCKER_RESOLVER}/32", oif=link, table=_LOCAL_TABLE, scope=route["scope"])
-    elif sysctls.has_link(sink):
-        netlink.link("del", index=socket.if_nametoindex(sink))
+    with _naming_failure():
+        has_changed = _write_rules(set(plan_routing(switch)))
+        _lead_into(socket.if_nametoindex(sink))
     return has_changed
 
 
-def _fields(rule: Rule) -> dict[str, object]:
-    fields: dict[str, object] = {"priority": rule.priority, "family": socket_family(rule.to)}
-    fields |= {"table": rule.table} if rule.table else {"action": "unreachable"}
-    fields |= {} if rule.to in EXIT_ROUTES else {"dst": rule.to}
+def remove_routes(tunnel: str) -> None:
+    with _naming_failure():
+        _write_rules(set())
+        if sysctls.has_link(sink := sink_link(tunnel)):
+            _change(_DEL_LINK, netlink.CHANGE, _link(socket.if_nametoindex(sink)))
+
+
+@contextmanager
+def _naming_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise_if_shortage(error)
+        raise Transient(f"the kernel's routing rules cannot be changed: {error.strerror or error}") from None
+
+
+def _change(request: int, flags: int, body: bytes, harmless: int = 0) -> bool:
+    """Return False for a family that is off, or has no routing tables. Then tailscaled has no routes there either."""
+    try:
+        list(netlink.exchange(netlink.ROUTING, request, flags, body))
+    except OSError as error:
+        if error.errno not in (errno.EAFNOSUPPORT, errno.EOPNOTSUPP, errno.EACCES, harmless):
+            raise
+        return False
+    return True
+
+
+def _write_rules(wanted: set[Rule]) -> bool:
+    present = dict(_own_rules())
+    added = [_change(_NEW_RULE, netlink.CREATE, _encode(rule)) for rule in sorted(wanted - present.keys())]
+    removed = [
+        _change(_DEL_RULE, netlink.CHANGE, present[rule]) for rule in sorted(present.keys() - wanted, reverse=True)
+    ]
+    return any(added + removed)
+
+
+def _own_rules() -> Iterator[tuple[Rule, bytes]]:
+    """Yield each rule of our priorities, with the kernel's own words for it."""
+    for body in netlink.exchange(netlink.ROUTING, _GET_RULE, netlink.ALL, bytes(_HEAD_BYTES)):
+        kind, prefix_length = body[:2]
+        fields = netlink.unpack(body[_HEAD_BYTES:])
+        priority, table = (int.from_bytes(fields.get(each, b""), sys.byteorder) for each in (_PRIORITY, _TABLE))
+        if priority in _PRIORITIES and kind in (socket.AF_INET, socket.AF_INET6):
+            everywhere = EXIT_ROUTES[kind == socket.AF_INET6]
+            to = f"{socket.inet_ntop(kind, fields[_DESTINATION])}/{prefix_length}" if prefix_length else everywhere
+            yield Rule(priority, to, table), body
+
+
+def _encode(rule: Rule) -> bytes:
+    numbers = {_PRIORITY: rule.priority, _TABLE: rule.table}
     if rule.table == TAILSCALE_TABLE:  # Not for tailscaled's own packets, and not by the exit node's default route.
-        fields |= {"fwmark": 0, "fwmask": OWN_MASK, "suppress_prefixlen": 0}
+        numbers |= {_MARK: 0, _MARK_MASK: OWN_MASK, _SUPPRESS_PREFIX_LENGTH: 0}
     if rule.table == SINK_TABLE:  # tailscaled must see that a family has no route, and so must our test of the MTU.
-        fields |= {"fwmark": 0, "fwmask": OWN_MASK}
-    return fields | ({"fwmark": OWN_MARK, "fwmask": OWN_MASK} if rule.priority == _MARKED else {})
+        numbers |= {_MARK: 0, _MARK_MASK: OWN_MASK}
+    if rule.priority == _MARKED:
+        numbers |= {_MARK: OWN_MARK, _MARK_MASK: OWN_MASK}
+    return _message(rule.to, _TO_TABLE if rule.table else _UNREACHABLE, numbers)
+
+
+def _lead_into(sink: int) -> None:
+    _change(_SET_LINK, netlink.CHANGE, _link(sink, _UP) + netlink.pack({_MTU: struct.pack("I", 1280)}))
+    for everywhere, anywhere in zip(EXIT_ROUTES, ANYWHERE, strict=True):
+        route = _message(everywhere, _UNICAST, {_LINK_INDEX: sink, _TABLE: SINK_TABLE})
+        source = sockets.source_towards(anywhere, as_daemon=True)
+        if maybe_address(source) and not source.startswith("fe80:"):
+            route += netlink.pack({_SOURCE: socket.inet_pton(socket_family(source), source)})
+        _change(_NEW_ROUTE, netlink.REPLACE, route)
+    # close_first.sh has added this one. The firewall guards Docker's resolver now.
+    early = _message(f"{DOCKER_RESOLVER}/32", _UNICAST, {_LINK_INDEX: sink, _TABLE: _LOCAL_TABLE}, _ANY_SCOPE)
+    _change(_DEL_ROUTE, netlink.CHANGE, early, harmless=errno.ESRCH)
+
+
+def _message(to: str, action: int, numbers: dict[int, int], scope: int = 0) -> bytes:
+    """Return a rule or a route, whose heads have the same shape."""
+    address, _, prefix_length = to.partition("/")
+    kind = socket_family(to)
+    fields = {name: struct.pack("I", number) for name, number in numbers.items()}
+    if to not in EXIT_ROUTES:
+        fields[_DESTINATION] = socket.inet_pton(kind, address)
+    return struct.pack("BB4xBB4x", kind, int(prefix_length), scope, action) + netlink.pack(fields)
+
+
+def _link(index: int, flags: int = 0) -> bytes:
+    return struct.pack("4xiII", index, flags, flags)
 
 
 class RouteWatch:
-    """Hears of any loss of our rules, routes or sink, so that an audit needs no process while nothing has happened."""
+    """Hears of any loss of our rules, routes or sink, so that an audit reads none of them while nothing has happened."""
 
     def __init__(self, tunnel: str) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
         self._socket.bind((0, _LINKS_ROUTES_AND_RULES))
         self._sink = sink_link(tunnel).encode() + b"\0"
         # A message holds these attributes as they are here: a rule's priority, and a route's table.
-        self._signs = [struct.pack("HHI", 8, 6, each) for each in _PRIORITIES] + [struct.pack("HHI", 8, 15, SINK_TABLE)]
+        self._signs = [struct.pack("HHI", 8, _PRIORITY, each) for each in _PRIORITIES]
+        self._signs.append(struct.pack("HHI", 8, _TABLE, SINK_TABLE))
 
     def has_heard_of_loss(self) -> bool:
         has_heard = False
@@ -152,16 +216,17 @@ def loosen_path_filter(tunnel: str) -> list[str]:
     """Turn a strict rp_filter into a loose one on each link but the tunnel, and return those links.
 
     The way back to any caller seems to be the tunnel, so a strict one drops all that comes from afar. Sysctls are
-    mostly read-only in a container, and pyroute2 cannot write this message, which NET_ADMIN allows.
+    mostly read-only in a container, but NET_ADMIN allows this message.
     """
     for_all = _path_filter("all")
     loosened = []
     for index, link in socket.if_nameindex():
         if link not in ("lo", tunnel) and max(for_all, _path_filter(link)) == 1:
-            # IFLA_AF_SPEC holds AF_INET, which holds IFLA_INET_CONF, which holds RP_FILTER.
-            body = struct.pack("4xi8x8HI", index, 20, 26, 16, socket.AF_INET, 12, 1, 8, 8, 2)
-            with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-                netlink.send(struct.pack("IHH8x", 16 + len(body), _SET_LINK, 1) + body)
+            setting = struct.pack("I", 2)
+            for holder in (_RP_FILTER, _INET_CONF, socket.AF_INET, _AF_SPEC):
+                setting = netlink.pack({holder: setting})
+            with suppress(OSError):
+                _change(_SET_LINK, netlink.CHANGE, _link(index) + setting)
             if _path_filter(link) == 2:
                 loosened.append(link)
     return loosened

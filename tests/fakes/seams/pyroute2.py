@@ -88,14 +88,6 @@ class IPRoute(NetlinkSocket):
         with open(_OWN_RULES, "w") as file:
             json.dump([*rules, rule] if command == "add" else rules, file)
 
-    def get_routes(self, **match):
-        return []
-
-    def link(self, command, **fields):
-        pass
-
-    route = link
-
 
 def _own_rules():
     return _read_list(_OWN_RULES)

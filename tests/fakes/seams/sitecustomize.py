@@ -150,6 +150,7 @@ _PREFIXES = tuple(f"{path}/" for path in MOVED)
 _LINKS = ("lo", "eth0", "tailscale0", "cb-closed")
 _TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
 _SIOCGIFADDR = 0x8915
+_NEW_RULE, _DEL_RULE, _GET_RULE = 32, 33, 34
 ROOT = os.environ.get("QUICK_TEST_ROOT")
 
 
@@ -311,6 +312,27 @@ def _replace_flow_table(module):
     module.list_flows = list_flows
 
 
+def _replace_netlink(module):
+    """The kill switch's routing rules are kept in a file, as it has worded them. Its other changes do nothing."""
+    import json
+
+    path, real = "/run/kill-switch-rules.json", module.exchange
+
+    def exchange(protocol, request, flags, body):
+        if protocol != module.ROUTING:
+            return real(protocol, request, flags, body)
+        rules = []
+        if os.path.exists(path):
+            with open(path) as file:
+                rules = json.load(file)
+        if request in (_NEW_RULE, _DEL_RULE):
+            with open(path, "w") as file:
+                json.dump([each for each in rules if each != body.hex()] + [body.hex()] * (request == _NEW_RULE), file)
+        return map(bytes.fromhex, rules if request == _GET_RULE else [])
+
+    module.exchange = exchange
+
+
 def _timer_setter(dotted, value):
     owner, _, attribute = dotted.rpartition(".")
     return lambda module: setattr(getattr(module, owner) if owner else module, attribute, value)
@@ -320,7 +342,11 @@ class _AfterImport:
     """Changes a module as soon as it has been imported, so that lazy imports stay lazy."""
 
     def __init__(self, timers):
-        self._changes = {"ssl": [_move_trusted_certificates], "containerboot.forward.flow_table": [_replace_flow_table]}
+        self._changes = {
+            "ssl": [_move_trusted_certificates],
+            "containerboot.forward.flow_table": [_replace_flow_table],
+            "containerboot.forward.netlink": [_replace_netlink],
+        }
         for target, value in (pair for name in timers for pair in TIMERS[name].items()):
             module, _, dotted = target.partition(":")
             self._changes.setdefault(module, []).append(_timer_setter(dotted, value))
