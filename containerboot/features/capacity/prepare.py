@@ -9,13 +9,15 @@ from containerboot.features.capacity.plan import plan_runtime
 from containerboot.settings.model import Settings
 
 _HEAD_BYTES = 4096
+_MOST_WAITING = "net.ipv4.tcp_max_tw_buckets"
 
 
 def prepare_for_traffic(settings: Settings) -> dict[str, str]:
     """Return the variables for tailscaled. Limits may change, so each launch reads them."""
     if not (settings.userspace or settings.serves):
         return {}
-    _reuse_ports()
+    if settings.serves:
+        _reuse_ports()
     if _only_forwards(settings):
         return {}
     memory_bytes, cores = cgroups.read_limits()
@@ -34,10 +36,14 @@ def describe(variables: dict[str, str]) -> str:
 
 def _reuse_ports() -> None:
     """tailscaled keeps only two idle connections to a backend, and each other one holds its port for a minute."""
-    is_default = sysctls.read(sysctls.PORT_REUSE) in ("0", "2")
-    if is_default and not sysctls.is_hosts_network():
-        with suppress(OSError):  # Mostly /proc/sys is read-only. A notice then says what to set, if it comes to that.
+    if sysctls.is_hosts_network():
+        return
+    half = len(sysctls.local_ports()) // 2
+    with suppress(OSError):  # Mostly /proc/sys is read-only. A notice then says what to set, if it comes to that.
+        if sysctls.read(sysctls.PORT_REUSE) != "1":
             sysctls.write(sysctls.PORT_REUSE, "1")
+        if int(sysctls.read(_MOST_WAITING) or 0) > half:  # A port is used again only after a second.
+            sysctls.write(_MOST_WAITING, str(half))
 
 
 def _only_forwards(settings: Settings) -> bool:
