@@ -11,7 +11,7 @@ from containerboot.base.converge import retry
 from containerboot.base.errors import Transient
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
-from containerboot.base.troubles import Troubles
+from containerboot.base.troubles import Lack, Topic, Troubles
 from containerboot.features import Feature
 from containerboot.features.advertising.apply import Advertiser, OwnLogin, Receipts, Requests
 from containerboot.features.context import Context, DaemonRun
@@ -39,6 +39,11 @@ class Advertising(Feature):
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         if self._config_file:
             yield self._keep(run)
+
+    def lacks(self, run: DaemonRun) -> Iterator[Lack]:
+        served = run.served.value
+        if served and self._context.settings.auto_advertise and not served.dropped <= self._receipts.ended.value:
+            yield Lack(Topic.ADVERTISE, "Services that are no longer served are not withdrawn yet")
 
     async def _keep(self, run: DaemonRun) -> None:
         loader = self._config_file.loader_for(run) if self._config_file else None
@@ -78,6 +83,7 @@ class Advertising(Feature):
 
 async def _in_time(why_not: str, answer: Job) -> None:
     try:
-        await asyncio.wait_for(answer, ANSWER_SECONDS)
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await answer
     except TimeoutError:
         raise Transient(why_not) from None
