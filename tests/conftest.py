@@ -15,7 +15,7 @@ from tests.lab import parts
 from tests.lab.cluster import Cluster
 from tests.lab.lab import Lab
 from tests.lab.tailnet import MANNERS
-from tests.lab.world import World
+from tests.lab.world import SPARING_CPU, World
 
 LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute", "test_operator.py", "test_prometheus")
 
@@ -42,7 +42,9 @@ def get_cluster(world):
 @pytest.fixture
 def lab(world, get_cluster):
     # Each tailscaled would otherwise list the open ports every second, which costs CPU and tests nothing of ours.
-    with closing(Lab(world, get_cluster, {"TS_PORTLIST": "false"})) as lab:
+    # A plain node is not what is tested, and with nftables it starts no programs.
+    node_env = SPARING_CPU | {"TS_DEBUG_FIREWALL_MODE": "nftables"}
+    with closing(Lab(world, get_cluster, {"TS_PORTLIST": "false"}, node_env)) as lab:
         yield lab
 
 

@@ -9,10 +9,9 @@ import threading
 from contextlib import contextmanager, suppress
 
 from tests.lab import parts, traffic
-from tests.lab.world import BRIDGE4, BRIDGE6, end
+from tests.lab.world import BRIDGE4, BRIDGE6, SPARING_CPU, end
 from tests.support.waiting import eventually
 
-SPARING_CPU = {"GOGC": "200"}  # Each worker has a server, and CPU is what limits the tests.
 ADMIN_TOKEN = "lab-admin"
 SERVICE_RANGE = "10.43.0.0/16"
 
@@ -63,7 +62,9 @@ class Cluster:
             options["endpoint-reconciler-type"], options["kubelet-preferred-address-types"] = "lease", "InternalIP"
             options["kubelet-client-certificate"] = options["tls-cert-file"]
             options["kubelet-client-key"] = options["tls-private-key-file"]
-        etcd = ["--data-dir=/run/etcd", "--listen-client-urls=http://127.0.0.1:2379"]
+        else:
+            options["enable-priority-and-fairness"] = "false"  # It costs CPU, and one test has the server to itself.
+        etcd = ["--data-dir=/run/etcd", "--unsafe-no-fsync", "--listen-client-urls=http://127.0.0.1:2379"]
         etcd += ["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]
         arguments = [f"--{name}={value}" for name, value in options.items()]
         self._processes = [

@@ -21,36 +21,39 @@ OURS = str(Path(sys.executable).parent / "containerboot")
 CONTROL = f"{OURS}ctl"
 STARTED = "Startup complete, waiting for shutdown signal"
 AS_USER_1000 = ["setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "--inh-caps=-all"]
-_DEVICES = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9)}
 _NEEDED = (parts.CHECKOUT, parts.CACHE, Path(sys.prefix), Path(sys.base_prefix))
 
 
 def _cover(directory, mode):
     """Lay an empty directory over one of the machine's, keeping what the entrypoint runs from."""
-    lines = ["mkdir /run/cover", f"mount -t tmpfs -o mode={mode} none /run/cover"]
-    for path in sorted(path for path in _NEEDED if path.is_relative_to(directory)):
+    if not (kept := sorted(path for path in _NEEDED if path.is_relative_to(directory))):
+        return [f"mount -t tmpfs -o mode={mode} none {directory}"]
+    lines = [f"mount -t tmpfs -o mode={mode},X-mount.mkdir none /run/cover"]
+    for path in (path for path in kept if not any(other in path.parents for other in kept)):
         place = shlex.quote(f"/run/cover/{path.relative_to(directory)}")
-        lines += [f"mkdir -p {place}", f"mount --rbind {shlex.quote(str(path))} {place}"]
-    return [*lines, f"mount --move /run/cover {directory}", "rmdir /run/cover"]
+        lines.append(f"mount --rbind -o X-mount.mkdir {shlex.quote(str(path))} {place}")
+    return [*lines, f"mount --move /run/cover {directory}"]
 
 
 def _set_up(pod, mounts, termination_log):
+    """Return lines of shell. They start few programs, since each test runs them several times."""
+    mounts = {"/etc/hosts": pod.hosts, "/dev/termination-log": termination_log, **mounts}
     lines = [
         "set -e; umask 022",
         "mount -t tmpfs -o mode=755 none /run; mount -t tmpfs -o mode=755 none /var/lib",
         *_cover("/tmp", 1777),
         *_cover("/root", 755),
         "mount -t tmpfs -o mode=755 none /dev",
-        *(f"mknod -m 666 /dev/{name} c {major} {minor}" for name, (major, minor) in _DEVICES.items()),
-        "mkdir -m 1777 /dev/shm",
-        "mkdir /run/etc /run/etc/upper /run/etc/work",
+        f"cp -a {pod.world.skeleton}/dev/. /dev; cp -a {pod.world.skeleton}/etc /run",
         "mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work none /etc",
-        "rm -f /etc/hosts /etc/resolv.conf; echo 'nameserver 127.0.0.1' >/etc/resolv.conf",
-        f"hostname {pod.name}",
+        f"echo {pod.name} >/proc/sys/kernel/hostname",
     ]
-    for target, source in {"/etc/hosts": pod.hosts, "/dev/termination-log": termination_log, **mounts}.items():
-        make = f"mkdir -p {target}" if Path(source).is_dir() else f"mkdir -p {Path(target).parent}; touch {target}"
-        lines += [make, f"mount --bind {source} {target}"]
+    for target, source in mounts.items():
+        if Path(source).is_dir():
+            lines.append(f"mount --bind -o X-mount.mkdir {source} {target}")
+        else:
+            parent = Path(target).parent
+            lines.append(f"[ -d {parent} ] || mkdir -p {parent}; : >>{target}; mount --bind {source} {target}")
     return lines
 
 

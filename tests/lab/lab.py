@@ -13,8 +13,9 @@ from tests.support.waiting import eventually
 
 
 class Lab:
-    def __init__(self, world, get_cluster, env=None):
-        """Every Pod gets the variables in `env`."""
+    def __init__(self, world, get_cluster, env=None, node_env=None):
+        """Every Pod gets the variables in `env`, and a plain node those in `node_env` too."""
+        self._node_env = node_env or {}
         self.world, self._get_cluster, self.env = world, get_cluster, env or {}
         self.directory = world.directory / f"lab-{world.number()}"
         self.directory.mkdir()
@@ -55,6 +56,7 @@ class Lab:
     def node(self, name="client", *flags, serves=(), version=parts.NEW):
         """A plain tailscaled, with no entrypoint, that answers on PORT at its tailnet addresses and at `serves`."""
         pod = self.pod(name, version)
+        pod.env |= self._node_env
         daemon = pod.daemon = pod.run(
             "tailscaled", "--state=mem:", "--statedir=/tmp", "--socket=/tmp/tailscaled.sock",
             prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200",

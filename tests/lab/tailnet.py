@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 
 from tests.lab import parts, traffic
-from tests.lab.world import BRIDGE4, end
+from tests.lab.world import BRIDGE4, SPARING_CPU, end
 from tests.support.waiting import eventually
 
 DOMAIN = "lab.ts.net"
@@ -39,7 +39,7 @@ class Control:
         self.port = 10_000 + world.number()
         self.url = f"http://{BRIDGE4}:{self.port}"
         flags = [f"--listen={BRIDGE4}:{self.port}", f"--manner={manner}", f"--domain={domain}"]
-        self._process = world.spawn([parts.control(), *flags], log)
+        self._process = world.spawn([parts.control(), *flags], log, SPARING_CPU)
         eventually(lambda: self.devices() == [], interval=0.01)
 
     def close(self):

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ import psutil
 from tests.lab.parts import SYSTEM_PATH
 
 BRIDGE4, BRIDGE6 = "10.42.0.1", "fd00:42::1"
+SPARING_CPU = {"GOGC": "300", "GOMAXPROCS": "1"}  # For the programs in Go around us. CPU is what limits the tests.
+_DEVICES = {"null": 3, "zero": 5, "random": 8, "urandom": 9}  # By their minor numbers.
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -106,6 +109,20 @@ def end(process):
     process.wait()
 
 
+def _make_skeleton(directory):
+    """What each container gets a copy of: its /dev, and what lies over the machine's /etc."""
+    for name in ("dev/shm", "etc/upper", "etc/work"):
+        (directory / name).mkdir(parents=True)
+    for name, minor in _DEVICES.items():
+        os.mknod(directory / "dev" / name, stat.S_IFCHR, os.makedev(1, minor))
+    (directory / "etc/upper/hosts").touch()
+    (directory / "etc/upper/resolv.conf").write_text("nameserver 127.0.0.1\n")
+    for path in (directory, *directory.rglob("*")):  # Whatever the umask.
+        path.chmod(0o755 if path.is_dir() else 0o666 if path.is_char_device() else 0o644)
+    (directory / "dev/shm").chmod(0o1777)
+    return directory
+
+
 class World(Network):
     def __init__(self):
         self.directory = Path(tempfile.mkdtemp(prefix="containerboot-lab-", dir="/var/tmp"))
@@ -116,6 +133,7 @@ class World(Network):
         for name in ("iptables", "ip6tables"):
             (links / name).symlink_to(shutil.which(f"{name}-legacy", path=SYSTEM_PATH))
         self.path = f"{links}:{SYSTEM_PATH}"
+        self.skeleton = _make_skeleton(self.directory / "skeleton")
         # It ends when its input closes, so nothing outlives the tests even if they are killed.
         self._holder = subprocess.Popen(
             ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", _SET_UP],
@@ -149,6 +167,11 @@ class World(Network):
             self.sh(f"nft delete table ip {table}")
 
 
+def _batch(*commands):
+    """Shell that runs `ip` only once, since each start of a program counts."""
+    return "\n".join(("exec ip -batch - <<END", *commands, "END"))
+
+
 class Host(Network):
     """A machine or a Pod's network: a namespace on a veth, with forwarding off."""
 
@@ -157,22 +180,27 @@ class Host(Network):
         self.name = name
         self.ipv4, self.ipv6 = f"10.42.{number // 250 + 1}.{number % 250 + 1}", f"fd00:42::{number:x}"
         self.link = f"host{number}"  # Its veth's end on the bridge, and its namespace.
-        world.sh(f"""
-            ip netns add {self.link}
-            ip link add {self.link} type veth peer name eth0 netns {self.link}
-            ip link set {self.link} master bridge up
-        """)
+        world.sh(
+            _batch(
+                f"netns add {self.link}",
+                f"link add {self.link} type veth peer name eth0 netns {self.link}",
+                f"link set {self.link} master bridge up",
+            )
+        )
         super().__init__(world, f"/proc/{world.pid}/root/run/netns/{self.link}")
-        self.sh(f"""
-            sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.eth0.accept_dad=0
-            sysctl -qw net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0
-            ip link set lo up
-            ip addr add {self.ipv4}/16 dev eth0
-            ip addr add {self.ipv6}/64 dev eth0 nodad
-            ip link set eth0 up
-            ip route add default via {BRIDGE4}
-            ip -6 route add default via {BRIDGE6}
-        """)
+        switches = "ipv4/ip_forward ipv6/conf/all/forwarding ipv6/conf/eth0/accept_dad"
+        switches += " ipv4/conf/all/send_redirects ipv4/conf/eth0/send_redirects"
+        self.sh(
+            f"for each in {switches}; do echo 0 >/proc/sys/net/$each; done\n"
+            + _batch(
+                "link set lo up",
+                f"addr add {self.ipv4}/16 dev eth0",
+                f"addr add {self.ipv6}/64 dev eth0 nodad",
+                "link set eth0 up",
+                f"route add default via {BRIDGE4}",
+                f"route add ::/0 via {BRIDGE6}",
+            )
+        )
 
     def add_flows(self, flows):
         """Put entries in the kernel's table of connections, each in the words of `conntrack -I`."""
@@ -184,4 +212,4 @@ class Host(Network):
         return self.ipv4 if family == 4 else self.ipv6
 
     def close(self):
-        self.world.sh(f"ip link delete {self.link}; ip netns delete {self.link}", check=False)
+        self.world.sh(_batch(f"link delete {self.link}", f"netns delete {self.link}"), check=False)
