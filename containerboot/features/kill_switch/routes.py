@@ -185,7 +185,7 @@ def _link(index: int, flags: int = 0) -> bytes:
 
 
 class RouteWatch:
-    """Hears of any loss of our rules, routes or sink, so that an audit reads none of them while nothing has happened."""
+    """Hears of any loss of our rules, routes or sink, so that an audit need not read them."""
 
     def __init__(self, tunnel: str) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
