@@ -43,6 +43,7 @@ class Receipts:
         self.login: Fact[OwnLogin | None] = Fact(None)
         self.reloads = Fact(0)
         self.ended: Fact[frozenset[str]] = Fact(frozenset())  # These are withdrawn, and that is stored.
+        self.wish = Fact(ServicesWish())
 
 
 class AdvertisePlan(NamedTuple):
@@ -125,6 +126,7 @@ class Advertiser(Applier[AdvertisePlan]):
     async def _write_wish(self, wanted: AdvertisePlan) -> None:
         wish = wanted.wish
         if not (wish.offered or wish.ended):
+            self._receipts.wish.set(wish)
             return
         self.failure = _NOT_ADVERTISED
         try:
@@ -140,6 +142,7 @@ class Advertiser(Applier[AdvertisePlan]):
                 " TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT=false."
             ) from None
         self._receipts.ended.set(wish.ended)
+        self._receipts.wish.set(wish)
 
     async def _write_pref(self, wish: ServicesWish, login_before: OwnLogin | None) -> None:
         self._written = None

@@ -14,6 +14,7 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Lack, Topic, Troubles
 from containerboot.features import Feature
 from containerboot.features.advertising.apply import Advertiser, OwnLogin, Receipts, Requests
+from containerboot.features.advertising.plan import ServicesWish, wish_for
 from containerboot.features.context import Context, DaemonRun
 
 if TYPE_CHECKING:
@@ -42,10 +43,13 @@ class Advertising(Feature):
 
     def lacks(self, run: DaemonRun) -> Iterator[Lack]:
         served = run.served.value
-        if served and self._context.settings.auto_advertise and not served.dropped <= self._receipts.ended.value:
-            yield Lack(Topic.ADVERTISE, "Services that are no longer served are not withdrawn yet")
+        if not (served and self._context.settings.auto_advertise):
+            return
+        if wish_for(served, self._left_to_siblings.value) != self._receipts.wish.value:
+            yield Lack(Topic.ADVERTISE, "Services are not advertised as the serve config says yet")
 
     async def _keep(self, run: DaemonRun) -> None:
+        self._receipts.wish.set(ServicesWish())  # Each tailscaled gets it anew.
         loader = self._config_file.loader_for(run) if self._config_file else None
         advertiser = Advertiser(self._context, run, loader, self._left_to_siblings, self._requests, self._receipts)
         await self._context.keep(advertiser, run.troubles, ends_at_stop=True)
