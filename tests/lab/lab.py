@@ -53,10 +53,10 @@ class Lab:
         self.own(Backend(host, name, [host.ipv4, host.ipv6]))
         return host
 
-    def node(self, name="client", *flags, serves=(), version=parts.NEW):
+    def node(self, name="client", *flags, serves=(), version=parts.NEW, **env):
         """A plain tailscaled, with no entrypoint, that answers on PORT at its tailnet addresses and at `serves`."""
         pod = self.pod(name, version)
-        pod.env |= self._node_env
+        pod.env |= self._node_env | env
         daemon = pod.daemon = pod.run(
             "tailscaled", "--state=mem:", "--statedir=/tmp", "--socket=/tmp/tailscaled.sock",
             prepare="mkdir /dev/net; mknod /dev/net/tun c 10 200",

@@ -104,7 +104,7 @@ def test_with_iptables_nft_and_no_nft_a_proxy_is_ready_with_no_restart(lab):
 
 def test_a_start_beside_the_hosts_own_tailscale_is_refused_and_leaves_its_rules(lab):
     """Under Tailscale's entrypoint the host's node loses them."""
-    host = lab.node("host")
+    host = lab.node("host", TS_DEBUG_FIREWALL_MODE="iptables")
     rules = eventually(lambda: "ts-input" in (listed := host.sh("iptables -S; iptables -t nat -S")) and listed)
     container = host.run(env={"TS_USERSPACE": "false", "TS_EXTRA_ARGS": f"--login-server={lab.control.url}"})
     assert container.wait() == 1
