@@ -37,6 +37,7 @@ class Context:
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.stopping = Fact(False)
         self.readiness_asked_at = Fact(0.0)
+        self.leftovers_are_gone = Fact(False)  # An earlier run's kill switch and resolver.
 
     async def keep(self, applier: Applier[Any], troubles: Troubles, *, ends_at_stop: bool = False) -> None:
         """Run an applier, and count its work for /metrics."""

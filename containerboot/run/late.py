@@ -95,7 +95,7 @@ def protect_own_routes(settings: Settings, preflight: PreflightResult) -> Prefli
     return preflight
 
 
-async def remove_leftovers(settings: Settings, troubles: Troubles, *, has_resolver: bool) -> None:
+async def remove_leftovers(settings: Settings, troubles: Troubles) -> None:
     """Remove the kill switch and the resolver's rules of an earlier run, if this run has none."""
     import asyncio
 
@@ -108,7 +108,7 @@ async def remove_leftovers(settings: Settings, troubles: Troubles, *, has_resolv
     if is_shut_in(settings):
         troubles.set(Source(Topic.KILL_SWITCH, "leftover"), SHUT_IN)
     elif may_have_leftovers(settings):
-        attempt = partial(asyncio.to_thread, remove_kill_switch, settings.tunnel, with_names=not has_resolver)
+        attempt = partial(asyncio.to_thread, remove_kill_switch, settings.tunnel, with_names=True)
         if await retry(troubles, "remove the kill switch of an earlier run", attempt, 30, Source(Topic.KILL_SWITCH)):
             log.info("Removed the kill switch of an earlier run, since this one has none")
 

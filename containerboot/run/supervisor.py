@@ -109,8 +109,8 @@ class Supervisor:
         await asyncio.sleep(UNHURRIED_SECONDS)
         settings = self._context.settings
         troubles = self._context.troubles
-        remove = partial(late.remove_leftovers, settings, troubles, has_resolver=self._features.has_resolver)
-        await retry(troubles, "look for leftovers", remove)
+        await retry(troubles, "look for leftovers", partial(late.remove_leftovers, settings, troubles))
+        self._context.leftovers_are_gone.set(True)
 
     async def _restart_on_crash(self) -> NoReturn:
         """Run tailscaled, and start it again whenever it ends.

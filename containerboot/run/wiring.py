@@ -66,7 +66,6 @@ class Features(NamedTuple):
     commit: Fact[Commit | None]
     egress_hook: Callable[[], Awaitable[Response]] | None
     small_mtu: SmallMtu | None
-    has_resolver: bool
     capacity: Capacity
 
 
@@ -89,7 +88,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     tables = maker.tables()
     forwarding = add(Forwarding(context, maker.forward_sources(group), tables))
     maker.kernel_mode(forwarding.commit, tables, state)
-    has_resolver = maker.kill_switch_and_resolver(tables, accepts_dns(settings, config.value.value))
+    maker.kill_switch_and_resolver(tables, accepts_dns(settings, config.value.value))
 
     left_to_siblings = maker.failover(secret_store)
     config_file = maker.config_file(config, left_to_siblings, state, watch)
@@ -117,7 +116,6 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
         commit=forwarding.commit,
         egress_hook=group.preshutdown if group and settings.egress_dir else None,
         small_mtu=preflight.small_mtu,
-        has_resolver=has_resolver,
         capacity=capacity,
     )
 
@@ -199,8 +197,7 @@ class _Maker:
             self.add(SmallMtuCure(context, tables, small_mtu.packet_bytes))
         self.add(OwnRoutes(context, self._preflight.routing_rules))
 
-    def kill_switch_and_resolver(self, tables: Tables | None, accepts_dns: bool) -> bool:
-        """Return whether the resolver may come to run."""
+    def kill_switch_and_resolver(self, tables: Tables | None, accepts_dns: bool) -> None:
         installed = self._preflight.kill_switch
         switch = None
         if installed:
@@ -208,7 +205,7 @@ class _Maker:
 
             switch = self.add(KillSwitch(self._context, installed.writer, installed.circumstances))
         if not (tables and (switch or accepts_dns)) or sysctls.is_hosts_network():
-            return False
+            return
         from containerboot.features.names.feature import BehindSwitch, Names  # With all of features/names/.
 
         behind = None
@@ -216,7 +213,6 @@ class _Maker:
             facts = switch.is_closed, switch.repairs, switch.own_subnets
             behind = BehindSwitch(*facts, listeners, installed.writer.free_group, installed.view)
         self.add(Names(self._context, tables, behind))
-        return True
 
     def failover(self, secret_store: SecretStore | None) -> Fact[frozenset[str]]:
         if not (self._settings.fails_over and secret_store):

@@ -115,6 +115,17 @@ def test_in_a_tailnet_with_its_own_resolvers_a_backends_name_and_the_tailnets_bo
     assert "6515" not in pod.sh("iptables-legacy-save; ip6tables-legacy-save; nft list ruleset")
 
 
+def test_a_start_with_accept_dns_and_no_switch_finds_its_login_server_past_an_earlier_runs_rules(lab):
+    exits_server(lab)
+    near, _ = near_server(lab, {"login.test": BRIDGE4, "db": NEAR})
+    pod = behind_exit_node(lab, parts.NEW, "iptables", TS_ACCEPT_DNS="true", TS_STATE_DIR=None)
+    pod.env["TS_EXTRA_ARGS"] = pod.env["TS_EXTRA_ARGS"].replace(BRIDGE4, "login.test")
+    start(pod, near).kill()
+    pod.env |= {"CONTAINERBOOT_KILL_SWITCH": "false", "TS_DEBUG_FIREWALL_MODE": "nftables"}
+    container = pod.start(prepare=resolv_conf(f"nameserver {near.address}")).await_ready()
+    assert [look_up(container, name) for name in ("db", "secret.example.com")] == [NEAR, AFAR]
+
+
 def test_answers_pass_unchanged_over_udp_and_tcp_in_both_families(lab, firewall):
     records = {"big.test": [*(f"TXT {str(digit) * 250}" for digit in range(4)), SIGNATURE]}
     afar, _ = exits_server(lab, records)

@@ -86,6 +86,8 @@ class Names(Feature):
 
     async def _serve(self) -> None:
         await self._policy.until(lambda policy: _is_needed(policy.view))
+        if not self._switch:
+            await self._context.leftovers_are_gone.until(bool)  # Their removal would take our rules too.
 
         async def listen() -> Listeners:
             return self._listeners.value or Listeners(with_own=False)
@@ -93,9 +95,7 @@ class Names(Feature):
         listeners = await retry(self._context.troubles, "resolve the container network's names", listen, 30, LISTENING)
         self._listeners.set(listeners)
         if not self._switch:
-            log.info(
-                "The tailnet has resolvers of its own, so ours sends the container network's names to its DNS server"
-            )
+            log.info("tailscaled has replaced the DNS server, so our resolver keeps this network's names working")
         resolver = Resolver(self._policy)
         await first_to_end(
             Server(listeners.for_apps, resolver.answer, is_ours=False).run(),
