@@ -26,6 +26,7 @@ from containerboot.tailscale.tailnet import State
 
 _ONE_TIME_FLAGS = ("reset", "force-reauth")
 _URL_POLL_SECONDS = 2
+_VERDICT_SECONDS = 5
 
 
 def would_use_key_in(settings: Settings, stored: Mapping[str, bytes]) -> bool:
@@ -111,6 +112,10 @@ class LoginCommands:
             except UnmentionedPrefs as error:
                 by_hand = {name: value for name, value in error.flags.items() if name not in secrets}
                 await self._run_up(by_hand | flags, secrets, is_patient=is_patient)
+            except Refused as error:
+                # The CLI prints any refusal that it hears, and tailscaled was still retrying the login before this.
+                if not (tailnet.login_is_refused and tailnet.refusal in str(error) and await self._is_accepted_soon()):
+                    raise
 
         try:
             if is_forced:  # Such an `up` waits for a new node key, but a login that had begun already keeps the old.
@@ -122,6 +127,13 @@ class LoginCommands:
             raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None
         self.used_checksum = checksum or self.used_checksum
         await self.set_flags(plan.after_up)
+
+    async def _is_accepted_soon(self) -> bool:
+        with suppress(TimeoutError, Refused):
+            async with asyncio.timeout(_VERDICT_SECONDS):
+                await self.await_verdict(needs_acceptance=True)
+                return True
+        return False
 
     async def await_verdict(self, *, needs_acceptance: bool) -> None:
         """Wait for the control server's answer to the login. On an old map, `up` succeeds before that."""

@@ -195,6 +195,18 @@ def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
     eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
 
 
+def test_a_refusal_of_the_old_login_that_reaches_the_cli_does_not_end_a_new_one_that_works(lab):
+    lab.control.policy(AuthKey=AUTH_KEY)
+    pod = lab.sidecar()
+    container = pod.start(*OFTEN).await_ready()
+    real = pod.upstream.with_name("tailscale")  # It hears that refusal only in a race.
+    pod.shim("tailscale", f'{real} "$@"; echo "backend error: invalid authkey"; exit 1')
+    lab.control.forget(old := pod.device)
+    container.await_log("backend error: invalid authkey")
+    eventually(lambda: container.await_ready(5).status()["node"]["id"] == pod.device.id != old.id)
+    throughout(lambda: container.is_running, 1)
+
+
 @pytest.mark.parametrize("has_peer", [False, True], ids=["alone", "with a peer"])
 def test_a_node_that_is_deleted_while_it_runs_logs_in_again(lab, version, manner, has_peer):
     """Under Tailscale's entrypoint it stays healthy, with no traffic. Headscale leaves its stream open."""
