@@ -10,11 +10,13 @@ from containerboot.base import log
 from containerboot.base.addresses import FAMILIES
 from containerboot.base.errors import Fatal
 from containerboot.base.sysctls import FORWARDING
-from containerboot.commands.inputs import STAND_INS, Inputs, kill_switch_listing, with_stand_ins
+from containerboot.commands.inputs import OWN_SUBNETS, STAND_INS, Inputs, with_stand_ins
 from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_row, print_rows
+from containerboot.features.kill_switch.group import free_group
+from containerboot.features.kill_switch.plan import KillSwitchRules, guard_rules
 from containerboot.forward.families import forwarding_needs
 from containerboot.forward.plan import plan_firewall
-from containerboot.forward.syntax import iptables_listing, nft_script
+from containerboot.forward.syntax import IPTABLES, NFTABLES, iptables_listing, nft_script
 from containerboot.settings import load as inputs
 from containerboot.settings.flags import daemon_flag_mistakes
 from containerboot.settings.model import Settings, describe_extras, describe_mode, describe_state
@@ -71,9 +73,19 @@ def _examine(settings: Settings, verdict: Verdict) -> None:
     if settings.has_rules and plan:
         verdict.rules = nft_script(plan.rules) if settings.firewall_mode == "nftables" else iptables_listing(plan.rules)
     verdict.extras = {name: log.clean(text) for name, text in describe_extras(settings).items()}
-    verdict.rules += kill_switch_listing(settings)
+    verdict.rules += _kill_switch_listing(settings)
     if settings.userspace and accepts_dns(settings, mounted.config):
         verdict.warnings.append(NO_MAGIC_DNS_IN_USERSPACE)
+
+
+def _kill_switch_listing(settings: Settings) -> list[str]:
+    if not settings.kill_switch:
+        return []
+    allows_lan = settings.kill_switch.is_asked_for or settings.login.flags.get("exit-node-allow-lan-access") == "true"
+    subnets = OWN_SUBNETS if allows_lan else ()
+    bypass = settings.bypass
+    rules = KillSwitchRules(settings.tunnel, subnets, bypass.ranges, free_group(settings), dns_servers=bypass.hosts)
+    return guard_rules(rules).listing(NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
 
 
 def _login_commands(settings: Settings) -> list[list[str]]:

@@ -14,7 +14,6 @@ from containerboot.base.sockets import socket_family
 from containerboot.base.troubles import Topic
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import FAIL, OK, WARN, Finding
-from containerboot.features.kill_switch.group import join_group
 from containerboot.run.report import Report
 from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import dead_backends
@@ -101,6 +100,8 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
 def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
     backends = {route.backend for route in config.routes()}
     if sysctls.has_link(sink_link(settings.tunnel)):
+        from containerboot.features.kill_switch.group import join_group  # Memory counts against the container.
+
         join_group()  # The kill switch takes tailscaled's mark from every other group.
     probes = asyncio.run(probe(backends, as_daemon=not settings.userspace))
     if untried := backends - probes.keys():

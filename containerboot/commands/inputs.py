@@ -4,12 +4,9 @@ from containerboot.base import sysctls
 from containerboot.base.addresses import host_prefix, parse_address
 from containerboot.base.errors import Fatal
 from containerboot.base.mounted import Condition, MountedFile, T
-from containerboot.features.kill_switch.group import free_group
-from containerboot.features.kill_switch.plan import KillSwitchRules, guard_rules
 from containerboot.features.serve_rules.plan import as_config
 from containerboot.forward.plan import FirewallInputs
 from containerboot.forward.service_files import egress_file, ingress_file, pings_file
-from containerboot.forward.syntax import IPTABLES, NFTABLES
 from containerboot.run.preflight import collect
 from containerboot.serve.load import inline_serve, serve_file
 from containerboot.serve.mistakes import likely_mistakes
@@ -95,16 +92,6 @@ def with_stand_ins(settings: Settings, mounted: Inputs) -> FirewallInputs:
     backends = frozenset(NAMED) if settings.dest_dns_name else None
     targets = {word.host: frozenset(NAMED) for word in settings.udp_rules}
     return FirewallInputs(Node("", "", OWN), peers, Dns(), mounted.ingress, mounted.egress, backends, targets)
-
-
-def kill_switch_listing(settings: Settings) -> list[str]:
-    if not settings.kill_switch:
-        return []
-    allows_lan = settings.kill_switch.is_asked_for or settings.login.flags.get("exit-node-allow-lan-access") == "true"
-    subnets = OWN_SUBNETS if allows_lan else ()
-    bypass = settings.bypass
-    rules = KillSwitchRules(settings.tunnel, subnets, bypass.ranges, free_group(settings), dns_servers=bypass.hosts)
-    return guard_rules(rules).listing(NFTABLES if settings.firewall_mode == NFTABLES else IPTABLES)
 
 
 def network_problems(settings: Settings) -> list[str]:
