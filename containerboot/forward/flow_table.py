@@ -5,16 +5,19 @@ The kernel does the choosing where it can, so other flows cost us nothing. Befor
 
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 
-from containerboot.base.addresses import FAMILIES, Address, Endpoint, family
+from containerboot.base import sysctls
+from containerboot.base.addresses import FAMILIES, Address, Endpoint, family, parse_address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.sockets import socket_family
 from containerboot.forward.flows_plan import Flow
 from containerboot.forward.netlink import NESTED, ask, pack, unpack
 
+# So few are read whole, and from procfs if the kernel has that: each netlink listing costs about 10 ms.
+FEW_FLOWS = 500
 PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "udp": socket.IPPROTO_UDP}
 _GET_FLOW = 0x101
 _GET_COUNTERS = 0x104
@@ -25,7 +28,9 @@ _TCP = _STATE = 1
 _BY_SOURCE, _BY_DESTINATION, _BY_PROTOCOL, _BY_PORT = 1, 2, 8, 32
 _FAILED_INSERTS = 9
 _SEEN_REPLY = 2
-_OPEN_STATES = (b"\3", b"\4", b"\5")  # Established, and closed by one end.
+_MASQUERADED = 0x10
+_REDIRECTED = 0x20
+_OPEN_STATES = {"ESTABLISHED": b"\3", "FIN_WAIT": b"\4", "CLOSE_WAIT": b"\5"}  # As procfs and netlink name them.
 _KINDS: dict[int, socket.AddressFamily] = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ENDS = {socket.AF_INET: (1, 2), socket.AF_INET6: (3, 4)}  # The attributes of the source and the destination.
 
@@ -35,8 +40,8 @@ class Which(Enum):
 
     ALL = 0, 0
     UNANSWERED = 0, _SEEN_REPLY
-    MASQUERADED = 0x10, 0x10
-    REDIRECTED = 0x20, 0x20
+    MASQUERADED = _MASQUERADED, _MASQUERADED
+    REDIRECTED = _REDIRECTED, _REDIRECTED
 
 
 def list_flows(
@@ -44,21 +49,43 @@ def list_flows(
 ) -> Iterator[Flow]:
     """Yield the flows of "tcp" or "udp" that began with these addresses and this port, where those are given."""
     try:
-        for ip_version in (family(source or destination),) if source or destination else FAMILIES:
-            kind = _KINDS[ip_version]
-            wanted = _filter(kind, PROTOCOLS[protocol], which, (source, destination), port)
-            for entry in ask(_GET_FLOW, kind, wanted, for_all=True):
-                flow = _flow(kind, PROTOCOLS[protocol], which, unpack(entry))
-                if (
-                    flow
-                    and source in ("", flow.source)
-                    and destination in ("", flow.destination)
-                    and port in (0, flow.port)
-                ):
-                    yield flow
+        if int(sysctls.read("net.netfilter.nf_conntrack_count") or 0) < FEW_FLOWS:
+            flows = _all_flows(protocol)
+        else:
+            flows = _chosen_flows(PROTOCOLS[protocol], which, (source, destination), port)
+        for flow in flows:
+            has_ends = source in ("", flow.source) and destination in ("", flow.destination) and port in (0, flow.port)
+            if has_ends and _status(flow) & which.value[1] == which.value[0]:
+                yield flow
     except OSError as error:
         why = shortage(error) or f"{error.strerror or error}. Load nf_conntrack_netlink on the host"
         raise Transient(f"the kernel's flows cannot be listed: {why}") from None
+
+
+def _status(flow: Flow) -> int:
+    is_masqueraded = (flow.source, flow.source_port) != (flow.reply_destination, flow.reply_destination_port)
+    is_redirected = (flow.destination, flow.port) != (flow.reply_source, flow.reply_port)
+    return flow.answered * _SEEN_REPLY | is_masqueraded * _MASQUERADED | is_redirected * _REDIRECTED
+
+
+def _all_flows(protocol: str) -> Iterator[Flow]:
+    with suppress(FileNotFoundError, PermissionError), open("/proc/net/nf_conntrack") as table:
+        return iter([_parse_line(words) for words in map(str.split, table) if words[2] == protocol])
+    return _flows(ask(_GET_FLOW, socket.AF_UNSPEC, for_all=True), PROTOCOLS[protocol])
+
+
+def _parse_line(words: list[str]) -> Flow:
+    addresses = [parse_address(word[4:]) for word in words if word.startswith(("src=", "dst="))]
+    ports = [int(word[6:]) for word in words if word.startswith(("sport=", "dport="))]
+    sent = addresses[0], ports[0], addresses[1], ports[1]
+    is_open = not _OPEN_STATES.keys().isdisjoint(words)
+    return Flow(*sent, addresses[2], ports[2], addresses[3], "[UNREPLIED]" not in words, is_open, ports[3])
+
+
+def _chosen_flows(protocol: int, which: Which, ends: tuple[str, str], port: int) -> Iterator[Flow]:
+    for ip_version in (family(max(ends)),) if any(ends) else FAMILIES:
+        kind = _KINDS[ip_version]
+        yield from _flows(ask(_GET_FLOW, kind, _filter(kind, protocol, which, ends, port), for_all=True), protocol)
 
 
 def _filter(kind: socket.AddressFamily, protocol: int, which: Which, ends: tuple[str, str], port: int) -> bytes:
@@ -77,19 +104,20 @@ def _filter(kind: socket.AddressFamily, protocol: int, which: Which, ends: tuple
     return pack(attributes | ({_STATUS: status.to_bytes(4), _STATUS_MASK: mask.to_bytes(4)} if mask else {}))
 
 
-def _flow(kind: socket.AddressFamily, protocol: int, which: Which, entry: dict[int, bytes]) -> Flow | None:
-    status = int.from_bytes(entry[_STATUS])
-    original = unpack(entry[_ORIGINAL])
-    if status & which.value[1] != which.value[0] or unpack(original[_PORTS])[_NUMBER][0] != protocol:
-        return None
-    state = unpack(unpack(entry[_PROTOCOL_INFO])[_TCP])[_STATE] if _PROTOCOL_INFO in entry else b""
-    reply = _ends(kind, unpack(entry[_REPLY]))
-    return Flow(*_ends(kind, original), *reply[:3], bool(status & _SEEN_REPLY), state in _OPEN_STATES, reply[3])
+def _flows(entries: Iterable[bytes], protocol: int) -> Iterator[Flow]:
+    for entry in map(unpack, entries):
+        original = unpack(entry[_ORIGINAL])
+        if unpack(original[_PORTS])[_NUMBER][0] == protocol:
+            state = unpack(unpack(entry[_PROTOCOL_INFO])[_TCP])[_STATE] if _PROTOCOL_INFO in entry else b""
+            is_answered = bool(int.from_bytes(entry[_STATUS]) & _SEEN_REPLY)
+            reply = _ends(unpack(entry[_REPLY]))
+            yield Flow(*_ends(original), *reply[:3], is_answered, state in _OPEN_STATES.values(), reply[3])
 
 
-def _ends(kind: socket.AddressFamily, direction: dict[int, bytes]) -> tuple[Address, int, Address, int]:
+def _ends(direction: dict[int, bytes]) -> tuple[Address, int, Address, int]:
     addresses = unpack(direction[_ADDRESSES])
     ports = unpack(direction[_PORTS])
+    kind = socket.AF_INET if _ENDS[socket.AF_INET][0] in addresses else socket.AF_INET6
     source, destination = (Address(socket.inet_ntop(kind, addresses[each])) for each in _ENDS[kind])
     return source, int.from_bytes(ports[_SOURCE_PORT]), destination, int.from_bytes(ports[_PORT])
 
@@ -108,7 +136,7 @@ def original_destination(protocol: str, server: Endpoint, client: Endpoint) -> E
     reply = pack({NESTED | _ADDRESSES: pack(addresses), NESTED | _PORTS: pack(ports)})
     with suppress(OSError):
         for entry in ask(_GET_FLOW, kind, pack({NESTED | _REPLY: reply})):
-            return Endpoint(*_ends(kind, unpack(unpack(entry)[_ORIGINAL]))[2:])
+            return Endpoint(*_ends(unpack(unpack(entry)[_ORIGINAL]))[2:])
     return None
 
 

@@ -19,12 +19,19 @@ conntrack -I -p tcp -s 10.0.0.1 -d 10.0.0.2 --sport 5 --dport 80 -t 60 -u SEEN_R
 """
 
 
-@pytest.mark.parametrize("is_filtered", [True, False], ids=["by the kernel", "as before Linux 5.8"])
-def test_only_the_flows_that_are_asked_for_come_and_the_kernel_sends_no_other(lab, monkeypatch, is_filtered):
-    host, sent, ask = lab.host(), [], flow_table.ask
+def no_such_file(path):
+    raise FileNotFoundError(path)
+
+
+@pytest.mark.parametrize("way", ["many", "many, before Linux 5.8", "few", "few, with no procfs"])
+def test_only_the_flows_that_are_asked_for_come_and_of_many_the_kernel_sends_no_other(lab, monkeypatch, way):
+    host, sent, ask, is_filtered = lab.host(), [], flow_table.ask, way == "many"
+    monkeypatch.setattr(flow_table, "FEW_FLOWS", 0 if "many" in way else 100)
+    if "no procfs" in way:
+        monkeypatch.setattr(flow_table, "open", no_such_file, raising=False)
     host.sh(FLOWS)
 
-    def counting(question, family, attributes, **options):
+    def counting(question, family, attributes=b"", **options):
         sent.extend(answers := list(ask(question, family, attributes if is_filtered else b"", **options)))
         return answers
 
