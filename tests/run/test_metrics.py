@@ -2,6 +2,7 @@
 
 import time
 
+import psutil
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
@@ -95,6 +96,7 @@ def test_connections_survive_a_rewrite_and_our_series_a_frozen_or_absent_daemon(
     assert container.metrics()[name] == before[name] + 4
 
     container.daemon.suspend()
+    eventually(lambda: container.daemon.status() == psutil.STATUS_STOPPED)  # Its threads run on until then.
     frozen = container.metrics()
     assert (frozen["daemon_up"], frozen["control_connected"], frozen[name]) == (0, 0, before[name] + 4)
     with pod.api_outage():  # So that the next one cannot start.
