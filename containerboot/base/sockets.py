@@ -12,7 +12,6 @@ from containerboot.base.errors import Refused, raise_if_shortage
 
 BACKLOG = 1024
 DAEMON_MARK = 0x80000
-DAEMON_MARK_MASK = 0xFF0000
 _SIOCGIFFLAGS = 0x8913
 _SIOCGIFADDR = 0x8915
 _IFREQ_BYTES = 40

@@ -37,10 +37,6 @@ class RuleGroup(NamedTuple):
     def places(self) -> list[Place]:
         return list(self.legacy[4])
 
-    @property
-    def is_empty(self) -> bool:
-        return not any(self.nft.values())
-
     def nft_script(self) -> list[str]:
         return nft_transaction(self.table, {(hook.chain, str(hook)): rules for hook, rules in self.nft.items()})
 
