@@ -2,7 +2,6 @@
 
 import selectors
 import socket
-import threading
 from contextlib import suppress
 
 import dns.exception
@@ -12,27 +11,21 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
+from tests.lab.traffic import PortServer
 
-class DnsServer:
+
+class DnsServer(PortServer):
     """Answers over UDP and TCP. `records` has each name's IPv4 address, or a list such as ["TXT a"]. "*" is any.
 
     A name with nothing but names below it exists, unless `denies_parents`, which is how kube-dns behaves.
     """
 
+    _passing_errors = (OSError, dns.exception.DNSException)
+
     def __init__(self, network, address, records=None, *, denies_parents=False):
         self.address, self.records, self._denies_parents = address, dict(records or {}), denies_parents
         self.asked, self.last_answer, self.is_silent = [], b"", False  # Each name, with its client.
-        self._selector = selectors.DefaultSelector()
-        for kind, handle in ((socket.SOCK_DGRAM, self._take_datagram), (socket.SOCK_STREAM, self._accept)):
-            server = network.open_socket(address, kind)
-            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            server.bind((address, 53))
-            if kind == socket.SOCK_STREAM:
-                server.listen(512)
-            self._selector.register(server, selectors.EVENT_READ, handle)
-        self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        super().__init__(network, [address], 53)
 
     @property
     def names(self):
@@ -40,12 +33,6 @@ class DnsServer:
 
     def askers(self, label):
         return {client for name, client in self.asked if label in name}
-
-    def _serve(self):
-        while not self._is_over.is_set():
-            for key, _ in self._selector.select(0.1):
-                with suppress(OSError, dns.exception.DNSException):
-                    key.data(key.fileobj)
 
     def _take_datagram(self, server):
         message, client = server.recvfrom(65535)
@@ -85,13 +72,6 @@ class DnsServer:
         room = 65535 if over_tcp else max(query.payload, 512)
         self.last_answer = reply.to_wire(max_size=room, prefer_truncation=True, want_shuffle=False)
         return self.last_answer
-
-    def close(self):
-        self._is_over.set()
-        self._thread.join()
-        for key in list(self._selector.get_map().values()):
-            key.fileobj.close()
-        self._selector.close()
 
 
 def exchange(network, server, message, *, over_tcp=False, timeout=5):

@@ -127,14 +127,15 @@ class Page(BaseHTTPRequestHandler):
         pass
 
 
-class Backend:
-    """Answers HTTP and UDP with its name, at each of `addresses` in a network."""
+class PortServer:
+    """Listens on TCP and UDP at each of `addresses`, and calls a subclass's `_accept` and `_take_datagram`."""
 
-    def __init__(self, network, name, addresses, port=PORT):
-        self.name = name
+    _passing_errors = (OSError,)
+
+    def __init__(self, network, addresses, port):
         self._selector = selectors.DefaultSelector()
         for address in addresses:
-            for kind, handle in ((socket.SOCK_STREAM, self._accept), (socket.SOCK_DGRAM, self._echo)):
+            for kind, handle in ((socket.SOCK_STREAM, self._accept), (socket.SOCK_DGRAM, self._take_datagram)):
                 server = network.open_socket(address, kind)
                 server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 server.bind((address, port))
@@ -148,8 +149,23 @@ class Backend:
     def _serve(self):
         while not self._stop.is_set():
             for key, _ in self._selector.select(0.1):
-                with suppress(OSError):
+                with suppress(*self._passing_errors):
                     key.data(key.fileobj)
+
+    def close(self):
+        self._stop.set()
+        self._thread.join()
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()
+        self._selector.close()
+
+
+class Backend(PortServer):
+    """Answers HTTP and UDP with its name, at each of `addresses` in a network."""
+
+    def __init__(self, network, name, addresses, port=PORT):
+        self.name = name
+        super().__init__(network, addresses, port)
 
     def _accept(self, server):
         threading.Thread(target=self._page, args=server.accept(), daemon=True).start()
@@ -158,15 +174,8 @@ class Backend:
         with connection, suppress(OSError):
             Page(connection, client, self)
 
-    def _echo(self, server):
+    def _take_datagram(self, server):
         server.sendto(self.name.encode(), server.recvfrom(100)[1])
-
-    def close(self):
-        self._stop.set()
-        self._thread.join()
-        for key in list(self._selector.get_map().values()):
-            key.fileobj.close()
-        self._selector.close()
 
 
 class Database:
