@@ -26,19 +26,19 @@ def has_tailscale_rules() -> bool:
 
 
 def has_tailscale_routes(tunnel: str) -> bool:
-    """Return whether tailscaled's routing rule is there, and its table has a route through this tunnel."""
+    """Return whether tailscaled's routing rule for IPv4 is there, and its table has a route through this tunnel."""
     return bool(in_child(_has_routes, "listed", tunnel))
 
 
-def _has_rules(netlink: Any) -> bool:
-    rules = (rule for kind in (socket.AF_INET, socket.AF_INET6) for rule in netlink.get_rules(family=kind))
+def _has_rules(netlink: Any, kinds: tuple[int, ...] = (socket.AF_INET, socket.AF_INET6)) -> bool:
+    rules = (rule for kind in kinds for rule in netlink.get_rules(family=kind))
     return any(rule.get("table") == TAILSCALE_TABLE and not rule.get("dst_len") for rule in rules)
 
 
 def _has_routes(netlink: Any, tunnel: str) -> bool:
     link = socket.if_nametoindex(tunnel)
     routes = netlink.get_routes(family=socket.AF_INET, table=TAILSCALE_TABLE)
-    return any(route.get("oif") == link for route in routes) and _has_rules(netlink)
+    return any(route.get("oif") == link for route in routes) and _has_rules(netlink, (socket.AF_INET,))
 
 
 def in_child(function: Callable[..., object], verb: str, *arguments: object) -> Any:
