@@ -7,7 +7,9 @@ BIN := .venv/bin
 UNIT_VENV := $(VENV_DIR)/installed-for-unit
 VENV := .venv/installed-for-lab
 # Lab tests mostly wait, so more workers than cores finish sooner.
-WORKERS ?= 7
+WORKERS ?= 9
+# With it, each worker would compile every test anew.
+unexport PYTHONDONTWRITEBYTECODE
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' containerboot/__init__.py)
 COMMIT := $(shell git describe --always --dirty --abbrev=40 --exclude='*' 2>/dev/null)
 ENGINE ?= $(if $(shell command -v docker),docker,podman)
@@ -71,6 +73,7 @@ bench: lab
 
 lab: $(VENV)
 	@$(BIN)/python -m tests.lab.parts
+	@$(BIN)/pytest --collect-only >/dev/null || true  # It compiles the tests once for all workers.
 
 # uv only reads the lock. pip does the installing, so its mirror and proxy settings apply.
 LOCKED_UV := import tomllib; \

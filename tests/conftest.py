@@ -18,6 +18,9 @@ from tests.lab.tailnet import MANNERS
 from tests.lab.world import SPARING_CPU, World
 
 LONGEST = ("run_of_faults", "may_take_90_s", "for_a_minute", "after_a_minute", "test_operator.py", "test_prometheus")
+LONG = ("test_failover.py", "test_install.py", "test_drain.py", "_20_s", "_30_s", "outage", "frozen", "lasting")
+# In other tests tailscaled has one thread and collects less garbage, since two threads spin on cores that are full.
+WITH_THE_USUAL_RUNTIME = ("variant", "soak", "image", "engine", "memory_matters")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)  # For make unit and make test.
@@ -40,11 +43,17 @@ def get_cluster(world):
 
 
 @pytest.fixture
-def lab(world, get_cluster):
+def pod_env(request):
     # Each tailscaled would otherwise list the open ports every second, which costs CPU and tests nothing of ours.
+    is_usual = any(map(request.node.get_closest_marker, WITH_THE_USUAL_RUNTIME))
+    return {"TS_PORTLIST": "false"} | ({} if is_usual else SPARING_CPU)
+
+
+@pytest.fixture
+def lab(world, get_cluster, pod_env):
     # A plain node is not what is tested, and with nftables it starts no programs.
     node_env = SPARING_CPU | {"TS_DEBUG_FIREWALL_MODE": "nftables"}
-    with closing(Lab(world, get_cluster, {"TS_PORTLIST": "false"}, node_env)) as lab:
+    with closing(Lab(world, get_cluster, pod_env, node_env)) as lab:
         yield lab
 
 
@@ -102,6 +111,8 @@ def _place_in_the_run(item):
     latest = 1
     if any(words in item.nodeid for words in LONGEST):
         latest = 0.5
+    elif any(words in item.nodeid for words in LONG) and item.get_closest_marker("lab"):
+        latest = 0.75
     elif item.get_closest_marker("lab"):
         latest = 0.92
     return latest * crc32(item.nodeid.encode()) / 2**32

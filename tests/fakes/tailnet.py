@@ -14,6 +14,7 @@ class Device:
     name: str
     addresses: list
     routes: list = field(default_factory=list)
+    services: dict = field(default_factory=dict)  # Those that it is approved for, with their addresses.
     approved: bool = True
     expired: bool = False
     deleted: bool = False

@@ -24,6 +24,8 @@ class Map(NamedTuple):
 
 def node(device):
     fields = {"ID": device.number, "StableID": device.id, "Name": device.fqdn}
+    if device.services:
+        fields["CapMap"] = {"service-host": [device.services]}
     return fields | {"Addresses": prefixes(device.addresses), "AllowedIPs": device.allowed_ips}
 
 

@@ -6,6 +6,7 @@ import json
 import socket
 import ssl
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 from tests.lab import parts, traffic
@@ -14,6 +15,7 @@ from tests.support.waiting import eventually
 
 ADMIN_TOKEN = "lab-admin"
 SERVICE_RANGE = "10.43.0.0/16"
+IDLE_SECONDS = 30  # The server closes an idle connection after 90 s.
 
 
 def decode_secret(secret):
@@ -43,6 +45,8 @@ class Cluster:
                 -addext basicConstraints=CA:false \\
                 -addext subjectAltName=DNS:kubernetes.default.svc,IP:{BRIDGE4},IP:{BRIDGE6},IP:10.43.0.1
         """)
+        self._tls, self._idle = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), []
+        self._tls.load_verify_locations(self.ca)
         options = {
             "etcd-servers": "http://127.0.0.1:2379",
             "tls-cert-file": directory / "serving.crt",
@@ -74,20 +78,39 @@ class Cluster:
         eventually(lambda: self.request("GET", "/readyz").status == 200, 120, 0.25)
 
     def close(self):
+        for _, client in self._idle:
+            client.close()
         for process in self._processes:
             end(process)
 
     def _connect(self, timeout=30):
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_verify_locations(self.ca)
         plain = self.world.connect(BRIDGE4, 443, timeout=timeout)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return context.wrap_socket(plain, server_hostname="kubernetes.default.svc")
+        return self._tls.wrap_socket(plain, server_hostname="kubernetes.default.svc")
 
     def request(self, method, path, body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {ADMIN_TOKEN}", "Content-Type": kind}
-        return traffic.exchange(self._connect(), method, path, None if body is None else json.dumps(body), headers)
+        client = self._client()
+        try:
+            reply = traffic.ask_on(client, method, path, None if body is None else json.dumps(body), headers)
+        except OSError:
+            client.close()
+            raise
+        self._idle.append((time.monotonic(), client))
+        return reply
+
+    def _client(self):
+        """Tests ask again and again, and a handshake costs both sides more than a request does."""
+        with suppress(IndexError):
+            while True:
+                since, client = self._idle.pop()
+                if client.sock and time.monotonic() - since < IDLE_SECONDS:
+                    return client
+                client.close()
+        client = http.client.HTTPConnection("lab")
+        client.sock = self._connect()
+        return client
 
     def call(self, method, path, body=None):
         reply = self.request(method, path, body)

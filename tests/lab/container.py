@@ -150,6 +150,17 @@ class Container(Logged):
     def status(self):
         return json.loads(self.exec(CONTROL, "status", "--json").stdout)
 
+    def report(self):
+        """What `status` is told. A test that asks again and again saves a start of Python each time."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(10)
+            connection.connect(f"{self.path(self.env.get('TS_SOCKET', '/tmp/tailscaled.sock'))}.boot")
+            connection.sendall(b"all")
+            with connection.makefile("rb") as stream:
+                answer = stream.readline()
+        assert answer
+        return json.loads(answer)
+
     def localapi(self, path, method="GET", body=None):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(40)

@@ -1,5 +1,6 @@
 """One experiment: its own tailnet and Kubernetes namespace, and the Pods that the operator would make."""
 
+import json
 from contextlib import ExitStack, closing
 from functools import cached_property
 
@@ -100,6 +101,16 @@ class Lab:
             pod.env["TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT"] = "false"
         if sysctler and pod.env["TS_USERSPACE"] == "false":
             pod.sh(SYSCTLER)
+        return pod
+
+    def plain_ingress(self, served, version=parts.NEW, *, verbs):
+        """Its serve config is on a volume, and in the state Secret that the volume is made from."""
+        directory = "/etc/tailscaled/proxy"
+        env = {"TS_INTERNAL_APP": "k8s-operator-ingress-resource", "TS_SERVE_CONFIG": f"{directory}/serve-config"}
+        pod = self.proxy("proxy", version, cluster={"verbs": verbs}, TS_USERSPACE="true", **env)
+        pod.volume(directory).put("serve-config", served)
+        pod.secret.patch({"serve-config": json.dumps(served)})
+        pod.store_config()
         return pod
 
     def _replica(self, name, version, cluster, env):

@@ -126,9 +126,9 @@ class Pod(Host):
         }
         return self
 
-    def allow(self, *verbs):
-        """Change what its Role grants on Secrets."""
-        rules = [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs}]
+    def allow(self, *verbs, names=()):
+        """Change what its Role grants on Secrets: on those of these names, or else on all."""
+        rules = [{"apiGroups": [""], "resources": ["secrets"], "verbs": verbs, "resourceNames": names}]
         self.lab.namespace.cluster.call("PATCH", self._role, {"rules": rules})
 
     def use_config_file(self, **fields):
@@ -142,6 +142,10 @@ class Pod(Host):
         """Change the config file. None removes a field."""
         self.config_fields = {name: value for name, value in (self.config_fields | fields).items() if value is not None}
         self.config.put("cap-106.hujson", self.config_fields)
+
+    def store_config(self):
+        """Put the config file in the state Secret, where the operator keeps that of a proxy in no group."""
+        self.secret.patch({"cap-106.hujson": json.dumps(self.config_fields)})
 
     def run(self, *command, env=None, **options):
         """Start a container, with our entrypoint unless a command is given. None in `env` removes a variable."""

@@ -78,8 +78,11 @@ class Control:
         """The auth keys that its registrations have carried, oldest first."""
         return self.call("keys-seen", device.number) or []
 
-    def approve_routes(self, device, routes=(), services=None):
-        hosted = [address for addresses in (services or {}).values() for address in addresses]
+    def approve_routes(self, device, routes=(), services=None, standby=()):
+        """The Services in `standby` are approved, but their clients are not sent to this device."""
+        hosted = [
+            address for name, addresses in (services or {}).items() if name not in standby for address in addresses
+        ]
         self.call("routes", {"ID": device.number, "Routes": [*routes, *prefixes(hosted)], "Services": services})
 
     @contextmanager

@@ -7,7 +7,7 @@ import random
 import selectors
 import socket
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
@@ -32,17 +32,19 @@ class Reply(NamedTuple):
         return self.body.decode()
 
 
-def exchange(connection, method, path, body=None, headers=None):
-    client = http.client.HTTPConnection("lab")
-    client.sock = connection
+def ask_on(client, method, path, body, headers):
     try:
         client.request(method, path, body, headers or {})
         response = client.getresponse()
         return Reply(response.status, response.headers, response.read())
     except http.client.HTTPException as error:
         raise ConnectionError(repr(error)) from error
-    finally:
-        client.close()
+
+
+def exchange(connection, method, path, body=None, headers=None):
+    with closing(http.client.HTTPConnection("lab")) as client:
+        client.sock = connection
+        return ask_on(client, method, path, body, headers)
 
 
 def request(network, address, port, path="/", method="GET", body=None, headers=None, timeout=3):

@@ -15,6 +15,7 @@ from containerboot.base.http_server import Server
 from containerboot.base.tasks import first_to_end
 from containerboot.base.troubles import Troubles
 from containerboot.features.certificates import keeper as certificates
+from containerboot.features.certificates.facts import CertificateFacts
 from containerboot.features.certificates.keeper import CertificateKeeper, shared_domains
 from containerboot.features.certificates.schedule import Certificate, Schedule
 from containerboot.serve.load import parse_serve
@@ -107,13 +108,14 @@ def keep(tmp_path, daemon, domains, is_over):
     """The schedules that a keeper has once `is_over` takes them, with `daemon` answering its requests."""
     sites = {"Services": {"svc:a": {"Web": {f"{domain}:443": {} for domain in domains}}}}
     served, tailnet = Served(parse_serve(json.dumps(sites).encode())), Tailnet(node=NODE, dns=Dns(domains))
-    path, schedules = str(tmp_path / "s"), Fact({})
+    path, facts = str(tmp_path / "s"), CertificateFacts()
+    schedules = facts.schedules
 
     async def script():
         with LikeTcp(fileno=socket.create_server(path, family=socket.AF_UNIX).detach()) as listener:
             await Server(daemon).start(listener)
             keeper = CertificateKeeper(
-                LocalApi(path), schedules, Troubles(), Tally(), directory="", report=lambda *said: None
+                LocalApi(path), facts, Troubles(), Tally(), directory="", report=lambda *said: None
             )
             await first_to_end(
                 keeper.keep_all(shared_domains, Fact(served), Fact(tailnet), Fact(0.0)),

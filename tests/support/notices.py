@@ -4,7 +4,7 @@ from tests.support.waiting import eventually
 
 
 def _of_kind(container, kinds):
-    return [each for each in container.status()["notices"] if each["kind"] in kinds]
+    return [each for each in container.report()["notices"] if each["kind"] in kinds]
 
 
 def _counted(container, kind):

@@ -72,9 +72,14 @@ func (l load) fetch(limit context.Context, client *http.Client) bool {
 	}
 	response, err := client.Do(request)
 	if err != nil {
+		log.Print(err)
 		return false
 	}
 	defer response.Body.Close()
 	size, err := io.Copy(io.Discard, response.Body)
-	return err == nil && response.StatusCode == http.StatusOK && size == l.Down
+	if err != nil || response.StatusCode != http.StatusOK || size != l.Down {
+		log.Printf("%s after %d bytes: %v", response.Status, size, err)
+		return false
+	}
+	return true
 }
