@@ -15,6 +15,8 @@ from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.memory_matters
+
 REQUESTS = LOADS["requests"] | {"Requests": 4000}
 
 
@@ -41,7 +43,7 @@ def test_the_runtime_follows_the_mode_and_the_users_own_values(lab):
     container.stop()
     pod.proxies.put("serve-config.json", {"Services": {"svc:web": site("10.43.0.9", "web.lab.ts.net")}})
     container = pod.start(*cgroup.enter, OURS, env={"GOMAXPROCS": None})
-    assert runtime_of(container) == {"GOMEMLIMIT": "939MiB", "GOGC": "20", "GOMAXPROCS": "1"}
+    assert runtime_of(container) == {"GOMEMLIMIT": "939MiB", "GOGC": "40", "GOMAXPROCS": "1"}
 
 
 def test_a_kill_for_memory_is_a_notice_with_the_limit_and_another_kill_is_not(lab):
@@ -54,6 +56,16 @@ def test_a_kill_for_memory_is_a_notice_with_the_limit_and_another_kill_is_not(la
     proxy.await_traffic()
     assert not proxy.carries(LOADS["downloads"], cgroup)
     await_notice(container, "limit", "memory ran out at the container's limit of 96 MiB")
+
+
+def test_a_proxy_that_only_forwards_is_fitted_to_its_limit_once_it_was_killed_for_memory(lab):
+    proxy, cgroup = LoadedProxy(Visitors(lab), "forward"), lab.own(Cgroup(lab, mib=56))
+    container = proxy.pod.start(*cgroup.enter, OURS)
+    assert runtime_of(container) == {}
+    proxy.await_traffic()
+    eventually(lambda: not proxy.carries(LOADS["connections"], cgroup) and cgroup.kills, 60)
+    container.await_log("Startup complete", times=2)
+    assert runtime_of(container) == {"GOMEMLIMIT": "64MiB"}
 
 
 def test_4000_requests_are_answered_with_1000_local_ports(lab):

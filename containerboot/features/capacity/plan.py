@@ -1,14 +1,14 @@
 """The settings of tailscaled's runtime. docs/contributing/performance.md has the measurements behind them.
 
 They help only where tailscaled's own TCP stack carries the traffic, since most of its memory is then garbage. Where the
-kernel forwards, its heap is buffers that are hardly touched, and a limit on that would only burn CPU.
+kernel forwards, its heap is buffers that are hardly touched, and a limit on that saves little for much CPU.
 """
 
 from collections.abc import Mapping
 
 from containerboot.base.limits import MIB
 
-GC_PERCENT = 20  # It grows with the heap, so no size of tailnet can make the collector spin.
+GC_PERCENT = 40  # It grows with the heap, so no size of tailnet can make the collector spin.
 # For the entrypoint and a `status`. They take more, but Go's figure includes buffers that it never touches.
 OUR_MIB = 24
 OUR_SHARE = 12  # Of a large limit we leave one part in this many, since the kernel holds more for more connections.

@@ -14,11 +14,10 @@ _MOST_WAITING = "net.ipv4.tcp_max_tw_buckets"
 
 def prepare_for_traffic(settings: Settings) -> dict[str, str]:
     """Return the variables for tailscaled. Limits may change, so each launch reads them."""
-    if not (settings.userspace or settings.serves):
-        return {}
     if settings.serves:
         _reuse_ports()
-    if _only_forwards(settings):
+    kernel_carries_all = not (settings.userspace or settings.serves) or _only_forwards(settings)
+    if kernel_carries_all and not cgroups.count_memory_kills():  # After a kill, memory is worth more than CPU.
         return {}
     memory_bytes, cores = cgroups.read_limits()
     chosen = plan_runtime(memory_bytes, cores, os.environ, serves=settings.serves)
