@@ -27,6 +27,7 @@ class Watcher(Generic[T]):
     """Keeps a Fact equal to a file. The file is read in a thread of its own, since a volume can stall."""
 
     def __init__(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> None:
+        self.has_second_source = False  # Then it may be ahead of the files on other volumes.
         self._file = file
         self._fact = fact
         self._troubles = troubles

@@ -84,6 +84,12 @@ class DaemonRun:
     def live_daemon(self) -> SupervisedDaemon | None:
         return self.daemon if self.daemon and self.daemon.is_running else None
 
+    def served_services(self) -> set[str]:
+        """Return the Services for which a serve config or a forward is in force."""
+        served = self.served.value
+        firewall = self.firewall.value
+        return {*(served.config.services if served else ()), *((firewall and firewall.ingress) or ())}
+
     @property
     def is_off_by_hand(self) -> bool:
         """Whether a person has run `tailscale down` or `logout`, which a crash must not undo."""

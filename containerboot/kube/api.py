@@ -21,6 +21,8 @@ BY_NAME = Endpoint("kubernetes.default.svc", 443)
 FIRST_DNS_SECONDS = 2
 DNS_SECONDS = 10
 LONGEST_HOLD_SECONDS = 300
+# A Secret is otherwise sent whole, keys and all.
+METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"}
 
 
 class ApiServer:

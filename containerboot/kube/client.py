@@ -1,7 +1,7 @@
 """Requests to the API server as this Pod's service account. Every call blocks, and none looks a name up."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,9 +46,9 @@ class Client:
             document = None
         return answer.status, answer.retry_after, document if isinstance(document, dict) else None
 
-    def lines(self, path: str, seconds: float) -> Iterator[tuple[int, bytes]]:
+    def lines(self, path: str, headers: Mapping[str, str], seconds: float) -> Iterator[tuple[int, bytes]]:
         """Yield the status of a watch, first alone and then with each line. The server should end it in `seconds`."""
-        with self._signed({}) as (sent, _):
+        with self._signed(headers) as (sent, _):
             yield from stream(self._rest, self._url + path, sent, (CONNECT_SECONDS, seconds + CALL_SECONDS))
 
     def interrupt(self) -> None:
@@ -59,7 +59,7 @@ class Client:
         self._rest.pool_manager.clear()
 
     @contextmanager
-    def _signed(self, headers: dict[str, str]) -> Iterator[tuple[dict[str, str], str]]:
+    def _signed(self, headers: Mapping[str, str]) -> Iterator[tuple[dict[str, str], str]]:
         """Give the headers to send and the token in them, and keep that token out of an error."""
         token = _token()
         try:

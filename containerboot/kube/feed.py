@@ -1,160 +1,170 @@
-"""Following one Secret or ConfigMap with a watch, which takes a thread and a connection of its own."""
+"""Following one Secret or ConfigMap in the best way that the Role allows. It is asked first, so nothing is refused."""
 
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import msgspec
-from msgspec import Struct
 
-from containerboot.base.converge import Backoff
+from containerboot.base.converge import Backoff, until_tick
 from containerboot.base.errors import Refused, Transient
-from containerboot.base.facts import Changes, Fact
-from containerboot.base.tasks import Worker, first_to_end
-from containerboot.kube.api import ApiServer, as_transient
-
-if TYPE_CHECKING:
-    from containerboot.kube.client import Client
+from containerboot.base.facts import Changes, Fact, until
+from containerboot.base.tasks import first_to_end
+from containerboot.kube.api import ApiServer
+from containerboot.kube.stream import Stream, version_of
 
 SECRETS = "secrets"
 CONFIG_MAPS = "configmaps"
-WATCH_SECONDS = 600
+POLL_SECONDS = 6  # While there is no watch that has shown a sign of life.
+REVIEW_SECONDS = 60  # What the Role was found to allow is trusted for this long.
+DENIED_SECONDS = 30
+WATCH_AFTER_SECONDS = 0.25  # A second connection costs CPU, which a start needs first.
 STEADY_SECONDS = 5  # A watch that ends sooner is opened again only after a back-off.
 LONGEST_RETRY_SECONDS = 10
-DENIED_SECONDS = 30
 
 Keys = Mapping[str, bytes]
 
 
-class WatchState(Enum):
+class Access(Enum):
     """How a feed stands with the API server."""
 
-    NEW = auto()
-    LIVE = auto()
+    UNKNOWN = auto()
+    READS = auto()
     UNREACHABLE = auto()  # The server does not answer.
-    DENIED = auto()  # It answers, but the object may not be watched or does not exist.
-
-
-class _Event(Struct):
-    type: str
-    object: dict[str, Any]
+    DENIED = auto()  # It answers, but the object may not be read or does not exist.
 
 
 class Feed:
     def __init__(self, server: ApiServer, resource: str, name: str, on_keys: Callable[[Keys], None]) -> None:
-        """`on_keys` gets every version of the object that is seen, in order."""
+        """`on_keys` gets the versions of the object that are seen, in order. It may get one more than once."""
+        self.resource = resource
         self._server = server
-        self._resource = resource
         self._name = name
         self._on_keys = on_keys
-        self._worker = Worker(f"watch of {name}")
-        self._renewals_asked = Fact(0)
-        self._renewals_done = Fact(0)
-        self.state = Fact(WatchState.NEW)
-        self.why_down = Fact("")  # With the fix.
-        self.exists = False  # When the server last answered, we could read the object.
+        self._stream = Stream(server, resource, f"fieldSelector=metadata.name%3D{name}")
+        self._reviews: dict[str, tuple[bool, float]] = {}  # By verb, each with its time.
+        self._version = ""  # The last that was passed on.
+        self._is_watching = Fact(False)
+        self._readings_asked = Fact(0)
+        self._readings_done = Fact(0)
+        self.access = Fact(Access.UNKNOWN)
+        self.why_no_watch = Fact("")  # With the fix. A watch that was only cut is opened again, and is no reason.
 
     def __str__(self) -> str:
-        return f"{'Secret' if self._resource == SECRETS else 'ConfigMap'} {self._name}"
+        return f"{'Secret' if self.resource == SECRETS else 'ConfigMap'} {self._name}"
 
     async def follow(self) -> NoReturn:
-        backoff = Backoff(longest_seconds=LONGEST_RETRY_SECONDS)
+        after_failure = Backoff(longest_seconds=LONGEST_RETRY_SECONDS)
+        after_watch = Backoff(longest_seconds=LONGEST_RETRY_SECONDS)
         while True:
-            asked = self._renewals_asked.value
-            renewal = Changes(self._renewals_asked)
-            began = time.monotonic()
+            asked_again = Changes(self._readings_asked)
             try:
-                version = await self._read()
-                self._renewals_done.set(asked)
-                await first_to_end(self._watch(version), renewal.wait())
+                await self._read(is_first=True)
+                after_failure.reset()
+                await first_to_end(self._watch_once(after_watch), self._read_until_changed())
             except Transient as error:
-                self._set(
-                    WatchState.UNREACHABLE,
-                    f"{str(error).rstrip('.')}. Check the API server, and this Pod's network policy",
-                )
+                fix = "Check the API server, and this Pod's network policy"
+                self._fail(Access.UNREACHABLE, f"{str(error).rstrip('.')}. {fix}")
+                await asked_again.wait(after_failure.delay(""))
             except Refused as error:
-                self._set(WatchState.DENIED, str(error))
-            self._renewals_done.set(asked)
-            if time.monotonic() - began > STEADY_SECONDS:
-                backoff.reset()
-            await renewal.wait(DENIED_SECONDS if self.state.value is WatchState.DENIED else backoff.delay(""))
+                self._fail(Access.DENIED, str(error))
+                await asyncio.sleep(until_tick(DENIED_SECONDS))
 
-    async def renew(self) -> None:
-        """Return once the object was read again, or the watch is known to be down. A watch can die in silence."""
-        self._renewals_asked.set(asked := self._renewals_asked.value + 1)
-        await self._renewals_done.until(lambda done: done >= asked)
+    async def read_again(self, timeout_seconds: float) -> bool:
+        """Return whether a reading that began after this call was passed on in time. No older version follows it."""
+        asked = self._readings_asked.value + 1
+        self._readings_asked.set(asked)
+        done = self._readings_done
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                await until(lambda: done.value >= asked or self.access.value is Access.DENIED, done, self.access)
+        return done.value >= asked
 
-    def _set(self, state: WatchState, why_down: str = "") -> None:
-        self.state.set(state)
-        self.why_down.set(why_down)
+    def _fail(self, access: Access, why: str) -> None:
+        self._reviews.clear()
+        self.access.set(access)
+        self.why_no_watch.set(why)
 
-    async def _read(self) -> str:
-        """Pass the newest version on, and return its resourceVersion."""
-        path = self._server.path(self._resource, self._name)
+    async def _may(self, verb: str) -> bool:
+        if verb not in self._reviews or time.monotonic() - self._reviews[verb][1] >= REVIEW_SECONDS:
+            self._reviews[verb] = await self._server.allowed(verb, self.resource, self._name), time.monotonic()
+        return self._reviews[verb][0]
+
+    def _denial(self) -> str:
+        return f"this Pod's service account may not. Grant it get and watch on {self}"
+
+    async def _read(self, *, is_first: bool) -> bool:
+        """Pass the object on, and return True. Beside a watch, another version may be the older, and gives False."""
+        if not await self._may("get"):
+            raise Refused(self._denial())
+        asked = self._readings_asked.value
+        path = self._server.path(self.resource, self._name)
         status, found = await self._server.request("GET", path, accepted=(403, 404))
-        self.exists = status == 200
-        self._check(status)
-        self._on_keys(self._keys_of(found))
-        return _version_of(found)
-
-    def _check(self, status: int) -> None:
         if status == 403:
-            raise Refused(f"this Pod's service account may not. Grant it get and watch on {self}")
+            raise Refused(self._denial())
         if status == 404:
             raise Refused(f"it does not exist in namespace {self._server.namespace}. Read the operator's log")
-        if status != 200:
-            raise Transient(f"the API server answered {status} to a watch")
+        if not is_first and version_of(found) != self._version:
+            return False
+        self._version = version_of(found)
+        if asked == self._readings_asked.value:  # Otherwise someone has seen what may be newer than this reading.
+            self._on_keys(self._keys_of(found))
+            self._readings_done.set(asked)
+        self.access.set(Access.READS)
+        return True
+
+    async def _read_until_changed(self) -> None:
+        """Read when someone asks, and by the clock while no watch works. Return at a version that we have missed."""
+        while True:
+            if self._readings_asked.value == self._readings_done.value:
+                changes = Changes(self._readings_asked, self._is_watching)
+                await changes.wait(None if self._is_watching.value else until_tick(POLL_SECONDS))
+                if changes and self._readings_asked.value == self._readings_done.value:
+                    continue
+            if not await self._read(is_first=False):
+                return
+
+    async def _watch_once(self, backoff: Backoff) -> None:
+        """Pass on each version after the one that was read. Return when it is time for another watch."""
+        await asyncio.sleep(WATCH_AFTER_SECONDS)
+        if not await self._may("watch"):
+            self.why_no_watch.set(self._denial())
+            await asyncio.sleep(REVIEW_SECONDS)
+            return
+        self.why_no_watch.set("")
+        began = time.monotonic()
+        try:
+            await self._pass_events_on()
+        except Refused:
+            self._reviews.clear()
+        except Transient:
+            pass  # Load balancers cut idle connections. The next reading tells whether the server is away.
+        finally:
+            self._is_watching.set(False)
+        if time.monotonic() - began > STEADY_SECONDS:
+            backoff.reset()
+        await asyncio.sleep(backoff.delay(""))
+
+    async def _pass_events_on(self) -> None:
+        async with aclosing(self._stream.events()) as events:
+            async for event in events:
+                if event.type not in ("ADDED", "MODIFIED"):
+                    return  # An error, such as 410, or a deletion. The next reading tells how things are.
+                if event.type == "ADDED" and version_of(event.object) != self._version:
+                    return  # The cache may be behind our reading, or ahead of it.
+                self._is_watching.set(True)
+                if event.type == "MODIFIED":
+                    if self._readings_asked.value != self._readings_done.value:
+                        return  # It may be older than what the asker has seen.
+                    self._version = version_of(event.object)
+                    self._on_keys(self._keys_of(event.object))
 
     def _keys_of(self, found: dict[str, Any]) -> Keys:
-        encoded, texts = ("data", None) if self._resource == SECRETS else ("binaryData", found.get("data"))
+        encoded, texts = ("data", None) if self.resource == SECRETS else ("binaryData", found.get("data"))
         keys = msgspec.convert(found.get(encoded) or {}, dict[str, bytes | None])
         return {key: value or b"" for key, value in keys.items()} | {
             key: text.encode() for key, text in (texts or {}).items()
         }
-
-    async def _watch(self, version: str) -> None:
-        """Pass each version after this one on, until the server ends the watch."""
-        loop = asyncio.get_running_loop()
-        is_wanted = True
-        client = None
-
-        def deliver(keys: Keys | None) -> None:
-            if is_wanted:  # A version from a watch that was given up may be older than the next reading.
-                self._set(WatchState.LIVE)
-                if keys is not None:
-                    self._on_keys(keys)
-
-        def read_events(client: "Client") -> None:
-            # Version 0 begins at what the server's cache holds. The object's own version may have expired, and with
-            # none the server waits for its cache to catch up, which on an older etcd fails while nothing changes.
-            query = f"watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{self._name}"
-            path = f"{self._server.path(self._resource)}?{query}&timeoutSeconds={WATCH_SECONDS}"
-            try:
-                for status, line in client.lines(path, WATCH_SECONDS):
-                    self._check(status)
-                    event = msgspec.json.decode(line, type=_Event) if line.strip() else None
-                    if not is_wanted or (event and event.type not in ("ADDED", "MODIFIED")):
-                        return  # An error, such as 410, or a deletion. The next reading tells how things are.
-                    if event and event.type == "ADDED" and _version_of(event.object) != version:
-                        return  # The cache may be behind our reading, or ahead of it.
-                    loop.call_soon_threadsafe(deliver, self._keys_of(event.object) if event else None)
-            finally:
-                client.close()
-
-        try:
-            client = await self._server.another_client()
-            await self._worker.run(read_events, client)
-        except Refused:
-            raise
-        except Exception as error:  # Whatever goes wrong in a library must not stop the traffic.
-            raise as_transient(error) from None
-        finally:
-            is_wanted = False
-            if client:
-                client.interrupt()
-
-
-def _version_of(found: dict[str, Any]) -> str:
-    return str(found.get("metadata", {}).get("resourceVersion"))

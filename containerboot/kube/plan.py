@@ -15,6 +15,8 @@ INGRESS_STATUS = "ingress-config.json"
 EGRESS_STATUS = "egress-services"
 REISSUE_MARKER = "reissue_authkey"
 _CLAIMS = ("device_fqdn", "device_ips", "https_endpoint", INGRESS_STATUS, EGRESS_STATUS)
+FAILOVER_KEY = "containerboot_failover"
+_OF_ONE_RUN = (FAILOVER_KEY, "containerboot_watch")  # A start removes them. The second is never written.
 _USABLE_BYTES = limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES
 
 Patch = Mapping[str, bytes | None]  # None removes the key.
@@ -71,7 +73,7 @@ def pod_fields(settings: Settings, capability: int) -> dict[str, bytes | None]:
 
 def plan_reset(settings: Settings, capability: int, stored: Mapping[str, bytes], auth_key: str) -> Patch:
     """Plan the one patch that sets this Pod's UID and removes the last Pod's claims. `device_id` stays."""
-    patch = pod_fields(settings, capability) | dict.fromkeys(_CLAIMS)
+    patch = pod_fields(settings, capability) | dict.fromkeys((*_CLAIMS, *(stored.keys() & _OF_ONE_RUN)))
     if auth_key and stored.get(REISSUE_MARKER, auth_key.encode()) != auth_key.encode():
         patch[REISSUE_MARKER] = None
     return patch

@@ -9,14 +9,13 @@ from containerboot.base import log
 from containerboot.base.converge import until_tick
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.base.facts import Changes, Fact
-from containerboot.kube.api import ApiServer
+from containerboot.kube.api import METADATA_ONLY, ApiServer
 from containerboot.kube.plan import SUMMARY_KEY, Patch
 from containerboot.tailscale.state import stored_prefs
 
 PERMISSION_SECONDS = 60
 REVIEW_SECONDS = 15
-# A patch is otherwise answered with the whole Secret, keys and all.
-_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+_PATCH_HEADERS = {"Content-Type": "application/strategic-merge-patch+json", **METADATA_ONLY}
 MOST_REPLICAS = 100
 
 
@@ -28,13 +27,18 @@ class Permissions(msgspec.Struct, frozen=True):
     may_create_events: bool = True
 
 
-async def read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
+async def _read_secret(server: ApiServer, name: str, absent: tuple[int, ...]) -> dict[str, bytes] | None:
     """Return a Secret's keys, or None if the answer has one of the statuses in `absent`."""
     status, secret = await server.request("GET", server.path("secrets", name), accepted=absent)
     if status in absent:
         return None
     decoded = msgspec.convert(secret.get("data") or {}, dict[str, bytes | None])
     return {key: value or b"" for key, value in decoded.items()}
+
+
+async def read_if_allowed(server: ApiServer, name: str) -> dict[str, bytes] | None:
+    """Return the keys of a Secret that may not be ours to read. Audit tools warn of a refused request, so we ask."""
+    return await _read_secret(server, name, absent=(403, 404)) if await server.allowed("get", "secrets", name) else None
 
 
 class StateSecret:
@@ -78,7 +82,7 @@ class StateSecret:
         )
 
     async def read(self) -> dict[str, bytes] | None:
-        stored = await read_secret(self.server, self.name, absent=(404,))
+        stored = await _read_secret(self.server, self.name, absent=(404,))
         self.summary = (stored or {}).get(SUMMARY_KEY)
         return stored
 
@@ -102,15 +106,26 @@ class StateSecret:
     async def patch(self, fields: Patch) -> None:
         """Change these keys alone. Refused if the Secret would be too large."""
         data = msgspec.to_builtins(fields)
-        headers = {"Content-Type": "application/strategic-merge-patch+json", "Accept": _METADATA_ONLY}
         # With the timeout, a patch that we have given up cannot land after a later one.
         path = f"{self.server.path('secrets', self.name)}?fieldManager=tailscale-container&timeout=10s"
-        status, answer = await self.server.request("PATCH", path, {"data": data}, headers, accepted=(413, 422))
+        status, answer = await self.server.request("PATCH", path, {"data": data}, _PATCH_HEADERS, accepted=(413, 422))
         if status == 413 or (status == 422 and "Too long" in answer.get("message", "")):
             raise Refused(f"Secret {self.name} would be larger than 1 MiB")
         if status == 422:
             raise Transient(f"the API server refused a change to Secret {self.name}: {answer.get('message', '')[:300]}")
         self.summary = fields.get(SUMMARY_KEY, self.summary)
+
+    async def write_would_hang(self, timeout_seconds: float) -> bool:
+        """Return whether a write would get no answer in time. A dry run meets the same checks, and stores nothing."""
+        path = f"{self.server.path('secrets', self.name)}?dryRun=All"
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                await self.server.request("PATCH", path, {"data": {}}, _PATCH_HEADERS)
+        except TimeoutError:
+            return True
+        except Transient:
+            pass
+        return False
 
     async def review_permissions(self) -> Permissions:
         """Ask the API server what `doctor` wants to know."""
@@ -135,7 +150,7 @@ class StateSecret:
         for ordinal in range(MOST_REPLICAS):
             if ordinal == int(own):
                 continue
-            stored = await read_secret(self.server, f"{group}-{ordinal}", absent=(403, 404))
+            stored = await read_if_allowed(self.server, f"{group}-{ordinal}")
             if stored is None and ordinal > int(own):
                 break
             if stored is not None:

@@ -109,7 +109,7 @@ class Boot:
         run = self._run
         secret = self._state.secret
         config_file = self._features.config_file
-        config = await config_file.for_launch() if config_file else None
+        config = await config_file.for_launch(run) if config_file else None
         started = self._prepared.launch(config, secret.server.daemon_environ if secret else {})
         if run.daemon:
             run.daemon.process.release()
@@ -182,6 +182,7 @@ class Boot:
         if config_file := self._features.config_file:
             if why_not := await await_config_login(self._bus):
                 await state.await_reset()
+                await config_file.check_key_is_newest(run.loaded_config.value)
                 deadline.cancel()  # The wait for a new key has a limit of its own.
                 await config_file.replace_auth_key(why_not, run.loaded_config.value, run.troubles)
             return

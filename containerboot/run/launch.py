@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
         if not (server and self.settings.state_secret):
             return self.launch(self.config, {})
         has_no_key = self.config and not self.config.auth_key
-        if self.settings.watches:  # The volume may be older than the config that is in force.
+        if self.settings.watch_is_asked_for:  # The volume may be behind. By default a reload follows the launch.
             return None
         if not (has_no_key and maybe_address(server.host) and sockets.is_reachable(server, CONNECT_SECONDS)):
             return None

@@ -85,7 +85,7 @@ class Report(Struct, frozen=True):
     public: tuple[str, ...] = ()  # What Funnel opens to the internet.
     backends: tuple[Backend, ...] = ()  # Those that were probed.
     extras: dict[str, str] = {}
-    daemon_runtime: str = ""  # Such as "GOGC=20".
+    daemon_runtime: str = ""  # Such as "GOGC=40".
     small_mtu: int | None = None  # The size of packet that was found to fit at the start, if a whole one does not.
 
 

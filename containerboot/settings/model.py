@@ -78,6 +78,7 @@ class Settings(NamedTuple):
     quiet_daemon: bool = False
     logs_out: bool = False
     watches: bool = False
+    watch_is_asked_for: bool = False
     fails_over: bool = False
     needs_local_listener: bool = True  # False if Tailscale's entrypoint would not take its switches for on.
     adopts_volume: bool = False  # `state_dir` is a volume that no variable names.

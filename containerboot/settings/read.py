@@ -12,7 +12,7 @@ from containerboot.settings.kill_switch import read_bypass, read_kill_switch
 from containerboot.settings.login import AskCli, config_file_login, read_login
 from containerboot.settings.model import DEFAULT_SOCKET, DEFAULT_TUNNEL, LOG_FORMATS, LOG_LEVELS, Settings
 from containerboot.settings.serve_rules import in_place_of, read_serve_rules
-from containerboot.settings.values import parse_dns_name, parse_duration, parse_seconds
+from containerboot.settings.values import parse_boolean, parse_dns_name, parse_duration, parse_seconds
 
 NO_TUNNEL = "userspace-networking"
 # Every variable that we read. A test holds docs/settings.md to this list.
@@ -125,7 +125,7 @@ def _read(env: Environment, ask_cli: AskCli, can_have_tunnel: Callable[[str], bo
         needs_local_listener=bool(egress_dir)
         or any(is_on and name not in env.loose_switches for name, is_on in switches),
     )
-    settings = _with_replica_features(env, _with_sidecar_features(env, settings))
+    settings = _with_operator_features(env, _with_sidecar_features(env, settings))
     check_conflicts(env, settings)
     env.check_encoding()
     env.check_comments()
@@ -157,12 +157,17 @@ def _with_sidecar_features(env: Environment, settings: Settings) -> Settings:
     return settings._replace(cert_dir=cert_dir, cert_owner=owner, logs_out=logs_out, quiet_daemon=is_quiet)
 
 
-def _with_replica_features(env: Environment, settings: Settings) -> Settings:
-    """Add the features of a ProxyGroup's replica. Other Pods share its ProxyClass, so they get no warning."""
-    is_replica = settings.is_replica and bool(settings.config_dir)
+def _with_operator_features(env: Environment, settings: Settings) -> Settings:
+    """Add the features of the operator's Pods. Many kinds share a ProxyClass, so the others get no warning."""
+    has_objects = settings.operator_app.startswith("k8s-operator") and bool(
+        settings.config_dir and settings.state_secret
+    )
+    watch = env.parsed("CONTAINERBOOT_WATCH", parse_boolean, otherwise="it counts as not set")
+    is_ingress_replica = has_objects and settings.is_replica and not settings.egress_dir
     return settings._replace(
-        watches=env.boolean("CONTAINERBOOT_WATCH") and is_replica,
-        fails_over=env.boolean("CONTAINERBOOT_FAILOVER") and is_replica and not settings.egress_dir,
+        watches=has_objects and watch is not False,
+        watch_is_asked_for=has_objects and watch is True,
+        fails_over=env.boolean("CONTAINERBOOT_FAILOVER") and is_ingress_replica,
     )
 
 

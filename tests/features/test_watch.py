@@ -1,12 +1,15 @@
-"""CONTAINERBOOT_WATCH against a real API server. No kubelet runs, so each volume stays as old as a test leaves it."""
+"""Files from a real API server. No kubelet runs, so each volume stays as old as a test leaves it."""
 
 import json
+import threading
+import time
 
 import pytest
 
 from tests.lab import parts
 from tests.lab.api_relay import ApiRelay
 from tests.lab.group import Sources
+from tests.lab.pod import ALL_VERBS
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import tcp_name
 from tests.support.configs import egress_entry, ingress_entry, site
@@ -35,6 +38,7 @@ def pod(lab):
 def test_each_file_of_an_ingress_replica_is_in_force_while_its_volume_is_old(lab, version):
     pod, backend, client = lab.ingress_replica(version=version), lab.backend(), lab.node()
     sources, container = Sources(pod), pod.start()
+    assert "CONTAINERBOOT_WATCH" not in pod.env
     sources.put(FILE, {"svc:db": ingress_entry((SERVICE, backend.ipv4))})
     sources.put("serve-config.json", site(backend.ipv4))
     sources.configure(AdvertiseServices=["svc:db"])
@@ -68,8 +72,6 @@ def test_an_old_volume_takes_nothing_back_in_an_outage_or_after_a_crash_or_a_res
 
     eventually(is_newest)
     with pod.api_outage():
-        pod.configure(Hostname="other")  # Content that we have not seen makes us find the outage.
-        container.await_log("CONTAINERBOOT_WATCH cannot watch Secret")
         pod.proxies.put(FILE, to(2))
         throughout(lambda: in_force(pod) == [3], 3)
     eventually(is_newest, 60)
@@ -78,21 +80,13 @@ def test_an_old_volume_takes_nothing_back_in_an_outage_or_after_a_crash_or_a_res
     container.await_log("Startup complete", times=2)
     assert is_newest()
     container.kill()
-    container = pod.start()
+    container = pod.start().await_ready()
     assert is_newest() and "10.43.0.2" not in container.log
 
-    container.kill()
-    sources.revoke()
-    container = pod.run().await_log("Node state: Running")
-    throughout(lambda: in_force(pod) == [3], 2)
-    pod.proxies.put(FILE, to(3))
-    container.await_ready()
-    assert is_newest()
 
-
-def test_without_permission_the_volume_is_used_and_a_notice_says_so(pod):
+def test_without_permission_the_volume_is_used_and_with_the_variable_a_notice_says_so(pod):
     sources = Sources(pod, may_watch=False)
-    container = pod.start(*hurried("watch"))
+    container = pod.start(*hurried("watch"), env={"CONTAINERBOOT_WATCH": "true"})
     await_notice(container, "watch", "Grant it get and watch on ConfigMap ingress-ingress-config")
     for number in (2, 1):
         pod.proxies.put(FILE, to(number))
@@ -105,7 +99,7 @@ def test_without_permission_the_volume_is_used_and_a_notice_says_so(pod):
 
 
 def test_in_an_outage_a_newer_volume_is_used_and_the_watch_resumes_with_a_new_token(lab, pod):
-    sources, container = Sources(pod), pod.start()
+    sources, container = Sources(pod), pod.start(env={"CONTAINERBOOT_WATCH": "true"})
     with pod.api_outage(verdict="drop"):
         pod.proxies.put(FILE, to(2))
         eventually(lambda: in_force(pod) == [2], 60)
@@ -139,9 +133,16 @@ def test_a_watch_of_an_object_that_does_not_change_stays_open(lab, pod):
     Sources(pod)
     relay = lab.own(ApiRelay(lab, pod))
     lab.namespace.create("serviceaccounts", "newer-than-any-config-map")
-    pod.start()
-    eventually(lambda: any("configmaps?watch" in call.path for call in relay.calls))
-    throughout(lambda: sum("configmaps?watch" in call.path for call in relay.calls) == 1, 6)
+    pod.start(*hurried("watch"))
+
+    def about_it():
+        return [call.path for call in relay.calls if "configmaps" in call.path]
+
+    eventually(lambda: any("watch" in path for path in about_it()))
+    time.sleep(1.5)  # It is read until its first event has come.
+    before = about_it()
+    throughout(lambda: about_it() == before, 3)
+    assert sum("watch" in path for path in before) == 1
 
 
 def test_a_watch_from_a_cache_that_lags_takes_nothing_back(lab, pod):
@@ -155,6 +156,68 @@ def test_a_watch_from_a_cache_that_lags_takes_nothing_back(lab, pod):
     assert "10.43.0.3" not in container.log
 
 
-def test_the_variable_has_no_effect_in_another_pod(lab):
+def test_a_watch_that_gets_no_headers_is_made_up_for_by_reading_and_holds_no_volume_back(lab, pod):
+    sources, relay, released = Sources(pod), lab.own(ApiRelay(lab, pod)), threading.Event()
+    lab.cleanup.callback(released.set)
+    relay.fault = lambda call: released.wait() and (503, {}) if "watch=true" in call.path else None
+    container = pod.start(*hurried("watch"))
+    sources.put(FILE, to(2))
+    eventually(lambda: in_force(pod) == [2], 10)
+    relay.fault = lambda call: released.wait() and (503, {}) if "configmaps" in call.path else None
+    pod.proxies.put(FILE, to(3))
+    eventually(lambda: in_force(pod) == [3], 10)  # A call has 13 s.
+    assert container.status()["notices"] == []
+
+
+def test_watches_that_are_cut_when_idle_are_no_notice(lab, pod):
+    sources, relay = Sources(pod), lab.own(ApiRelay(lab, pod))
+    relay.idle_seconds = 0.5
+    container = pod.start(env={"CONTAINERBOOT_WATCH": "true"})
+    eventually(lambda: sum("configmaps?watch" in call.path for call in relay.calls) >= 3)
+    sources.put(FILE, to(2))
+    eventually(lambda: in_force(pod) == [2])
+    assert "cannot watch" not in container.log
+
+
+def test_with_the_operators_own_role_no_request_is_refused_and_a_service_waits_until_it_is_served(lab):
+    pod = lab.ingress_replica(CONTAINERBOOT_FAILOVER="true", CONTAINERBOOT_DRAIN="1s")
+    sources, relay = Sources(pod, may_watch=False), lab.own(ApiRelay(lab, pod))
+    pod.allow("get", "patch", "update", "watch", names=["ingress-0", "ingress-0-config"])
+    container = pod.start()
+    sources.put("serve-config.json", {"Services": {"svc:wiki": site("10.43.0.30", f"wiki.{DOMAIN}")}})
+    sources.configure(AdvertiseServices=["svc:wiki"], AdvertiseRoutes=["10.8.0.0/24"])
+    eventually(lambda: container.prefs["AdvertiseRoutes"])
+    assert container.await_ready().advertised == []
+    pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site("10.43.0.30", f"wiki.{DOMAIN}")}})
+    eventually(lambda: container.advertised == ["svc:wiki"])
+    assert [each for each in container.status()["notices"] if each["kind"] == "watch"] == []
+    assert container.stop() == 0
+    assert [call.path for call, status in relay.answers if call.is_ours and status == 403] == []
+
+
+@pytest.mark.parametrize("verbs", [("get", "patch", "update"), (*ALL_VERBS, "watch")], ids=["polled", "watched"])
+def test_a_plain_ingress_gets_another_backend_and_loses_funnel_while_its_volume_is_old(lab, verbs):
+    backends, client = [lab.backend(name) for name in ("first", "second")], lab.node()
+    pod = lab.plain_ingress(site(backends[0].ipv4) | {"AllowFunnel": {"${TS_CERT_DOMAIN}:443": True}}, verbs=verbs)
+    relay, container = lab.own(ApiRelay(lab, pod)), pod.start(*hurried("watch"))
+    eventually(lambda: tcp_name(client, pod.device.ipv4, 80, f"proxy.{DOMAIN}") == "first")
+    assert container.serve_config["AllowFunnel"]
+
+    pod.secret.patch({"serve-config": json.dumps(site(backends[1].ipv4))})
+    eventually(lambda: tcp_name(client, pod.device.ipv4, 80, f"proxy.{DOMAIN}") == "second")
+    assert "AllowFunnel" not in container.serve_config
+    pod.secret.patch({"serve-config": None, "cap-106.hujson": None})  # An emptied Secret takes nothing away.
+    throughout(lambda: container.serve_config["Web"] and container.get("/readyz").status == 200, 1.5)
+    assert [call.path for call, status in relay.answers if call.is_ours and status == 403] == []
+
+
+def test_a_start_from_a_volume_that_lacks_the_new_auth_key_logs_in_with_that_key(lab, pod):
+    Sources(pod)
+    pod.configure(AuthKey=None)  # So tailscaled is launched at once.
+    pod.start().await_ready()
+    assert "reissue_authkey" not in pod.secret.read()
+
+
+def test_the_variable_has_no_effect_outside_the_operators_pods(lab):
     container = lab.proxy(CONTAINERBOOT_WATCH="true").start().await_ready()
     assert "WATCH" not in container.log and "watch" not in container.status()["extras"]

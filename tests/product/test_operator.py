@@ -30,8 +30,9 @@ since_v1_102 = pytest.mark.parametrize("version", parts.versions_since("1.102.0"
 
 
 @pytest.fixture
-def lab():
+def lab(pod_env):
     with own_lab() as lab:
+        lab.env |= pod_env
         yield lab
 
 

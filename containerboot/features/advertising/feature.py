@@ -79,10 +79,10 @@ class Advertising(Feature):
         """Return once these Services, which are no longer served, are withdrawn and that is stored."""
         await _in_time("its old Services are not withdrawn yet", self._receipts.ended.until(services.issubset))
 
-    async def withdraw_all(self) -> None:
-        """Withdraw every Service, at a stop. The stop signal has ended the Advertiser, so nothing undoes this."""
+    async def withdraw_all_but(self, kept: frozenset[str]) -> None:
+        """Withdraw Services, at a stop. The stop signal has ended the Advertiser, so nothing undoes this."""
         assert self._context.stopping.value
-        await self._context.api.set_prefs(AdvertiseServices=[])
+        await self._context.api.set_prefs(AdvertiseServices=sorted(kept))
 
 
 async def _in_time(why_not: str, answer: Job) -> None:

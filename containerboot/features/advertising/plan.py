@@ -1,5 +1,7 @@
 """Which Services to advertise."""
 
+from collections.abc import Set
+
 from msgspec import Struct
 
 from containerboot.serve.plan import Served
@@ -20,3 +22,8 @@ def wish_for(served: Served, left_to_siblings: frozenset[str]) -> ServicesWish:
 def plan_services(advertised: frozenset[str], wish: ServicesWish) -> frozenset[str]:
     """A serve config with Services replaces the list. One with none only takes out those that have ended."""
     return wish.offered or advertised - wish.ended
+
+
+def plan_unserved(listed: frozenset[str], admitted: frozenset[str], served: Set[str]) -> frozenset[str]:
+    """Return the Services of a config file that must wait. One that was admitted stays for as long as it is listed."""
+    return listed - admitted - served

@@ -1,11 +1,12 @@
 """Putting a config in force: writing the copy that tailscaled reads, reloading it, and seeing that it is stored."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from containerboot.base import log
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
-from containerboot.base.mounted import Loaded
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.state import StateStore
 from containerboot.settings.flags import daemon_flag
@@ -33,19 +34,18 @@ class ConfigLoader:
         state: StateStore,
         receipts: ConfigReceipts,
         path: str,
-        file: Fact[Loaded[DaemonConfig]],
-        left_to_siblings: Fact[frozenset[str]],
+        plan: Callable[[], DaemonConfig | None],
+        plan_reads: Sequence[Fact[Any]],
     ) -> None:
         assert run.daemon and run.daemon.process.config_copy
-        self.inputs = (file, run.bus.node)
+        self.inputs = (*plan_reads, run.bus.node)
         self._api = context.api
         self._settings = context.settings
         self._run = run
         self._state = state
         self._receipts = receipts
         self._path = path
-        self._file = file
-        self._left_to_siblings = left_to_siblings
+        self._plan = plan
         self._copy = run.daemon.process.config_copy
         has_other_store = daemon_flag(context.settings.daemon_args, "state") is not None
         self._secret = None if has_other_store else state.secret
@@ -54,9 +54,8 @@ class ConfigLoader:
 
     def wanted(self) -> DaemonConfig | None:
         """Return the config that should be loaded. It does not change while the node is down."""
-        config = self._file.value.value
-        if config and self._run.bus.node.value:
-            self._wanted = config.without(self._left_to_siblings.value)
+        if self._run.bus.node.value:
+            self._wanted = self._plan() or self._wanted
         return self._wanted
 
     async def load(self, config: DaemonConfig) -> None:

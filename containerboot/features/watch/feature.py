@@ -1,189 +1,92 @@
-"""The watches, the files that they feed, and the record that keeps a restart from going back to an old volume."""
+"""The objects behind an operator Pod's volumes, and saying how each is followed."""
 
-import asyncio
 import os
-import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-import msgspec
-from msgspec import Struct
-
-from containerboot.base.converge import retry
-from containerboot.base.facts import Changes, Fact, until
-from containerboot.base.mounted import Condition, Loaded, MountedFile, T
+from containerboot.base import log
+from containerboot.base.facts import Changes, Fact
+from containerboot.base.mounted import Loaded, MountedFile, T
 from containerboot.base.tasks import Job, first_to_end
-from containerboot.base.troubles import Effect, Kind, Source, Topic, Troubles
+from containerboot.base.troubles import Kind, Source, Troubles
 from containerboot.base.watch import Watcher
 from containerboot.features import Feature
 from containerboot.features.state_secret import SecretStore
-from containerboot.features.watch.plan import History
-from containerboot.kube.feed import CONFIG_MAPS, SECRETS, Feed, Keys, WatchState
+from containerboot.features.watch.file import LiveWatcher
+from containerboot.kube.feed import CONFIG_MAPS, POLL_SECONDS, SECRETS, Access, Feed, Keys
 from containerboot.settings.model import Settings
 
-RECORD = "containerboot_watch"
-RECORD_SECONDS = 1  # A change waits this long at most for its record.
-LAG_SECONDS = 300  # While the API server answers, the kubelet has caught up by then.
-GROUP_DIRECTORY = "/etc/proxies"  # Where the operator mounts the group's ConfigMap.
-UNRECORDED = Source(Topic.SECRET, "watch", Effect.LOGGED)  # Traffic does not need the record.
+GROUP_DIRECTORY = "/etc/proxies"  # Where the operator mounts a group's ConfigMap.
+SERVE_DIRECTORY = "/etc/tailscaled"  # Below it, a plain Ingress has its serve config.
 
 
-class _Histories(Struct, frozen=True):
-    pod_uid: str = ""  # Another Pod has a fresh volume.
-    changed: float = 0  # Unix time.
-    digests: dict[str, tuple[str, ...]] = {}  # By path.
-
-
-class LiveWatcher(Watcher[T]):
-    """Keeps a Fact equal to the newest version of a file, whether a watch or the volume shows it first."""
-
-    def __init__(
-        self,
-        file: MountedFile[T],
-        fact: Fact[Loaded[T]],
-        troubles: Troubles,
-        source: Source,
-        feed: Feed,
-        await_record: Callable[[], Awaitable[None]],
-    ) -> None:
-        super().__init__(file, fact, troubles, source)
-        self.path = file.path
-        self.feed = feed
-        self._await_record = await_record
-        self.history = Fact(History())
-        self.changed = 0.0
-        self._volume = Fact(Loaded[bytes]())
-        self._on_volume = Watcher(
-            file.unparsed(), self._volume, troubles, Source(source.topic, f"{source.detail} volume")
-        )
-        self._is_settled = Fact(False)
-
-    def on_keys(self, keys: Keys) -> None:
-        before = self.history.value
-        self.history.set(before.after_server(keys.get(os.path.basename(self.path), b"")))
-        if self.history.value.digests != before.digests:
-            self.changed = time.time()
-
-    async def follow(self) -> NoReturn:
-        await first_to_end(self._on_volume.follow(), self._weigh_volume(), self._load_newest())
-        raise AssertionError("those loops never end")
-
-    async def newest(self, timeout_seconds: float) -> Loaded[T]:
-        return self._fact.value
-
-    async def await_settled(self) -> None:
-        await self._is_settled.until(bool)
-
-    async def _weigh_volume(self) -> NoReturn:
-        link = self.feed.state
-        history = self.history
-        await link.until(lambda link: link is not WatchState.NEW)
-        while True:
-            changes = Changes(self._volume, link)
-            volume = self._volume.value
-            wait_seconds = None
-            if volume.condition in (Condition.GOOD, Condition.ABSENT):
-                content = volume.value or b""
-                if link.value is WatchState.LIVE and not history.value.knows(content):
-                    await self.feed.renew()  # Either our watch has died, or this version came while we had none.
-                    if link.value is WatchState.LIVE:
-                        history.set(history.value.with_missed(content))
-                        await self._await_record()
-                if link.value is WatchState.DENIED and (wait_seconds := self.changed + LAG_SECONDS - time.time()) <= 0:
-                    history.set(History())  # Someone may have put an earlier version back.
-                    wait_seconds = None
-                history.set(history.value.after_volume(content))
-            await changes.wait(wait_seconds)
-
-    async def _load_newest(self) -> NoReturn:
-        loaded: bytes | None = None
-
-        def is_new(history: History) -> bool:
-            return history.newest not in (None, loaded)
-
-        while True:
-            await self.history.until(is_new)
-            loaded = self.history.value.newest
-            await self._await_record()
-            self._publish(await self._worker.run(self._file.take, loaded or None))
-            self._is_settled.set(True)
+def _objects(settings: Settings) -> dict[str, tuple[str, str]]:
+    """Return the resource and the name of the object behind each directory that the operator mounts."""
+    secret = settings.state_secret
+    config_dir = os.path.normpath(settings.config_dir)
+    if not settings.is_replica:
+        return dict.fromkeys((config_dir, f"{SERVE_DIRECTORY}/{secret}"), (SECRETS, secret))
+    kind = "egress" if settings.egress_dir else "ingress"
+    return {
+        config_dir: (SECRETS, f"{secret}-config"),
+        GROUP_DIRECTORY: (CONFIG_MAPS, f"{secret.rpartition('-')[0]}-{kind}-config"),
+    }
 
 
 class Watch(Feature):
     def __init__(self, settings: Settings, state: SecretStore, troubles: Troubles) -> None:
-        self._settings = settings
+        self._is_asked_for = settings.watch_is_asked_for
         self._state = state
-        self._secret = state.secret
         self._troubles = troubles
-        group = settings.state_secret.rpartition("-")[0]
-        kind = "egress" if settings.egress_dir else "ingress"
-        objects = {
-            os.path.normpath(settings.config_dir): (SECRETS, f"{settings.state_secret}-config"),
-            GROUP_DIRECTORY: (CONFIG_MAPS, f"{group}-{kind}-config"),
-        }
-        self._feeds = {
-            directory: Feed(state.secret.server, *named, partial(self._on_keys, directory))
-            for directory, named in objects.items()
-        }
+        self._objects = _objects(settings)
+        self._feeds: dict[tuple[str, str], Feed] = {}
         self._files: list[LiveWatcher[Any]] = []
-        self._wanted = Fact(_Histories())
-        self._recorded = Fact(_Histories())
 
     def watcher(self, file: MountedFile[T], fact: Fact[Loaded[T]], troubles: Troubles, source: Source) -> Watcher[T]:
-        """Return a watcher that a watch feeds too, unless the file is not one of the operator's."""
-        if (feed := self._feeds.get(os.path.normpath(os.path.dirname(file.path)))) is None:
+        """Return a watcher that the API server feeds too, unless the file is not one of the operator's."""
+        named = self._objects.get(os.path.normpath(os.path.dirname(file.path)))
+        if named is None:
             return Watcher(file, fact, troubles, source)
-        self._files.append(live := LiveWatcher(file, fact, troubles, source, feed, self._await_record))
+        if named not in self._feeds:
+            self._feeds[named] = Feed(self._state.secret.server, *named, partial(self._on_keys, named))
+        live = LiveWatcher(file, fact, troubles, source, self._feeds[named])
+        self._files.append(live)
         return live
 
     def container_loops(self) -> Iterator[Job]:
         yield self._follow()
 
     async def _follow(self) -> None:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            record = msgspec.json.decode(await self._state.read_key(RECORD) or b"{}", type=_Histories)
-            if record.pod_uid == self._settings.pod_uid:
-                for file in self._files:
-                    file.history.set(History(None, record.digests.get(file.path, ())))
-                    file.changed = record.changed
-        feeds = list({file.feed for file in self._files})
-        await first_to_end(*(feed.follow() for feed in feeds), self._keep_record(), self._report(feeds))
+        await self._state.await_reset()  # It chooses the server's address, and a start waits for it.
+        await first_to_end(*(feed.follow() for feed in self._feeds.values()), self._report())
 
-    def _on_keys(self, directory: str, keys: Keys) -> None:
+    def _on_keys(self, named: tuple[str, str], keys: Keys) -> None:
         for file in self._files:
-            if file.feed is self._feeds[directory]:
+            if file.feed is self._feeds[named]:
                 file.on_keys(keys)
 
-    async def _await_record(self) -> None:
-        """Have the versions that the volumes may still show recorded, before a newer one is put in force."""
-        histories = {file.path: file.history.value.digests for file in self._files}
-        if any(len(digests) > 1 for digests in histories.values()):
-            changed = max(file.changed for file in self._files)
-            self._wanted.set(_Histories(self._settings.pod_uid, changed, histories))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RECORD_SECONDS if self._secret.writable else 0):
-                await until(lambda: self._recorded.value == self._wanted.value, self._recorded)
-
-    async def _keep_record(self) -> NoReturn:
-        async def write() -> None:
-            wanted = self._wanted.value
-            if self._secret.writable:
-                await self._state.write_key(RECORD, msgspec.json.encode(wanted))
-            self._recorded.set(wanted)
-
+    async def _report(self) -> NoReturn:
+        """Without a watch a Pod is no worse off than under Tailscale's entrypoint, so only a wish makes it a notice."""
+        feeds = self._feeds.values()
+        logged: dict[str, str] = {}
         while True:
-            await until(lambda: self._wanted.value != self._recorded.value, self._wanted)
-            await retry(self._troubles, "record the versions of the watched files", write, 10, UNRECORDED)
-
-    async def _report(self, feeds: list[Feed]) -> NoReturn:
-        while True:
-            changes = Changes(*(feed.why_down for feed in feeds))
-            reasons = {
-                str(feed): f"CONTAINERBOOT_WATCH cannot watch {feed}: {why}. Until then changes wait for the kubelet."
-                for feed in feeds
-                if (why := feed.why_down.value)
-            }
-            self._troubles.notice(Kind.WATCH, reasons)
+            changes = Changes(*(fact for feed in feeds for fact in (feed.why_no_watch, feed.access)))
+            limited = [feed for feed in feeds if feed.why_no_watch.value]
+            if self._is_asked_for:
+                reasons = {
+                    str(feed): f"CONTAINERBOOT_WATCH cannot watch {feed}: {feed.why_no_watch.value}."
+                    f" Until then its changes {_how(feed)}."
+                    for feed in limited
+                }
+                self._troubles.notice(Kind.WATCH, reasons)
+            else:
+                for feed in limited:
+                    if feed.access.value is not Access.UNREACHABLE and logged.get(str(feed)) != _how(feed):
+                        logged[str(feed)] = _how(feed)
+                        log.info(f"Changes to {feed} {_how(feed)}, since this Pod cannot watch it")
             await changes.wait()
+
+
+def _how(feed: Feed) -> str:
+    return f"are read every {POLL_SECONDS} s" if feed.access.value is Access.READS else "wait for the kubelet"

@@ -1,7 +1,8 @@
 """Which version of a file is the newest: the one from the API server, or the one on the volume.
 
-A volume does not say which version it holds, but it only moves forward. So we keep a digest of each version that it may
-still show, oldest first, and content that is not among those is newer than all of them.
+A volume does not say which version it holds, but it only moves forward, and a reading of the API server is never older
+than what a volume showed before it. Where there is no such reading, we go by a digest of each version that the volume
+may still show: content that is not among those is newer than all of them.
 """
 
 from hashlib import sha256
@@ -15,24 +16,24 @@ def digest(content: bytes) -> str:
 
 
 class History(NamedTuple):
-    newest: bytes | None = None  # None at a start, even if `digests` come from the run before.
-    digests: tuple[str, ...] = ()  # The last is the newest version's.
+    newest: bytes | None = None
+    digests: tuple[str, ...] = ()  # Oldest first: from the volume's version to the newest.
 
-    def knows(self, content: bytes) -> bool:
-        return digest(content) in self.digests
+    @property
+    def is_ahead_of_volume(self) -> bool:
+        return self.digests[:1] != self.digests[-1:]
 
     def after_server(self, content: bytes) -> "History":
-        if self.digests[-1:] == (new := digest(content),):
-            return History(content, self.digests)
+        if content == self.newest:
+            return self
         # The first stays however many follow, since a volume that is stuck shows that one.
-        return History(content, (*self.digests[:1], *self.digests[1:][2 - MOST_VERSIONS :], new))
+        return History(content, (*self.digests[:1], *self.digests[1:][2 - MOST_VERSIONS :], digest(content)))
 
-    def with_missed(self, content: bytes) -> "History":
-        """Add a version that no watch showed us, and that is known to be older than the newest."""
-        return self if self.knows(content) else self._replace(digests=(digest(content), *self.digests))
-
-    def after_volume(self, content: bytes) -> "History":
-        if (shown := digest(content)) not in self.digests:
-            return History(content, (shown,))
-        newest = content if shown == self.digests[-1] else self.newest
-        return History(newest, self.digests[self.digests.index(shown) :])
+    def after_volume(self, content: bytes, *, is_confirmed: bool) -> "History":
+        """`is_confirmed` says that `newest` was read from the server after the volume had shown this content."""
+        shown = digest(content)
+        if shown in self.digests:
+            return History(self.newest, self.digests[self.digests.index(shown) :])
+        if is_confirmed:  # We have missed that version.
+            return History(self.newest, (shown, *self.digests[1:-1], self.digests[-1]))
+        return History(content, (shown,))
