@@ -270,6 +270,10 @@ class _Maker:
             from containerboot.features.certificates.refresh import CertRefresh
 
             self.add(CertRefresh(context, facts, secret_store))
+        if settings.cert_share and settings.watches and settings.is_replica and secret_store:
+            from containerboot.features.certificates.secrets import CertificateSecrets
+
+            self.add(CertificateSecrets(facts, secret_store.secret))
         return facts
 
 

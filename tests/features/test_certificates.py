@@ -126,3 +126,29 @@ def test_a_certificate_comes_within_15_minutes_of_the_return_of_a_ca_that_was_aw
         throughout(lambda: WIKI in container.get("/readyz").text, 12 * 60, 10)
     container.await_log("is current", 15 * 60).await_ready()
     assert "BEGIN CERTIFICATE" in stored["tls.crt"]
+
+
+@pytest.mark.parametrize("verbs", [("watch",), ()], ids=["watched", "polled"])
+def test_a_secret_that_is_made_again_gets_its_certificate_at_once_and_the_other_replica_learns_of_it(lab, verbs):
+    ca = lab.own(CertificateAuthority(lab))
+    lab.control.call("dns", {"CertDomains": [WIKI]})
+    labels = {"tailscale.com/secret-type": "certs", "tailscale.com/proxy-group": "ingress"}
+    secret, path = Secret(lab.namespace, WIKI), f"{lab.namespace.path}/secrets"
+
+    def make_secret():
+        document = {"metadata": {"name": WIKI, "labels": labels}, "data": {"tls.crt": "", "tls.key": ""}}
+        lab.namespace.cluster.call("POST", path, document)
+
+    make_secret()
+    first, second = (replica(lab, ca, f"ingress-{number}", parts.NEW, WIKI) for number in range(2))
+    for pod in (first, second):
+        pod.allow(*ALL_VERBS, *verbs)
+    second.configure(AdvertiseServices=["svc:wiki"])
+    reader = second.start(*hurried("watch", "no certificate check")).await_log("is not in its Secret yet")
+    first.start(*hurried("watch")).await_log(f"certificate for {WIKI} is current")
+    eventually(lambda: reader.get("/readyz").status == 200)
+
+    lab.namespace.cluster.call("DELETE", f"{path}/{WIKI}")
+    make_secret()
+    eventually(lambda: "BEGIN CERTIFICATE" in secret["tls.crt"])
+    assert ca.orders[WIKI] == 2

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 from containerboot.base.errors import Problem, shown
@@ -60,21 +60,46 @@ class CertificateCheck(Feature):
     async def _keep_checking(self, run: DaemonRun) -> NoReturn:
         good: dict[str, _Good] = {}
         while True:
-            changes = Changes(run.served, run.bus.prefs, self._facts.schedules)
+            inputs = run.served, run.bus.prefs, self._facts.schedules
+            changes = Changes(*inputs)
             faults: dict[str, _Fault] = {}
+            domains: dict[str, bool] = {}
+            secrets: dict[str, Changes] = {}
             if run.served.value and run.bus.prefs.value:
                 domains = certificate_domains(run.served.value.config, run.bus.prefs.value.advertised)
                 good = {domain: result for domain, result in good.items() if result.is_fresh}
-                for domain in sorted(domains.keys() - good.keys()):
-                    result = await self._check(domain, run)
-                    if isinstance(result, _Fault):
-                        faults[domain] = result
-                    else:
-                        good[domain] = result
-                self._publish(run, domains, good, faults)
-                await asyncio.sleep(len(domains) * PAUSE_SECONDS_A_DOMAIN)
+                secrets = {
+                    domain: Changes(self._facts.secret_changes[domain]) for domain in domains.keys() - good.keys()
+                }
+                await self._check_each(run, domains, secrets.keys(), good, faults)
             first_end = min((result.ends for result in good.values()), default=math.inf)
-            await changes.wait(RECHECK_SECONDS if faults else min(POLL_SECONDS, max(first_end - time.time(), 1)))
+            due = time.monotonic() + (RECHECK_SECONDS if faults else min(POLL_SECONDS, max(first_end - time.time(), 1)))
+            while not changes and time.monotonic() < due:
+                # Each check is a request to the API server, so a Secret that changes brings forward only its own.
+                if changed := [domain for domain in faults if secrets[domain]]:
+                    secrets |= {domain: Changes(self._facts.secret_changes[domain]) for domain in changed}
+                    await self._check_each(run, domains, changed, good, faults)
+                else:
+                    await Changes(*inputs, self._facts.all_secret_changes).wait(due - time.monotonic())
+
+    async def _check_each(
+        self,
+        run: DaemonRun,
+        is_needed: Mapping[str, bool],
+        domains: Iterable[str],
+        good: dict[str, _Good],
+        faults: dict[str, _Fault],
+    ) -> None:
+        """Put each of these domains into `good` or `faults`, and publish all."""
+        for domain in sorted(domains):
+            result = await self._check(domain, run)
+            if isinstance(result, _Fault):
+                faults[domain] = result
+            else:
+                good[domain] = result
+                faults.pop(domain, None)
+        self._publish(run, is_needed, good, faults)
+        await asyncio.sleep(len(is_needed) * PAUSE_SECONDS_A_DOMAIN)
 
     async def _check(self, domain: str, run: DaemonRun) -> _Good | _Fault:
         generation = await run.bus.generation.known()

@@ -1,5 +1,6 @@
 """What is known of certificates. Each fact has one writer, which is named beside it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from containerboot.base.facts import Fact
@@ -18,6 +19,9 @@ class CertificateFacts:
         self.missing: Fact[frozenset[str] | None] = Fact(None)
         # directory.py: when the pair in CONTAINERBOOT_CERT_DIR ends, or 0.
         self.exported: Fact[Mapping[str, float]] = Fact({})
+        # secrets.py: how often each domain's Secret has changed, and any of them.
+        self.secret_changes: defaultdict[str, Fact[int]] = defaultdict(lambda: Fact(0))
+        self.all_secret_changes = Fact(0)
 
     def known(self) -> list[Certificate]:
         ends = {**self.stored.value, **self.held.value}

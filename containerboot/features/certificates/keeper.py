@@ -11,10 +11,11 @@ from containerboot.base import files, log
 from containerboot.base.converge import Tally
 from containerboot.base.errors import Problem, Transient, shown
 from containerboot.base.facts import Changes, Fact
-from containerboot.base.tasks import task_group
+from containerboot.base.tasks import first_to_end, forever, task_group
 from containerboot.base.troubles import Source, Topic, Troubles
 from containerboot.features.certificates.expiry import expiry_of, validity
-from containerboot.features.certificates.schedule import Certificate, Schedule
+from containerboot.features.certificates.facts import CertificateFacts
+from containerboot.features.certificates.schedule import POLL_SECONDS, Certificate, Schedule
 from containerboot.serve.plan import Served, certificate_domains
 from containerboot.tailscale.localapi import CertificateRefused, LocalApi
 from containerboot.tailscale.notices import moment
@@ -40,19 +41,20 @@ class CertificateKeeper:
     def __init__(
         self,
         api: LocalApi,
-        schedules: Fact[dict[str, Schedule]],
+        facts: CertificateFacts,
         troubles: Troubles,
         tally: Tally,
         *,
         directory: str,
         report: Report,
     ) -> None:
-        """The CA limits failures, so `schedules` and `troubles` are those that outlive tailscaled.
+        """The CA limits failures, so `facts` and `troubles` are those that outlive tailscaled.
 
         tailscaled stores certificates under `directory`, or in a Secret if that is empty.
         """
         self._api = api
-        self._schedules = schedules
+        self._schedules = facts.schedules
+        self._secret_changes = facts.secret_changes
         self._troubles = troubles
         self._tally = tally
         self._directory = directory
@@ -93,9 +95,15 @@ class CertificateKeeper:
         raise AssertionError
 
     async def _keep(self, domain: str, readiness_asked_at: Fact[float]) -> None:
+        secret_changed = Changes(self._secret_changes[domain])
+        replacements = 0  # Certificates in a row that came of a change to the Secret.
         while True:
             before = self._schedules.value[domain]
-            await self._await_turn(before, readiness_asked_at)
+            await first_to_end(
+                self._await_turn(before, readiness_asked_at), _await_change(secret_changed, before, replacements)
+            )
+            is_for_a_change = bool(secret_changed)
+            secret_changed = Changes(self._secret_changes[domain])
             started = time.monotonic()
             demanded = before.min_validity_seconds(time.time())
             failure = ""
@@ -112,6 +120,8 @@ class CertificateKeeper:
                 is_due = after.min_validity_seconds(time.time()) > 1
                 if after.certificate.expires != before.certificate.expires and not is_due:
                     log.info(f"The certificate for {domain} is current")
+            is_replaced = after.certificate.expires != before.certificate.expires
+            replacements = replacements + is_replaced if is_for_a_change else 0
             self._tally.runs += 1
             self._tally.failures += bool(failure)
             self._tally.seconds += time.monotonic() - started
@@ -149,6 +159,14 @@ class CertificateKeeper:
         """Return whether tailscaled might order a certificate that it has no room for. A CA allows five a week."""
         has_one = expiry_of(os.path.join(self._directory, "certs", f"{domain}.crt"), domain) > time.time()
         return (demanded != 1 or not has_one) and files.is_full(self._directory, ROOM_BYTES)
+
+
+async def _await_change(secret_changed: Changes, schedule: Schedule, replacements: int) -> None:
+    """Return once the Secret has changed. A CA limits orders, so one that is emptied again and again waits longer."""
+    if schedule.certificate.failures:
+        await forever()
+    await secret_changed.wait()
+    await asyncio.sleep(min(4**replacements - 1, POLL_SECONDS))
 
 
 def _why_failed(certificate: Certificate, failure: str, *, is_renewal: bool) -> str:

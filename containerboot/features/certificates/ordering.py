@@ -18,6 +18,7 @@ class CertificateOrdering(Feature):
         """`labels` are the Services whose certificates a sidecar orders, with "" for the node's own name."""
         self._context = context
         self._labels = labels
+        self._facts = facts
         self._schedules = facts.schedules
         self._exported = facts.exported
 
@@ -33,7 +34,7 @@ class CertificateOrdering(Feature):
         settings = self._context.settings
         keeper = CertificateKeeper(
             context.api,
-            self._schedules,
+            self._facts,
             context.troubles,
             context.tallies["certificates"],
             directory="" if settings.kube_secret else settings.daemon_directory,

@@ -22,7 +22,7 @@ from containerboot.features.certificates.schedule import DAY_SECONDS, POLL_SECON
 from containerboot.features.context import Context, DaemonRun
 from containerboot.features.restarts import why_restart_must_wait
 from containerboot.features.state_secret import SecretStore
-from containerboot.kube.secret import read_secret
+from containerboot.kube.secret import read_if_allowed
 from containerboot.tailscale.process import DaemonEnded
 
 # Replica 0 renews with 22 days left or more. A restart cuts connections, so one serves for all renewed until then.
@@ -43,6 +43,7 @@ class CertRefresh(Feature):
     def __init__(self, context: Context, facts: CertificateFacts, state: SecretStore) -> None:
         self._context = context
         self._held = facts.held
+        self._secret_changes = facts.all_secret_changes
         self._state = state
         self._server = state.secret.server
         number = context.settings.pod_name.rpartition("-")[2]
@@ -56,7 +57,7 @@ class CertRefresh(Feature):
         if (await run.bus.generation.known()).follows_shared_certificates:
             return
         while True:
-            changes = Changes(self._held)
+            changes = Changes(self._held, self._secret_changes)
             held = self._held.value
             with suppress(Problem):
                 if renewed := await self._renewed(held):
@@ -74,7 +75,7 @@ class CertRefresh(Feature):
         if due and await self._server.allowed("list", "secrets"):
             due = {domain: end for domain, end in due.items() if end - now < OWN_REFRESH_SECONDS}
         for domain in sorted(due, key=due.__getitem__):
-            stored = await read_secret(self._server, domain, absent=(403, 404)) or {}
+            stored = await read_if_allowed(self._server, domain) or {}
             begins, ends = validity(stored.get("tls.crt", b"")) or (0, 0)
             is_new = begins <= now < ends and ends != self._restarted_for.get(domain)
             if is_new and ends > await self._held_until(domain):  # It reads a certificate that it lacks by itself.
