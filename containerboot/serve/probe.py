@@ -21,6 +21,7 @@ from containerboot.base.sockets import mark_as_daemons, socket_family
 
 AT_ONCE = 32
 CONNECT_SECONDS = 1.5
+NO_ANSWER = f"no answer in {CONNECT_SECONDS:g} s"
 CACHE_SECONDS = 10
 RECHECK_SECONDS = 60  # For those that are down, so that their notices end.
 _SO_ATTACH_FILTER = 26
@@ -71,7 +72,7 @@ class Prober:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._look_at_the_dead)
 
 
-async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[str, str]:
+async def probe(backends: Collection[str], *, as_daemon: bool = False, at_once: int = AT_ONCE) -> dict[str, str]:
     """Return why each backend is down, or nothing for one that is up. One that cannot be judged is left out.
 
     No handshake is finished, so a backend's program sees no connection: a database would count that against us.
@@ -86,7 +87,7 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
                 await _try_backend(backend, as_daemon=as_daemon)
                 found[backend] = ""
             except TimeoutError:
-                found[backend] = f"no answer in {CONNECT_SECONDS:g} s"
+                found[backend] = NO_ANSWER
             except _WouldBeSeen:
                 continue
             except OSError as error:
@@ -95,7 +96,7 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False) -> dict[s
             except (Transient, ValueError) as error:
                 found[backend] = str(error)
 
-    await asyncio.gather(*(take_turns() for _ in range(min(AT_ONCE, len(backends)))))
+    await asyncio.gather(*(take_turns() for _ in range(min(at_once, len(backends)))))
     return found
 
 

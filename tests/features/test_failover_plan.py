@@ -1,77 +1,112 @@
-"""Replicas that take turns in any order, each seeing its siblings as they were when its round began."""
+"""The protocol of failover, in a seeded simulation. Its seconds are the simulation's own."""
 
-from itertools import count
+from random import Random
 
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 
-from containerboot.features.failover.plan import (
-    ServiceState,
-    Sibling,
-    SiblingMessage,
-    after_probes,
-    message_for_siblings,
-)
+from containerboot.features.failover.plan import LEASE_SECONDS
+from containerboot.features.failover.reach import REFUSED, SILENT
+from tests.features.failover_simulation import HALF_DEAD, Group
 
-SERVICE, BACKEND = "svc:db", "tcp://10.43.0.30:5432"
+SERVICES = {"svc:db": {"db"}, "svc:wiki": {"pages", "pictures"}}
+OF_BACKENDS = ("loss", "loss", "loss", "flap")
+ALL_FAULTS = (*OF_BACKENDS, "silent_watch", "kill", "pause", "roll", "offline", "unapproved")
 
 
-class Group:
-    def __init__(self, size):
-        self.states, self.messages = [ServiceState()] * size, [SiblingMessage()] * size
-        self.seen, self.now, self._nonces = [[]] * size, 0.0, count()
-
-    def advertised(self, number):
-        return frozenset() if self.states[number].is_withdrawn else frozenset({SERVICE})
-
-    def look(self, number):
-        others = (each for each in range(len(self.messages)) if each != number)
-        self.seen[number] = [Sibling(self.advertised(each), self.messages[each]) for each in others]
-
-    def probe(self, number, is_up):
-        down, reached = ((), frozenset({BACKEND})) if is_up else ((BACKEND,), frozenset())
-        advertised, nonce = self.advertised(number), str(next(self._nonces))
-        self.states[number] = after_probes(self.states[number], SERVICE, down, self.seen[number], self.now, nonce)
-        self.messages[number] = message_for_siblings(
-            "", {SERVICE: self.states[number]}, advertised, reached, self.seen[number]
-        )
-
-    def run(self, seconds, is_up, alive=None):
-        """Return whether the first replica has withdrawn, after each round."""
-        history, end = [], self.now + seconds
-        while self.now < end:
-            self.now += 4
-            for number in alive or range(len(self.messages)):
-                self.look(number)
-                self.probe(number, is_up(number, self.now))
-            history.append(self.states[0].is_withdrawn)
-        return history
+def many(count):
+    return {f"svc:{number}": {f"backend-{number}"} for number in range(count)}
 
 
-TURNS = st.tuples(st.integers(0, 2), st.booleans(), st.sampled_from([False, False, False, True]), st.integers(0, 20))
+def history(seed, kinds):
+    random = Random(seed)
+    group = Group(random, random.choice((2, 2, 3)), SERVICES)
+    group.at(0, group.disturb, OF_BACKENDS)
+    for _ in range(random.randrange(2, 12)):
+        group.at(random.uniform(0, 150), group.disturb, kinds)
+    group.run(150 + 1.5 * LEASE_SECONDS)
+    return group
 
 
-@given(st.integers(2, 3), st.lists(TURNS, min_size=30, max_size=120))
-def test_some_replica_always_advertises(size, turns):
-    group = Group(size)
-    for number, looks, is_up, seconds in turns:
-        group.now += seconds
-        if looks:
-            group.look(number % size)
-        group.probe(number % size, is_up)
-        assert any(map(group.advertised, range(size)))
+def most_writes_in_a_minute(pod):
+    return max((sum(start <= at < start + 60 for at in pod.writes) for start in pod.writes), default=0)
 
 
-@given(st.integers(4, 200), st.integers(4, 200))
+@pytest.mark.parametrize("histories", [150, pytest.param(10_000, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])])
+def test_no_service_lacks_a_host_for_longer_than_a_lease(histories):
+    with_a_gap = 0
+    for seed in range(histories):
+        gap = history(seed, ALL_FAULTS).longest_gap
+        assert gap <= LEASE_SECONDS, seed
+        with_a_gap += gap > LEASE_SECONDS / 2
+    assert with_a_gap > histories / 100  # Or the faults would be too mild to show anything.
+
+
+def test_while_all_replicas_are_well_some_replica_always_advertises_and_writes_keep_to_their_budget():
+    groups = [history(seed, (*OF_BACKENDS, "silent_watch")) for seed in range(80)]
+    assert max(group.longest_gap for group in groups) == 0
+    assert max(most_writes_in_a_minute(pod) for group in groups for pod in group.pods) <= 10
+    assert sum(group.withdrawals for group in groups) > 40
+
+
+def test_backends_that_are_half_dead_for_all_move_nothing():
+    for seed in range(5):
+        group = Group(Random(seed), 3, many(20))
+        group.run(60, judges=False)
+        for pod in group.pods:
+            pod.faults = {f"backend-{number}": HALF_DEAD for number in range(3)}
+        group.run(600, judges=False)
+        assert group.withdrawals == 0
+        assert sum(len(pod.writes) for pod in group.pods) <= 4
+
+
+def test_a_backend_that_is_down_for_all_costs_each_replica_one_write_however_long_that_lasts():
+    group = Group(Random(0), 3, SERVICES)
+    for pod in group.pods:
+        pod.faults["db"] = REFUSED
+        group.at(3000, pod.faults.clear)
+    group.run(2990)
+    assert [len(pod.writes) for pod in group.pods] == [1, 1, 1]
+    group.run(100)
+    assert group.withdrawals == 0 and all(pod.replica.is_idle for pod in group.pods)
+
+
+def test_a_withdrawn_service_stays_so_while_its_lease_is_renewed_also_when_many_ask():
+    group = Group(Random(0), 6, SERVICES)
+    for pod in group.pods[1:]:
+        pod.faults["db"] = SILENT
+    group.run(1800)
+    assert group.withdrawals == 5
+    assert ["svc:db" in pod.secret.advertised for pod in group.pods] == [True, *[False] * 5]
+
+
+@pytest.mark.parametrize("lack", ["offline", "unapproved", "its other backend"])
+def test_nothing_is_left_to_a_sibling_that_could_not_serve_it(lack):
+    group = Group(Random(0), 2, SERVICES)
+    first, second = group.pods
+    first.faults["pages"] = REFUSED
+    second.is_online = lack != "offline"
+    second.unapproved = {"svc:wiki"} if lack == "unapproved" else set()
+    second.faults = {"pictures": REFUSED} if lack == "its other backend" else {}
+    group.run(300)
+    assert group.withdrawals == 0
+
+
+@pytest.mark.parametrize(("up_seconds", "down_seconds"), [(4, 30), (14, 14), (30, 30), (100, 20), (200, 200)])
 def test_a_backend_that_flaps_moves_a_service_at_most_three_times_in_an_hour(up_seconds, down_seconds):
-    history = Group(2).run(3600, lambda number, now: number or now % (up_seconds + down_seconds) < up_seconds)
-    assert "".join("01"[each] for each in history).count("01") <= 3
+    group = Group(Random(0), 2, SERVICES)
+    faults = group.pods[0].faults
+    for start in range(0, 3600, up_seconds + down_seconds):
+        group.at(start, faults.update, {"db": REFUSED})
+        group.at(start + down_seconds, faults.clear)
+    group.run(3600)
+    assert 1 <= group.withdrawals <= 3
 
 
-def test_a_service_that_is_held_back_returns_when_the_sibling_has_died_in_silence():
-    group = Group(2)
-    for _ in range(3):
-        group.run(100, lambda number, _: True)
-        assert group.run(20, lambda number, _: number)[-1]
-    assert group.states[0].hold_seconds == 240
-    assert group.run(48, lambda *_: True, alive=[0])[-1] is False
+@pytest.mark.parametrize(("services", "replicas", "seconds"), [(200, 2, 25), (2000, 10, 60)])
+def test_many_services_that_lose_their_backends_in_silence_are_withdrawn_together(services, replicas, seconds):
+    group = Group(Random(0), replicas, many(services))
+    group.run(45, judges=False)
+    first = group.pods[0]
+    first.faults = {f"backend-{number}": SILENT for number in range(services)}
+    group.run(seconds, lambda: not first.secret.advertised, judges=False)
+    assert not first.secret.advertised

@@ -34,17 +34,20 @@ def start_beside_a_sibling(sandbox, backend):
     sandbox.configure(AdvertiseServices=[SERVICE])
     sibling = sandbox.api.add_secret("ingress-1", {})
     entrypoint = sandbox.start().await_ready()
-    sibling.patch(sandbox.secret.read() | {"pod_uid": "sibling"})
+    sibling.patch({key: value for key, value in sandbox.secret.read().items() if key != RECORD})
     return entrypoint, sibling
 
 
 def test_a_service_is_withdrawn_only_once_a_sibling_vouches_and_returns_with_its_backend(sandbox, backend):
     entrypoint, sibling = start_beside_a_sibling(sandbox, backend)
-    ask = soon(lambda: sandbox.secret.json(RECORD)["asks"][SERVICE])
-    assert ask["backends"] == [url_of(backend)]
-    throughout(lambda: sandbox.tailscaled.advertised == [SERVICE], 0.3)
+    ask = soon(lambda: sandbox.secret.json(RECORD))
+    assert ask["wanted"] == {SERVICE: []}
+    of_version_1 = {"pod_uid": sibling["pod_uid"], "vouches": [ask["nonce"]]}
+    for vouches_for_nothing in (of_version_1, {"leases": {ask["nonce"]: "none"}}, {"leases": {"another": "1"}}):
+        sibling.patch({RECORD: json.dumps(vouches_for_nothing)})
+        throughout(lambda: sandbox.tailscaled.advertised == [SERVICE], 0.3)
 
-    sibling.patch({RECORD: json.dumps({"pod_uid": "sibling", "vouches": [ask["nonce"]]})})
+    sibling.patch({RECORD: json.dumps({"leases": {ask["nonce"]: "1"}})})
     soon(lambda: sandbox.tailscaled.advertised == [])
     entrypoint.await_log(f"{SERVICE} is left to another replica")
 
@@ -52,9 +55,10 @@ def test_a_service_is_withdrawn_only_once_a_sibling_vouches_and_returns_with_its
     soon(lambda: sandbox.tailscaled.advertised == [SERVICE])
 
 
-def test_a_replica_that_reaches_the_backend_vouches_for_it(sandbox, backend):
+def test_a_replica_that_reaches_the_backend_vouches_once_it_is_approved(sandbox, backend):
     backend.listen(128)
     _, sibling = start_beside_a_sibling(sandbox, backend)
-    asks = {SERVICE: {"nonce": "0123", "backends": [url_of(backend)]}}
-    sibling.patch({RECORD: json.dumps({"pod_uid": "sibling", "asks": asks})})
-    soon(lambda: sandbox.secret.json(RECORD)["vouches"] == ["0123"])
+    sibling.patch({RECORD: json.dumps({"nonce": "0123", "wanted": {"svc:another": [], SERVICE: []}})})
+    throughout(lambda: RECORD not in sandbox.secret.read(), 0.6)
+    sandbox.tailnet.device.services = {SERVICE: ["100.100.9.9"]}
+    soon(lambda: sandbox.secret.json(RECORD) == {"leases": {"0123": "2"}})

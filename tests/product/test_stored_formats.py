@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. `samples/` has each format as commit 3b88159 writes it."""
+"""What earlier releases stored still opens. `samples/` has each version of each format."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from containerboot.features.failover.plan import SiblingMessage
-from containerboot.features.watch.feature import _Histories
+from containerboot.features.failover.plan import Message
 from tests.lab import parts
 from tests.lab.cluster import Secret
 from tests.lab.tailnet import DOMAIN
@@ -71,10 +70,20 @@ def test_version_1_of_the_summary_and_of_the_print_of_fleet_is_read(lab):
     assert fleet(lab.namespace, "--since", path).returncode == 1
 
 
-@pytest.mark.parametrize(
-    ("key", "shape"), [("containerboot_watch", _Histories), ("containerboot_failover", SiblingMessage)]
-)
-def test_version_1_of_a_replicas_record_is_read_whole(key, shape):
-    stored = (SAMPLES / f"{key}.json").read_bytes()
-    read = json.loads(msgspec.json.encode(msgspec.json.decode(stored, type=shape)))
-    assert json.loads(stored).items() <= read.items()
+def test_a_secret_with_version_1_of_a_replicas_records_opens_as_the_same_node(lab):
+    """Both tell of a run that has ended, so a start removes them."""
+    pod = lab.ingress_replica(CONTAINERBOOT_FAILOVER="true", POD_UID="ce08852d-5af9-4a8c-b383-c1b1f58e46ff")
+    assert pod.start().stop() == 0
+    before = pod.secret.read()
+    records = {key: (SAMPLES / f"{key}.json").read_text() for key in ("containerboot_watch", "containerboot_failover")}
+    pod.secret.patch(records)
+    pod.start().await_ready()
+    assert pod.secret.read().keys().isdisjoint(records)
+    assert [pod.secret[key] for key in ("device_id", "_machinekey")] == [before["device_id"], before["_machinekey"]]
+
+
+def test_each_version_of_failovers_message_is_empty_to_the_other():
+    first, second = ((SAMPLES / f"containerboot_failover{each}.json").read_bytes() for each in ("", "-2"))
+    assert msgspec.json.decode(first, type=Message) == Message()
+    assert msgspec.json.encode(msgspec.json.decode(second, type=Message)) == second.strip()
+    assert json.loads(second).keys().isdisjoint(json.loads(first))  # Version 1 skips the fields that it does not know.

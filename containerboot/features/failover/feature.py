@@ -4,36 +4,32 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 
 from containerboot.base.converge import Applier, until_tick
-from containerboot.base.errors import Shortage, naming_shortages, shown
+from containerboot.base.errors import Problem, Shortage, naming_shortages, shown
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Effect, Kind, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
-from containerboot.features.failover.plan import (
-    ServiceState,
-    Sibling,
-    SiblingMessage,
-    after_probes,
-    message_for_siblings,
-)
+from containerboot.features.failover import reach
+from containerboot.features.failover.plan import Message, Replica, Sibling, View
 from containerboot.features.failover.ports import Ports, backend_at
-from containerboot.features.failover.siblings import RECORD, Siblings
+from containerboot.features.failover.siblings import Siblings
 from containerboot.features.state_secret import SecretStore
 from containerboot.forward.ruleset import Ruleset
+from containerboot.kube.plan import FAILOVER_KEY
 from containerboot.serve.plan import Served
-from containerboot.serve.probe import probe
+from containerboot.serve.probe import NO_ANSWER, probe
 
-ROUND_SECONDS = 6  # Rounds are the largest part of an idle replica's CPU. Every second one shares the audits' wake-up.
-SECOND_TRY_SECONDS = 1
-MOST_PROBES_A_SECOND = 50
+SHORTEST_REST_SECONDS = 0.5  # Whatever the siblings write.
+BUSY_REST_SECONDS = 2  # While a lease may end, or a write waits for its budget.
+ANSWER_SECONDS = 1.5
 
 
 class Failover(Feature):
@@ -43,8 +39,9 @@ class Failover(Feature):
         self._state = state
         self._siblings = Siblings(state.secret)
         self._ports = Ports()
-        self._states: dict[str, ServiceState] = {}
-        self._message = Fact(SiblingMessage(context.settings.pod_uid))
+        self._replica = Replica(lambda: os.urandom(8).hex())
+        self._message = Fact(Message())
+        self._failures: dict[str, str] = {}  # The last of each backend.
 
     def container_loops(self) -> Iterator[Job]:
         yield self._follow_siblings()
@@ -59,106 +56,112 @@ class Failover(Feature):
 
     async def _keep_probing(self, run: DaemonRun) -> NoReturn:
         while True:
-            changes = Changes(self._siblings.known, self._siblings.unwatched)
-            count = 0
-            served = run.served.value
-            firewall = run.firewall.value
-            prefs = run.bus.prefs.value
-            if served and firewall and prefs:
+            changes = Changes(self._siblings.known, self._context.stopping)
+            if run.served.value and run.firewall.value:
                 with suppress(Shortage), naming_shortages():
-                    count = await self._round(served, firewall.rules, prefs.advertised)
-            if count > MOST_PROBES_A_SECOND:
-                await asyncio.sleep(count / MOST_PROBES_A_SECOND)
-            is_in_doubt = any(each.has_failed and not each.ask for each in self._states.values())
-            await changes.wait(SECOND_TRY_SECONDS if is_in_doubt else until_tick(ROUND_SECONDS))
+                    await self._round(run, run.served.value, run.firewall.value.rules)
+            if self._replica.is_idle and not self._replica.is_hurried:
+                began = time.monotonic()
+                await changes.wait(until_tick(reach.ROUND_SECONDS))
+                await asyncio.sleep(began + SHORTEST_REST_SECONDS - time.monotonic())
+            else:
+                await asyncio.sleep(SHORTEST_REST_SECONDS)
+                await changes.wait(0 if self._replica.is_hurried else BUSY_REST_SECONDS - SHORTEST_REST_SECONDS)
 
-    async def _round(self, served: Served, rules: Ruleset, advertised: frozenset[str]) -> int:
-        """Probe what a sibling could take over and what siblings ask about, and return the number of probes."""
-        siblings = list(self._siblings.known.value.values())
-        # A Service that a sibling has withdrawn counts too, since it stays so only while we vouch for it.
-        shared = frozenset[str]().union(*(sibling.advertised.union(sibling.message.asks) for sibling in siblings))
-        if shared:
+    async def _round(self, run: DaemonRun, served: Served, rules: Ruleset) -> None:
+        replica = self._replica
+        view = await self._look(run, served, rules)
+        chosen = replica.choose(view, time.monotonic())
+        found = await probe(chosen, as_daemon=not self._context.settings.userspace, at_once=reach.MOST_AT_ONCE)
+        self._ports.note_probes({backend for backend, why in found.items() if not why})
+        results = {backend: _result(why) for backend, why in found.items()}
+        replica.advance(view, results, time.monotonic())
+        self._message.set(replica.message)
+        # tailscaled stores the change while it holds its lock, so a write that hangs would freeze every Service.
+        is_change = replica.withdrawn != self.left_to_siblings.value
+        if is_change and not await self._state.secret.write_would_hang(ANSWER_SECONDS):
+            self.left_to_siblings.set(replica.withdrawn)
+        failures = self._failures | {backend: why for backend, why in found.items() if why}
+        self._failures = {backend: failures[backend] for backend in failures.keys() & replica.reach.keys()}
+        self._report(view)
+
+    async def _look(self, run: DaemonRun, served: Served, rules: Ruleset) -> View:
+        siblings = self._siblings.known.value
+        advertised = run.bus.prefs.value.advertised if run.bus.prefs.value else frozenset()
+        wanted = frozenset[str]().union(*(sibling.message.wanted for sibling in siblings.values()))
+        theirs = wanted.union(*(sibling.advertised for sibling in siblings.values()))
+        # One that has just returned is not in the prefs yet, and what is known of its backends must not be lost.
+        services = (advertised & theirs) | self.left_to_siblings.value | self._replica.message.wanted.keys()
+        if services:
             await self._ports.learn(rules)
-        own, asked = self._backends(served, rules, (advertised & shared) | self.left_to_siblings.value, siblings)
-        wanted = asked.union(*own.values())
-        results = await probe(wanted, as_daemon=not self._context.settings.userspace)
-        if len(results) < len(wanted):
-            raise Shortage("a probe could not be made")
-        reached = frozenset(backend for backend, why in results.items() if not why)
-        now = time.monotonic()
-        self._ports.note_probes(reached)
-        before = self._states
-        self._states = {}
-        for service, backends in own.items():
-            if (down := tuple(sorted(backends - reached))) or service in before:
-                nonce = os.urandom(8).hex()
-                self._states[service] = after_probes(
-                    before.get(service, ServiceState()), service, down, siblings, now, nonce
-                )
-        self.left_to_siblings.set(frozenset(service for service, each in self._states.items() if each.is_withdrawn))
-        offered = frozenset[str]() if self._context.stopping.value else advertised
-        self._message.set(
-            message_for_siblings(self._context.settings.pod_uid, self._states, offered, reached, siblings)
-        )
-        self._report(results)
-        return len(wanted)
-
-    def _backends(
-        self, served: Served, rules: Ruleset, services: frozenset[str], siblings: Sequence[Sibling]
-    ) -> tuple[dict[str, set[str]], set[str]]:
-        """Return the backends of each Service, and those that siblings ask about and that our own config has too."""
-        own: defaultdict[str, set[str]] = defaultdict(set)
-        any_port: defaultdict[str, set[str]] = defaultdict(set)
+        named: defaultdict[str, set[str]] = defaultdict(set)
         for route in served.config.routes():
             if route.service in services:
-                own[route.service].add(route.backend)
+                named[route.service].add(route.backend)
+        unnamed = self._forwarded_backends(rules, services, siblings)
+        offered = advertised & await self._approved_while_online(run) if wanted else frozenset()
+        backends = {service: named[service] | unnamed[service] for service in {*named, *unnamed}}
+        return View(backends, set[str]().union(*unnamed.values()), offered, siblings)
+
+    def _forwarded_backends(
+        self, rules: Ruleset, services: Set[str], siblings: Mapping[str, Sibling]
+    ) -> defaultdict[str, set[str]]:
+        """Return the ports that clients have used, here or at a replica that asks. The addresses are our own rules'."""
+        messages = [self._replica.message, *(sibling.message for sibling in siblings.values())]
+        backends: defaultdict[str, set[str]] = defaultdict(set)
         for rule in rules.forwards:
             if rule.name in services:
-                own[rule.name].update(self._ports.backends(rule.to))
-                any_port[rule.name].add(backend_at(rule.to, 0).removesuffix("0"))
+                any_port = backend_at(rule.to, 0).removesuffix("0")
+                told = (each for message in messages for each in message.wanted.get(rule.name, ()))
+                backends[rule.name].update(each for each in told if each.rstrip("0123456789") == any_port)
+                backends[rule.name].update(self._ports.backends(rule.to))
+        return backends
 
-        def among_ours(service: str, backends: Sequence[str]) -> set[str]:
-            return {each for each in backends if each in own[service] or each.rstrip("0123456789") in any_port[service]}
+    async def _approved_while_online(self, run: DaemonRun) -> frozenset[str]:
+        """Return the Services whose clients the control server could send here."""
+        tailnet = run.bus.tailnet.value
+        if tailnet and tailnet.running_node and not self._context.stopping.value:
+            with suppress(Problem):
+                if (await self._context.api.status(ANSWER_SECONDS)).is_online:
+                    return tailnet.grants.services
+        return frozenset()
 
-        for service, state in self._states.items():
-            if state.is_withdrawn and state.ask and service in own:  # No client shows us its ports any more.
-                own[service] |= among_ours(service, state.ask.backends)
-        asks = (pair for sibling in siblings for pair in sibling.message.asks.items() if pair[0] in own)
-        return dict(own), set[str]().union(*(among_ours(service, ask.backends) for service, ask in asks))
-
-    def _report(self, results: Mapping[str, str]) -> None:
+    def _report(self, view: View) -> None:
         reasons = {
-            f"Secret {name}": f"CONTAINERBOOT_FAILOVER cannot watch the replica {name}: {why}."
-            for name, why in self._siblings.unwatched.value.items()
+            f"Secret {name}": f"CONTAINERBOOT_FAILOVER cannot see the replica {name}: {why}."
+            for name, why in self._siblings.unseen.value.items()
         }
-        for service, state in self._states.items():
-            if state.is_withdrawn and state.ask:
-                backend = state.ask.backends[0]
-                reasons[service] = (
-                    f"{service} is left to another replica, which reaches {shown(backend)}. Here:"
-                    f" {results.get(backend) or 'it answers again'}. The Service returns once that has answered for"
-                    f" {state.hold_seconds:g} s. Check this Pod's node and network policy."
-                )
+        for service in self.left_to_siblings.value & self._replica.withdrawn:
+            failed = view.backends[service] & self._failures.keys() or view.backends[service]
+            backend = min(failed, key=lambda each: self._replica.reach[each].streak, default="")
+            is_down = backend and self._replica.reach[backend].streak < 0
+            reasons[service] = (
+                f"{service} is left to another replica, which reaches {shown(backend)}. Here:"
+                f" {self._failures[backend] if is_down else 'it answers again'}. The Service returns once that has"
+                f" answered for {self._replica.hold_seconds(service):g} s. Check this Pod's node and network policy."
+            )
         self._context.troubles.notice(Kind.FAILOVER, reasons)
 
 
-class MessageApplier(Applier[SiblingMessage]):
+def _result(why_down: str) -> int:
+    if not why_down:
+        return reach.PASSED
+    return reach.SILENT if why_down == NO_ANSWER else reach.REFUSED
+
+
+class MessageApplier(Applier[Message]):
     topic = Topic.FAILOVER
     effect = Effect.LOGGED  # Without our message, every replica goes on advertising.
     failure = "The other replicas cannot be told which backends this one reaches"
     longest_retry_seconds = 5
 
-    def __init__(self, state: SecretStore, message: Fact[SiblingMessage]) -> None:
+    def __init__(self, state: SecretStore, message: Fact[Message]) -> None:
         self.inputs = (message,)
         self._state = state
         self._message = message
-        self._has_written = False
 
-    async def plan(self) -> SiblingMessage:
-        return self._message.value
+    async def plan(self) -> Message | None:
+        return self._message.value if self._message.changes else None  # The reset has removed an earlier run's.
 
-    async def apply(self, wanted: SiblingMessage, done: SiblingMessage | None) -> None:
-        content = msgspec.json.encode(wanted) if wanted.asks or wanted.vouches else None
-        if content or self._has_written or await self._state.read_key(RECORD):
-            self._has_written = True
-            await self._state.write_key(RECORD, content)
+    async def apply(self, wanted: Message, done: Message | None) -> None:
+        await self._state.write_key(FAILOVER_KEY, None if wanted == Message() else msgspec.json.encode(wanted))
