@@ -119,8 +119,8 @@ class Shutdown:
         if has_clients and settings.is_replica and self._secret:
             await meter.quiet_seconds()
             failover_seconds = settings.drain_seconds if settings.drain_is_set else SHORTEST_FAILOVER_SECONDS
-            is_alone = await _hand_over(self._secret, daemon, services, end - failover_seconds)
-        await self._advertising.withdraw_all()
+            is_alone = await self._hand_over(self._secret, daemon, services, end - failover_seconds)
+        await self._advertising.withdraw_all_but(frozenset())
         if not has_clients:
             return
         self._current.value.has_withdrawn.set(settings.is_replica and not is_alone)
@@ -144,36 +144,45 @@ class Shutdown:
                 return
             delay_seconds = min(delay_seconds * 2, 2)
 
+    async def _hand_over(
+        self, secret: "StateSecret", daemon: SupervisedDaemon, services: frozenset[str], latest: float
+    ) -> bool:
+        """Withdraw each Service once another replica runs and advertises it, and return when the last is due.
 
-async def _hand_over(secret: "StateSecret", daemon: SupervisedDaemon, services: frozenset[str], latest: float) -> bool:
-    """Wait until other replicas run and advertise `services`. Return True only if there is known to be no other."""
-    ready_since = None
-    has_said = False
-    while daemon.is_running:
-        try:
-            async with asyncio.timeout(min(ASK_SECONDS, max(latest - time.monotonic(), SETTLE_SECONDS))):
-                theirs = await secret.advertised_by_siblings()
-        except (Problem, TimeoutError) as error:
-            if not has_said:
-                log.info(f"The other replicas cannot be seen: {str(error) or 'the API server gave no answer'}")
+        Return True only if there is known to be no other replica.
+        """
+        covered_since: dict[str, float] = {}
+        has_said = False
+        while daemon.is_running:
+            try:
+                async with asyncio.timeout(min(ASK_SECONDS, max(latest - time.monotonic(), SETTLE_SECONDS))):
+                    theirs = await secret.advertised_by_siblings()
+            except (Problem, TimeoutError) as error:
+                if not has_said:
+                    log.info(f"The other replicas cannot be seen: {str(error) or 'the API server gave no answer'}")
+                    break
+                theirs = frozenset()  # A moment ago they were not ready.
+            if theirs is None:
+                return True
+            now = time.monotonic()
+            lacking = services - theirs
+            covered_since = {service: covered_since.get(service, now) for service in services & theirs}
+            due = {service for service, since in covered_since.items() if now - since >= SETTLE_SECONDS}
+            if due == services:
                 break
-            theirs = frozenset()  # A moment ago they were not ready.
-        if theirs is None:
-            return True
-        now = time.monotonic()
-        lacking = services - theirs
-        ready_since = None if lacking else ready_since or now
-        if ready_since and now - ready_since >= SETTLE_SECONDS:
-            break
-        if now + 2 * LOOK_SECONDS >= latest:
-            if lacking:
-                log.warning(f"No other replica advertises {log.some_of(lacking)} yet, and this one must stop.")
-            break
-        if lacking and not has_said:
-            log.info(f"Advertising on until another replica runs and advertises {log.some_of(lacking)}")
-            has_said = True
-        await daemon.exit(2 * LOOK_SECONDS)
-    return False
+            if now + 2 * LOOK_SECONDS >= latest:
+                if lacking:
+                    log.warning(f"No other replica advertises {log.some_of(lacking)} yet, and this one must stop.")
+                break
+            if due:
+                services -= due
+                await self._advertising.withdraw_all_but(services)
+                log.info(f"Withdrew {log.some_of(due)}, which another replica advertises")
+            if lacking and not has_said:
+                log.info(f"Advertising on until another replica runs and advertises {log.some_of(lacking)}")
+                has_said = True
+            await daemon.exit(2 * LOOK_SECONDS)
+        return False
 
 
 class _TrafficMeter:

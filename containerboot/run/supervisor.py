@@ -84,9 +84,10 @@ class Supervisor:
         # A failure must not cost a node the identity that it has stored.
         if settings.logs_out and (is_asked_for or settings.state_is_in_memory):
             await shutdown.log_out()
-        await shutdown.stop_daemon()
+        last_steps = [shutdown.stop_daemon()]
         if is_asked_for and self._features.tables and (commit := self._features.commit.value):
-            await shutdown.park_rules(self._features.tables, commit.rules)
+            last_steps.append(shutdown.park_rules(self._features.tables, commit.rules))
+        await asyncio.gather(*last_steps)
         if is_asked_for:
             await shutdown.undo_features()
         if failure:

@@ -13,14 +13,15 @@ def replica(lab, name, version=parts.NEW, **env):
     return pod
 
 
-def test_it_advertises_until_a_sibling_runs_with_the_same_services(lab, version):
+def test_it_advertises_each_service_until_a_sibling_runs_with_that_one(lab, version):
     pod, sibling = replica(lab, "ingress-1", version, CONTAINERBOOT_DRAIN="1s"), replica(lab, "ingress-0", version)
     sibling.configure(AdvertiseServices=["svc:db"])
     container = pod.start()
     sibling.start()
     container.signal()
     container.await_log("Advertising on until another replica runs and advertises svc:wiki")
-    throughout(lambda: container.advertised == ["svc:db", "svc:wiki"], 2)
+    eventually(lambda: container.advertised == ["svc:wiki"])  # So the other has its whole drain.
+    throughout(lambda: container.advertised == ["svc:wiki"], 2)
     sibling.configure(AdvertiseServices=["svc:db", "svc:wiki"])
     assert container.wait() == 0
     assert "Serving for 1 s more" in container.log and "No other replica" not in container.log
