@@ -1,19 +1,5 @@
-# CONTAINERBOOT_WATCH for two ProxyGroups: `ingress`, of type ingress, and `egress`, of type egress. Put your groups' names
-# in the Role and the RoleBinding, and the operator's namespace in place of `tailscale`.
-apiVersion: tailscale.com/v1alpha1
-kind: ProxyClass
-metadata:
-  name: containerboot
-spec:
-  statefulSet:
-    pod:
-      tailscaleContainer:
-        image: registry.example.com/containerboot:0.2.0
-        env:
-          - {name: CONTAINERBOOT_WATCH, value: "true"}
-      tailscaleInitContainer:
-        image: registry.example.com/containerboot:0.2.0
----
+# Lets every ProxyGroup in the operator's namespace, here `tailscale`, follow its ConfigMap, so that a new Service on it
+# answers in seconds. Each Pod in that namespace may then read any ConfigMap there.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -22,7 +8,6 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [ingress-ingress-config, egress-egress-config]  # <group>-<type>-config
     verbs: [get, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -31,6 +16,5 @@ metadata:
   name: containerboot-watch
   namespace: tailscale
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: containerboot-watch}
-subjects:  # The operator names a group's service account as the group.
-  - {kind: ServiceAccount, name: ingress, namespace: tailscale}
-  - {kind: ServiceAccount, name: egress, namespace: tailscale}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:serviceaccounts:tailscale"}

@@ -6,6 +6,8 @@
 #   - {name: containerboot-image, newName: registry.example.com/containerboot, newTag: 0.2.0}
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+resources:
+  - watch.yaml
 configurations:
   - image-in-env.yaml
 patches:

@@ -62,10 +62,13 @@ def proxy_images(rendered):
     return [each["value"] for each in container["env"] if each["name"] == "PROXY_IMAGE"]
 
 
-def test_the_kustomize_component_sets_the_operators_proxy_image(tmp_path, version):
+def test_the_kustomize_component_sets_the_operators_proxy_image_and_adds_the_role(tmp_path, version):
     documents = filter(None, yaml.safe_load_all(parts.operator_manifest(version).read_text()))
     kustomize_operator(tmp_path, documents, "registry.example.com/ours:1")
-    assert proxy_images(run(checkers() / "kubectl", "kustomize", tmp_path)) == ["registry.example.com/ours:1"]
+    built = run(checkers() / "kubectl", "kustomize", tmp_path)
+    assert proxy_images(built) == ["registry.example.com/ours:1"]
+    added = [each for each in yaml.safe_load_all(built) if each["metadata"]["name"] == "containerboot-watch"]
+    assert added == list(yaml.safe_load_all((CHECKOUT / "examples/watch.yaml").read_text()))
 
 
 def test_the_helm_values_set_it_too(version):
