@@ -14,9 +14,9 @@ from statistics import median
 
 import click
 
-from tests.bench import data_path, limits, load, report, resolver, scenarios
+from tests.bench import changes, data_path, limits, load, report, resolver, scenarios
 from tests.bench.scenarios import Setup
-from tests.bench.under_a_kubelet import under_a_kubelet, with_the_watch
+from tests.bench.under_a_kubelet import under_a_kubelet
 from tests.engines import registry
 from tests.lab import image, parts
 from tests.lab.cluster import Cluster
@@ -33,7 +33,8 @@ COMPARED = {
     "rested": scenarios.after_a_rest,
     "pod-peak": limits.pod_peak,
     "pod-peak-cached": partial(limits.pod_peak, is_cached=True),
-    "pod-peak-both": partial(limits.pod_peak, has_both_variables=True),
+    "pod-peak-unwatched": partial(limits.pod_peak, watches=False),
+    "pod-peak-both": partial(limits.pod_peak, fails_over=True),
     "sidecar-peak": limits.sidecar_peak,
 }
 STACKS = {"main": (parts.NEW, "iptables"), "older": (parts.OLD, "iptables"), "nftables": (parts.NEW, "nftables")}
@@ -99,6 +100,11 @@ def traffic(run, rounds):
             rows[scenario.__name__][who] = report.summary(
                 [run(scenario, setup) for _ in range(rounds if setup.ours else 1)]
             )
+    for services, replicas, times in ((200, 2, rounds), (2000, 10, 1)):
+        click.echo(f"  data path: {services} Services", err=True)
+        scenario = partial(data_path.withdrawal, services=services, replicas=replicas)
+        seconds = [run(scenario, setups["ours"]) for _ in range(times)]
+        rows[f"withdraw_{services}"] = {"ours": report.summary(seconds), "go": None}
     return rows
 
 
@@ -150,7 +156,8 @@ def main(rounds, sections, names, output):
                 return scenario(lab, setup)
 
         # Idle replicas use next to nothing, so they wait out their ten minutes beside the other scenarios.
-        waiting = (scenarios.idle, True), (scenarios.idle_with_both_variables, True), (scenarios.idle, False)
+        waiting = [(each, True) for each in (scenarios.idle, scenarios.idle_polling, scenarios.idle_with_failover)]
+        waiting += [(each, False) for each in (scenarios.idle, scenarios.idle_polling)]
         idle = [pool.submit(run, each, Setup(ours, *STACKS["main"])) for each, ours in waiting if "idle" in sections]
         time.sleep(IDLE_START_SECONDS if idle else 0)
         for section, stack in STACKS.items():
@@ -178,15 +185,15 @@ def main(rounds, sections, names, output):
         if "fleet" in sections:
             results["fleet"] = report.summary(run(scenarios.fleet_of_500, Setup(True, *STACKS["main"])))
         if idle:
-            plain, both, go = (each.result() for each in idle)
-            results.setdefault("main", {}).update(
-                idle=report.comparison(plain, go), both_idle=report.comparison(both, go)
-            )
-    for section, scenario in (("kubelet", under_a_kubelet), ("watch", with_the_watch)):
-        if section in sections:
-            registry.fill()
-            rows = {key: report.comparison(**each) for key, each in scenario(rounds).items()}
-            results.setdefault("kubelet", {}).update(rows)
+            plain, polled, both, go, go_plain = (each.result() for each in idle)
+            pairs = {"idle": (plain, go), "polled_idle": (polled, go_plain), "both_idle": (both, go)}
+            results.setdefault("main", {}).update({key: report.comparison(*pair) for key, pair in pairs.items()})
+    if {"kubelet", "watch"} & set(sections):
+        registry.fill()
+    if "kubelet" in sections:
+        results["kubelet"] = {key: report.comparison(**each) for key, each in under_a_kubelet(rounds).items()}
+    if "watch" in sections:
+        results["watch"] = changes.measure()
     if "image" in sections:
         results["image_mb"] = image.size_bytes(image.build()) / 1e6
     output.parent.mkdir(parents=True, exist_ok=True)

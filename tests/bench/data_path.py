@@ -5,8 +5,9 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 
+from containerboot.kube.feed import DENIED_SECONDS
 from tests.bench.scenarios import SETTLE_SECONDS
-from tests.lab.group import SERVICES, Steering, cut_off, failover_replica
+from tests.lab.group import SERVICES, ManySites, Steering, cut_off, failover_replica
 from tests.lab.traffic import PORT, both_ends, request, tcp_name
 from tests.support.configs import egress_entry
 from tests.support.waiting import eventually
@@ -61,6 +62,18 @@ def failover(lab, setup):
             started = time.perf_counter()
             eventually(lambda: are_served_by(pods[1]), PATIENCE_SECONDS)
             return time.perf_counter() - started
+    return math.inf
+
+
+def withdrawal(lab, setup, *, services, replicas):
+    """The seconds from the first replica losing every backend until it advertises nothing."""
+    sites = ManySites(lab, services)
+    first, *_ = sites.replicas(replicas, lambda pod: setup.start(pod).await_started(120))
+    time.sleep(DENIED_SECONDS + 8 * SETTLE_SECONDS)  # Each replica finds those that were made after it.
+    with cut_off(first, sites.backend), suppress(AssertionError):
+        started = time.perf_counter()
+        eventually(lambda: first.containers[0].advertised == [], 180, 0.25)
+        return time.perf_counter() - started
     return math.inf
 
 

@@ -5,10 +5,11 @@ import resource
 import shutil
 import time
 
-from tests.bench.scenarios import SETTLE_SECONDS, InUse, image_files, with_both_variables
+from tests.bench.scenarios import SETTLE_SECONDS, InUse, image_files, with_failover
 from tests.bench.usage import cpu_seconds, entrypoints_peak
 from tests.lab import image
 from tests.lab.cgroup import Cgroup
+from tests.lab.group import Sources
 
 PROBES = 100
 
@@ -41,22 +42,28 @@ def _uncached_copy(lab):
     return copy
 
 
-def pod_peak(lab, setup, *, is_cached=False, has_both_variables=False):
+def pod_peak(lab, setup, *, is_cached=False, watches=True, fails_over=False):
     """Over a first start, changes that move a UDP flow, a scrape and a stop."""
     files = None if is_cached else _uncached_copy(lab)
     replica, cgroup = InUse(lab, setup), lab.own(Cgroup(lab))
-    sources = [with_both_variables(lab, setup, replica.pod, replica.backends[0])] if has_both_variables else []
+    if fails_over:
+        with_failover(lab, setup, replica.pod)
+    if not watches:
+        replica.pod.env["CONTAINERBOOT_WATCH"] = "false"
+    sources = Sources(replica.pod, may_watch=fails_over)
     with entrypoints_peak(cgroup) as peak:
         container = setup.start(replica.pod, *cgroup.enter, files=files).await_started()
         replica.await_traffic()
         for _ in range(3):
             with replica.changing(setup) as changed:
-                for place in (*sources, replica.pod.proxies):
+                for place in (sources, replica.pod.proxies):
                     place.put("ingress-config.json", changed)
                 time.sleep(SETTLE_SECONDS)
         assert container.get("/metrics").status == 200
         assert container.stop() == 0
-    if has_both_variables:
+    if not watches:
+        return {"unwatched_pod_peak": peak}
+    if fails_over:
         return {"both_pod_peak": peak, "both_cgroup_peak": [cgroup.peak_mib]}
     if is_cached:
         return {"pod_peak": peak, "cached_cgroup_peak": [cgroup.peak_mib]}

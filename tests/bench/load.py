@@ -1,9 +1,12 @@
 """The scenarios for a whole container under load: its memory, its CPU, and what must not run out."""
 
+import json
 import math
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
+
+import click
 
 from tests.lab.cgroup import Cgroup
 from tests.lab.load import FEW_PORTS, LOADS, LoadedProxy, Visitors
@@ -40,8 +43,20 @@ def _add_peers(lab, proxy, container):
     eventually(lambda: container.tailscale("status").count("\n") > PEERS, 120)
 
 
+def _cpu_seconds(proxy, cgroup, container, load):
+    """What the load costs, or None if the kernel kills something for memory meanwhile."""
+    before = cgroup.cpu_seconds()
+    if proxy.carries(load, cgroup):
+        return cgroup.cpu_seconds() - before
+    assert cgroup.kills, f"some requests of {load} failed:\n{container.log[-2000:]}"
+    return None
+
+
 def in_turns(lab, rivals, *, kind, turns, ten_times=False):
-    """{name: {load: CPU seconds of each turn, "peak": [MiB]}}. They take turns, so drift hits each alike."""
+    """{name: {load: CPU seconds of each turn, "peak": [MiB], "kills": [turns]}}.
+
+    They take turns, so drift hits each alike. A proxy that is killed gives its place to a new one.
+    """
     visitors = Visitors(lab)
     running = {name: _start(visitors, kind, rival) for name, rival in rivals.items()}
     loads = LOADS | {"connections": TEN_TIMES} if ten_times else LOADS
@@ -51,10 +66,12 @@ def in_turns(lab, rivals, *, kind, turns, ten_times=False):
     for turn in range(turns):
         for load, wanted in loads.items():
             for name in sorted(running, reverse=bool(turn % 2)):
-                proxy, cgroup, _ = running[name]
-                before = cgroup.cpu_seconds()
-                assert proxy.carries(wanted, cgroup), f"{name} did not carry the {load}"
-                samples[name][load].append(cgroup.cpu_seconds() - before)
+                while (seconds := _cpu_seconds(*running[name], wanted)) is None:
+                    samples[name]["kills"].append(turn)
+                    assert len(samples[name]["kills"]) <= turns, f"{name} cannot carry the {load}"
+                    running[name][2].kill()
+                    running[name] = _start(visitors, kind, rivals[name])
+                samples[name][load].append(seconds)
     for name, (_, cgroup, _) in running.items():
         samples[name]["peak"].append(cgroup.peak_mib)
     return samples
@@ -85,17 +102,20 @@ def measure(run, setups, rounds):
         return next(living, math.inf)
 
     def turns(kind, count, rivals, **options):
-        return run(partial(in_turns, kind=kind, turns=count, **options), rivals)
+        samples = run(partial(in_turns, kind=kind, turns=count, **options), rivals)
+        click.echo(f"  load: {kind} {json.dumps(samples)}", err=True)  # A later failure then loses none of them.
+        return samples
 
     serving = {"go": Rival(go), "none": Rival(ours), "limited": Rival(ours, 256)}
     half_a_core = {"go": Rival(ours, 256, 0.5, (("GOMAXPROCS", "2"),)), "limited": Rival(ours, 256, 0.5)}
+    # One turn's CPU varies by a quarter, so a ratio takes many to settle.
     return {
         "smallest": {kind: {who: smallest_limit(who, kind) for who in setups} for kind in ("ingress", "replica")},
-        "ingress": turns("ingress", 2 * rounds, serving),
-        "replica": turns("replica", 2 * rounds, serving),
-        "forward": turns("forward", 2 * rounds, serving | {"limited": Rival(ours, 128)}),
+        "forward": turns("forward", 8 * rounds, serving | {"limited": Rival(ours, 128), "go limited": Rival(go, 128)}),
+        "ingress": turns("ingress", 4 * rounds, serving),
+        "replica": turns("replica", 4 * rounds, serving),
         "ten times": turns("replica", 2, {"go": Rival(go), "none": Rival(ours)}, ten_times=True),
-        "half a core": turns("replica", 2, half_a_core),
+        "half a core": turns("replica", 4, half_a_core),
         "ports": {who: run(answered_with_few_ports, setup) for who, setup in setups.items()},
         "resets": {who: run(reset_at_a_stop, setup) for who, setup in setups.items()},
     }

@@ -27,6 +27,8 @@ def rows(results):
         ours, go = (results["smallest"][kind][who] for who in ("ours", "go"))
         yield f"Smallest limit for {name}", f"{ours}Mi", f"{go}Mi", f"At most {SMALLEST_MIB}Mi", ours <= SMALLEST_MIB
         yield _cpu("Its CPU at 256Mi, against Go's with no limit", results[kind], "limited", CPU_AT_A_LIMIT)
+        if kills := len(results[kind]["limited"].get("kills", ())):
+            yield "Its kills for memory at 256Mi", str(kills), "", "None", False
         yield _peak("Its peak with no limit", results[kind], PEAK)
         yield _cpu("Its CPU with no limit", results[kind], "none", CPU_WITH_NO_LIMIT)
     yield _peak("A replica's peak with 10,000 peers and 5,000 connections", results["ten times"], None)
@@ -37,6 +39,8 @@ def rows(results):
     yield _peak("An L3 forward's peak", results["forward"], None)
     yield _cpu("Its CPU with no limit", results["forward"], "none", CPU_OF_A_FORWARD)
     yield _cpu("Its CPU at 128Mi", results["forward"], "limited", CPU_OF_A_FORWARD)
+    killed = (str(len(results["forward"][name].get("kills", ()))) for name in ("limited", "go limited"))
+    yield f"Its kills for memory at 128Mi, in {len(results['forward']['go']['uploads'])} turns", *killed, "", True
     for key, label, count in (
         ("ports", "Requests answered of 4,000, with 1,000 local ports", 4000),
         ("resets", "Clients reset at a stop, of 10,000", IDLE_CONNECTIONS),

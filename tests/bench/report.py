@@ -4,15 +4,16 @@ import math
 from itertools import pairwise
 from statistics import median
 
-from tests.bench import load_report
+from tests.bench import changes_report, load_report
 
 # The label, the unit, and the most that ours ÷ theirs may be.
 MEASURES = {
     "pod_peak": ("Peak memory of the entrypoint, operator Pod", "MiB", 1.9),
     "cgroup_peak": ("Peak of the whole container, by its cgroup", "MiB", 1.3),
     "cached_cgroup_peak": ("The same, if the node has the image's files in its cache already", "MiB", None),
-    "both_pod_peak": ("Peak of the entrypoint, with the watch and failover", "MiB", 1.9),
-    "both_cgroup_peak": ("Peak of the whole container, with the watch and failover", "MiB", 1.3),
+    "unwatched_pod_peak": ("Peak of the entrypoint, with `CONTAINERBOOT_WATCH=false`", "MiB", None),
+    "both_pod_peak": ("Peak of the entrypoint, with its ConfigMap's watch and failover", "MiB", 1.9),
+    "both_cgroup_peak": ("Peak of the whole container, likewise", "MiB", 1.3),
     "sidecar_peak": ("Peak of the entrypoint, sidecar with its HEALTHCHECK", "MiB", 1.3),
     "ingress": ("1,000 ingress services, file to status", "s", 0.02),
     "egress": ("1,000 egress services, file to status", "s", 0.02),
@@ -30,10 +31,9 @@ MEASURES = {
     "sidecar_stop": ("Time to stop, userspace sidecar", "s", None),
     "pod_stop": ("Time to stop, operator Pod", "s", 1.2),
     "idle": ("Idle ingress replica, 20 services", "% of a core", None),
-    "both_idle": ("The same, with the watch and failover", "% of a core", None),
+    "polled_idle": ("Idle plain Ingress that may not watch its Secret", "% of a core", None),
+    "both_idle": ("Idle ingress replica, with its ConfigMap's watch and failover", "% of a core", None),
     "new_service": ("A new Service on a ProxyGroup, to its first answer", "s", None),
-    "new_ingress": ("A new HTTPS Ingress, with the watch", "s", 0.1),
-    "new_egress": ("A new egress Service, with the watch", "s", 0.1),
     "slow_stop": ("A group of one at a CPU limit of 50m: its Pod is gone", "s", 1),
     "slow_gap": ("The same: its Service answers again", "s", 1),
 }
@@ -44,9 +44,11 @@ ASKING = {
     "status": ("`containerbootctl status`, memory", "MiB", 12),
     "doctor": ("`containerbootctl doctor`, memory", "MiB", 20),
 }
+OWN_REPORTS = {"load": ("Under load", load_report.rows), "watch": ("A change", changes_report.rows)}
 JUDGED_SECTIONS = ("main", "kubelet")
 ALLOWANCES = {"both_pod_peak": 3, "both_cgroup_peak": 3}  # In MiB, on top of the ceiling.
-IDLE_PERCENT = {"idle": 0.2, "both_idle": 0.3}
+IDLE_PERCENT = {"idle": 0.2, "polled_idle": 0.3, "both_idle": 0.3}
+WATCH_MIB = 2
 HEALTHZ_SECONDS, CHURN_HEALTHZ_SECONDS = 0.25, 1
 GAP_SECONDS = {1: 4, 2: 0}  # By the number of replicas.
 FLEET_SECONDS = 5
@@ -62,6 +64,8 @@ def comparison(ours, go):
 
 
 def _cell(summary, unit):
+    if summary is None:
+        return "no failover"
     if math.isinf(summary["median"]):
         return "never"
     spread = f" ({summary['least']:.3g} to {summary['most']:.3g})" if len(summary["samples"]) > 1 else ""
@@ -76,6 +80,8 @@ def _data_path(rows):
     yield "Throughput at an MTU of 1280", "MB/s", small, f"{of_own:.3g} of ours at 1500; at least 0.25", of_own >= 0.25
     for key, label, most in (
         ("failover", "From a replica losing its backend to requests passing again", 15),
+        ("withdraw_200", "From 200 Services losing their backends in silence to their withdrawal", 15),
+        ("withdraw_2000", "The same for 2,000, among 10 replicas", 60),
         ("reset", "From a replica's exit to an open connection failing", 1),
     ):
         yield label, "s", rows[key], f"At most {most} s", rows[key]["ours"]["most"] <= most
@@ -124,9 +130,10 @@ def tables(results, stacks):
             f"| {label} | {_cell(row['ours'], unit)} | {_cell(row['go'], unit)} | {target} |"
             for label, unit, row, target, _ in _data_path(results["data-path"])
         ]
-    if "load" in results:
-        lines += ["", "| Under load | Ours | Go | Target |", "|---|---|---|---|"]
-        lines += [f"| {' | '.join(cells)} |" for *cells, _ in load_report.rows(results["load"])]
+    for section, (title, rows) in OWN_REPORTS.items():
+        if section in results:
+            lines += ["", f"| {title} | Ours | Go | Target |", "|---|---|---|---|"]
+            lines += [f"| {' | '.join(cells)} |" for *cells, _ in rows(results[section])]
     if "resolver" in results:
         lines += ["", "| Measure | Ours | Go, or ours without | Target |", "|---|---|---|---|"]
         lines += [
@@ -166,6 +173,12 @@ def tables(results, stacks):
     return "\n".join(lines) + "\n"
 
 
+def _added_by_the_watch(rows):
+    if {"pod_peak", "unwatched_pod_peak"} <= rows.keys():
+        return rows["pod_peak"]["ours"]["median"] - rows["unwatched_pod_peak"]["ours"]["median"]
+    return 0
+
+
 def misses(results):
     for key, row in results.get("asking", {}).items():
         label, unit, most = ASKING[key]
@@ -181,8 +194,11 @@ def misses(results):
         yield from (
             f"{label}: {target}" for label, _, _, target, is_met in _data_path(results["data-path"]) if not is_met
         )
-    if "load" in results:
-        yield from (f"{label}: {ours}" for label, ours, *_, is_met in load_report.rows(results["load"]) if not is_met)
+    for section, (_, rows) in OWN_REPORTS.items():
+        if section in results:
+            yield from (f"{label}: {ours}" for label, ours, *_, is_met in rows(results[section]) if not is_met)
+    if "main" in results and (added := _added_by_the_watch(results["main"])) > WATCH_MIB:
+        yield f"The watch adds {added:.1f} MiB to a Pod's peak"
     if "resolver" in results:
         yield from (f"{label}: {target}" for label, *_, target, is_met in _resolver(results["resolver"]) if not is_met)
     for replicas, row in results.get("rolls", {}).items():

@@ -13,8 +13,9 @@ from tests.bench.usage import cpu_seconds, memory_mib
 from tests.lab import image, parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
-from tests.lab.group import Sources
+from tests.lab.group import ManySites, Sources
 from tests.lab.operator import OUR_IMAGE, Operator, gap_of_a_roll, own_lab, publish_https_ingress
+from tests.lab.pod import ALL_VERBS
 from tests.lab.tailnet import DOMAIN, map_only_peer
 from tests.lab.traffic import Repeating, ask, assert_reaches, tcp_name, udp_flow
 from tests.lab.workloads import UPSTREAM_IMAGE
@@ -146,6 +147,7 @@ def _restarts(setup, pod, name, times):
     assert setup.start(pod).await_started().stop() == 0
     if name == "pod":
         pod.configure(AuthKey=None)  # As the operator does once the device exists.
+        pod.store_config()
     for number in range(times):
         container = setup.start(pod, hold=True)
         started = time.perf_counter()
@@ -167,7 +169,9 @@ def sidecar(lab, setup, times=8):
 
 
 def operator_pod(lab, setup, times=8):
-    return _restarts(setup, lab.proxy(version=setup.version, TS_DEST_IP="10.43.0.30"), "pod", times)
+    env = {"TS_INTERNAL_APP": "k8s-operator-ingress-proxy", "TS_DEST_IP": "10.43.0.30"}
+    pod = lab.proxy(version=setup.version, cluster={"verbs": (*ALL_VERBS, "watch")}, **env)
+    return _restarts(setup, pod, "pod", times)
 
 
 class InUse:
@@ -266,27 +270,24 @@ def fleet_of_500(lab, setup):
     return [timed() for _ in range(5)]
 
 
-def with_both_variables(lab, setup, pod, backend):
-    """Give `pod` 20 served Services, each on a port of its own, and start a sibling. Returns the objects to watch."""
-    ports = {f"svc:web-{number}": 9000 + number for number in range(20)}
-    for port in ports.values():
-        listener = lab.own(backend.open_socket(backend.ipv4))
-        listener.bind((backend.ipv4, port))
-        listener.listen()
-    served = {name: {"TCP": {"80": {"TCPForward": f"{backend.ipv4}:{port}"}}} for name, port in ports.items()}
-    sibling = lab.ingress_replica("ingress-1", setup.version)
-    for each in (sibling, pod):
-        each.env |= {"CONTAINERBOOT_FAILOVER": "true", "CONTAINERBOOT_DRAIN": "0"}
-        each.configure(AdvertiseServices=list(ports))
-        each.proxies.put("serve-config.json", {"Services": served})
-    setup.start(sibling).await_started()
-    return Sources(pod)
+def with_failover(lab, setup, pod):
+    """Give `pod` 20 served Services, each on a port of its own, and start a sibling."""
+    sites = ManySites(lab, 20)
+    sites.give_to(pod)
+    setup.start(sites.give_to(lab.ingress_replica("ingress-1", setup.version))).await_started()
 
 
-def idle_with_both_variables(lab, setup):
+def idle_with_failover(lab, setup):
     pod = lab.ingress_replica(version=setup.version)
     pod.proxies.put("ingress-config.json", many_ingress(20, dual_stack=True))
-    with_both_variables(lab, setup, pod, lab.host())
+    with_failover(lab, setup, pod)
+    Sources(pod)
+    return _idle_percent(setup.start(pod).await_started())
+
+
+def idle_polling(lab, setup):
+    """With the Role of operator v1.106."""
+    pod = lab.plain_ingress(site("10.43.0.30"), setup.version, verbs=("get", "patch", "update"))
     return _idle_percent(setup.start(pod).await_started())
 
 
@@ -297,6 +298,7 @@ def idle(lab, setup):
     pod.proxies.set(
         {"ingress-config.json": many_ingress(20, dual_stack=True), "serve-config.json": {"Services": sites}}
     )
+    Sources(pod, may_watch=False)
     return _idle_percent(setup.start(pod).await_started())
 
 

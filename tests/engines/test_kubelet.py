@@ -170,15 +170,7 @@ def test_an_ingress_replica_with_20_services_lives_within_96_mib(lab, kubernetes
 def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
     visitors = Visitors(lab)
     kubernetes.install_operator()
-    endpoints = {
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": {"name": "web", "labels": {"kubernetes.io/service-name": "web"}},
-        "addressType": "IPv4",
-        "ports": [{"name": "web", "port": PORT}],
-        "endpoints": [{"addresses": [visitors.site.ipv4]}],
-    }
-    kubernetes.apply(workloads.service("web", selector=None), endpoints, workloads.proxy_class(memory="192Mi"))
+    kubernetes.apply(*workloads.service_for_a_host("web", visitors.site), workloads.proxy_class(memory="192Mi"))
     kubernetes.apply(workloads.proxy_group("edge", "ingress", 1, proxyClass="containerboot"))
     kubernetes.apply(workloads.https_ingress("site", "edge", "web"))
 
@@ -204,7 +196,7 @@ def test_the_watch_example_puts_changes_in_force_before_any_volume_has_them(lab,
     lab.node("db")
     kubernetes.install_operator()
     kubernetes.apply(workloads.web_pod(), workloads.service("web"))
-    kubernetes.apply(*yaml.safe_load_all((EXAMPLES / "watch.yaml").read_text()))
+    kubernetes.apply(workloads.proxy_class(), *yaml.safe_load_all((EXAMPLES / "watch.yaml").read_text()))
     kubernetes.apply(
         *(workloads.proxy_group(kind, kind, 1, proxyClass="containerboot") for kind in ("ingress", "egress"))
     )
@@ -224,7 +216,37 @@ def test_the_watch_example_puts_changes_in_force_before_any_volume_has_them(lab,
     workloads.publish_egress(kubernetes, "db", "egress")
     for kind in ("ingress", "egress"):
         log = kubernetes.kubectl("logs", "--namespace=tailscale", f"{kind}-0").stdout
-        assert "CONTAINERBOOT_WATCH cannot" not in log and "Traceback" not in log
+        assert "cannot watch" not in log and "Traceback" not in log
+
+
+def test_with_only_the_image_changed_edits_are_in_force_before_any_volume_has_them(lab, kubernetes, ca, client):
+    lab.control.call("dns", {"CertDomains": [workloads.PLAIN_DOMAIN]})
+    kubernetes.install_operator()
+    kubernetes.apply(workloads.class_of("ours", registry.OURS), workloads.web_pod(), workloads.service("web"))
+    kubernetes.apply(workloads.proxy_group("edge", "ingress", 1, proxyClass="ours"))
+    for number in range(4):
+        kubernetes.apply(*workloads.service_for_a_host(f"app-{number}", lab.backend(f"app-{number}")))
+
+    def volumes_of(parent):
+        pod = workloads.state_of(kubernetes, parent).name
+        return kubernetes.kubectl("exec", "-n", "tailscale", pod, "--", "sh", "-c", "cat /etc/t[as]*/*-0/*").stdout
+
+    def are_ahead_of_their_volumes(number):
+        workloads.edit_plain_ingress(kubernetes, ca, client, "ours-site", f"app-{number}")
+        backend = kubernetes.get("service", f"app-{number}")["spec"]["clusterIP"]
+        site_is_ahead = f"//{backend}:" not in volumes_of("ours-site")
+        workloads.edit_connector(kubernetes, "ours-router", f"10.8.{number}.0/24")
+        return site_is_ahead and f"10.8.{number}.0" not in volumes_of("ours-router")
+
+    assert not are_ahead_of_their_volumes(0)  # A new Pod's volumes are current.
+    assert any(map(are_ahead_of_their_volumes, range(1, 4)))  # The kubelet's pass may fall into one attempt.
+
+    until(lambda: lab.control.named("edge-0"))
+    workloads.publish_ingress(kubernetes, ca, client, "wiki", "edge")
+    kubernetes.kubectl("delete", "ingress", "wiki")
+    workloads.publish_ingress(kubernetes, ca, client, "wiki", "edge")
+    assert ca.orders[f"wiki.{DOMAIN}"] == 2
+    assert "3 of 3 well" in kubernetes.shell("containerbootctl fleet -n tailscale").stdout
 
 
 def with_login_server(lab, example):
