@@ -95,6 +95,12 @@ class LoadedProxy:
     def answered(self, load, **options):
         return answered(self.client, self._url, self._address, load, **options)
 
+    def fail_once(self):
+        """A visit that the site hangs up on; or through a forward, one to a port that is closed."""
+        host, _, port = self._address.partition(":")
+        port = 1 if self._kind == "forward" else int(port)
+        request(self.client, host, port, "/hang-up", headers={"Host": self._host})
+
     def carries(self, load, cgroup=None):
         """With a cgroup, nothing in it may be killed meanwhile."""
         return self.answered(load, is_lost=lambda: cgroup and cgroup.kills) == load["Requests"] and not (

@@ -67,12 +67,16 @@ class Control:
         self.call("policy", policy)
 
     def edit(self, device, **changes):
-        """Name, Expired, Approved, Deleted, CachesMap, Attribute, Funnel, KeySecondsLeft."""
+        """Name, Expired, ExpiredForPeers, Approved, Deleted, CachesMap, Attribute, Funnel, KeySecondsLeft."""
         self.call("edit", {"ID": device.number, **changes})
 
     def forget(self, device):
         """Delete it as a real server does: its key is then unknown, and its peers are told."""
         self.call("forget", device.number)
+
+    def allow_only(self, device, *ports):
+        """A policy under which it takes no other port. With no port, it takes all again."""
+        self.call("only-ports", {"ID": device.number, "Ports": ports})
 
     def keys_seen(self, device):
         """The auth keys that its registrations have carried, oldest first."""

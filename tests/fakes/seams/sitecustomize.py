@@ -68,6 +68,7 @@ TIMERS = {
     "probes": {
         "containerboot.features.backends:APP_START_SECONDS": 0.1,
         "containerboot.features.backends:PROBE_SECONDS": 0.1,
+        "containerboot.serve.probe:SECOND_LOOK_SECONDS": 0.1,
     },
     "reissue": {
         "containerboot.features.state_secret:REISSUE_SECONDS": 0.5,
@@ -128,6 +129,7 @@ TIMERS = {
         "containerboot.run.notices:PASS_SECONDS": 0.5,
         "containerboot.run.notices:APPROVAL_SECONDS": 0.5,
         "containerboot.run.notices:WARNING_SECONDS": 2,
+        "containerboot.run.notices:ROUTERS_SECONDS": 1,
         "containerboot.serve.probe:CACHE_SECONDS": 0.5,
     },
     "lab events": {
@@ -138,6 +140,12 @@ TIMERS = {
     "limits": {
         "containerboot.features.capacity.feature:LOOK_SECONDS": 0.3,
         "containerboot.features.capacity.feature:LASTING_SECONDS": 3,
+    },
+    "lab visits": {
+        "containerboot.features.visits.feature:LOOK_SECONDS": 1.5,
+        "containerboot.features.visits.plan:QUIET_LOOKS": 12,  # tailscaled's limit on its log keeps its own time.
+        "containerboot.features.egress_targets:LOOK_SECONDS": 1,
+        "containerboot.features.egress_targets:PEERS_SECONDS": 1,
     },
     "lab relay": {"containerboot.features.relay:LOOK_SECONDS": 2},
     "lab restored notice": {"containerboot.run.notices:RESTORED_SECONDS": 3},

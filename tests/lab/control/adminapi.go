@@ -41,7 +41,10 @@ func (l *lab) addAdminAPI(mux *http.ServeMux) {
 		nextKey = key
 		return nil
 	})
-	handle("POST", "tailnet/-/keys", func(string, []byte) (int, any) {
+	handle("POST", "tailnet/-/keys", func(_ string, body []byte) (int, any) {
+		if strings.Contains(string(body), "tag:not-ours") {
+			return http.StatusBadRequest, map[string]any{"message": "requested tags [tag:not-ours] are invalid or not permitted"}
+		}
 		key := cmp.Or(nextKey, "tskey-auth-minted")
 		nextKey = ""
 		return http.StatusOK, map[string]any{"key": key}

@@ -142,6 +142,14 @@ func (l *lab) silence(node *tailcfg.Node) {
 	l.control.AddRawMapResponse(node.Key, &tailcfg.MapResponse{KeepAlive: true})
 }
 
+// resumeMaps has the test server send a node whole maps again, which it stops doing after a raw one.
+func (l *lab) resumeMaps(node *tailcfg.Node) {
+	mu := private[sync.Mutex](l, "mu")
+	mu.Lock()
+	defer mu.Unlock()
+	delete(*private[set.Set[key.NodePublic]](l, "suppressAutoMapResponses"), node.Key)
+}
+
 // forget deletes a node and tells its peers. Headscale says nothing to the node itself. The caller holds the mutex.
 func (l *lab) forget(node *tailcfg.Node) {
 	if l.headscale != nil {
@@ -180,10 +188,7 @@ func (l *lab) wrapMaps() {
 			return
 		}
 		if request.Stream && l.headscale != nil { // A new stream begins with a whole map.
-			mu := private[sync.Mutex](l, "mu")
-			mu.Lock()
-			delete(*private[set.Set[key.NodePublic]](l, "suppressAutoMapResponses"), node.Key)
-			mu.Unlock()
+			l.resumeMaps(node)
 		}
 		serveMap.ServeHTTP(w, r)
 	})

@@ -18,7 +18,7 @@ type zeros struct{}
 
 func (zeros) Read(buffer []byte) (int, error) { clear(buffer); return len(buffer), nil }
 
-// runSite takes any upload, and answers /N with N bytes.
+// runSite takes any upload, answers /N with N bytes, and /hang-up with none.
 func runSite(address string) {
 	// With no keep-alive, an idle connection learns of its end only from the proxy.
 	listener, err := (&net.ListenConfig{KeepAlive: -1}).Listen(context.Background(), "tcp", address)
@@ -26,6 +26,9 @@ func runSite(address string) {
 		log.Fatal(err)
 	}
 	log.Fatal(http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/hang-up" {
+			panic(http.ErrAbortHandler)
+		}
 		io.Copy(io.Discard, r.Body)
 		size, _ := strconv.ParseInt(r.URL.Path[1:], 10, 64)
 		w.Header().Set("Content-Length", fmt.Sprint(size))

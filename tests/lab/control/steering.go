@@ -122,6 +122,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 		Expired, Approved *bool
 		Deleted           bool
 		CachesMap         bool
+		ExpiredForPeers   bool // The test server's clock stands so far back that no peer would see an expiry.
 		Attribute         tailcfg.NodeCapability
 		Funnel            *bool
 		KeySecondsLeft    time.Duration
@@ -143,6 +144,7 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 				n.KeyExpiry = time.Unix(1, 0)
 			}
 		}
+		n.Expired = n.Expired || in.ExpiredForPeers
 		if in.KeySecondsLeft != 0 {
 			n.KeyExpiry = time.Now().Add(in.KeySecondsLeft * time.Second)
 		}
@@ -214,6 +216,24 @@ func (l *lab) addSteering(mux *http.ServeMux) {
 			n.Addresses, n.AllowedIPs, delta.Node = in.Addresses, in.Addresses, n
 		}
 		return c.AddRawMapResponse(n.Key, delta)
+	})
+	// The node then takes only these ports, and gets no more whole maps. With none listed, all is as before.
+	route(l, mux, "only-ports", func(in struct {
+		ID    tailcfg.NodeID
+		Ports []uint16
+	}) any {
+		n := l.node(in.ID)
+		if len(in.Ports) == 0 {
+			l.resumeMaps(n)
+			l.publish()
+			return true
+		}
+		rule := tailcfg.FilterRule{SrcIPs: []string{"*"}}
+		for _, port := range in.Ports {
+			ports := tailcfg.PortRange{First: port, Last: port}
+			rule.DstPorts = append(rule.DstPorts, tailcfg.NetPortRange{IP: "*", Ports: ports})
+		}
+		return c.AddRawMapResponse(n.Key, &tailcfg.MapResponse{PacketFilter: []tailcfg.FilterRule{rule}})
 	})
 	route(l, mux, "api-calls", func(struct{}) any { return l.apiCalls })
 }
