@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 
 from containerboot.base.addresses import Address, Endpoint, family, is_in_tailnet_range
@@ -19,6 +20,8 @@ _UP = 0x1
 _LOOPBACK = 0x8
 _RUNNING = 0x40
 _UP_AND_POINT_TO_POINT = 0x11
+_SO_ATTACH_FILTER = 26
+_LISTENING = "0A"
 _IP_MTU = 14
 _IPV6_MTU = 24
 # They are reserved for examples, so only a default route leads to them.
@@ -83,6 +86,16 @@ def accepts_connections(path: str) -> bool:
             return False
 
 
+def is_listened_on(port: int) -> bool:
+    """Return whether a program here listens on this TCP port of every address, or of 127.0.0.1."""
+    for name in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
+            for _, local, _, state, *_ in map(str.split, table):
+                if state == _LISTENING and local.lstrip("0") in (f":{port:04X}", f"100007F:{port:04X}"):
+                    return True
+    return False
+
+
 def is_local(address: Address) -> bool:
     try:
         with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
@@ -143,6 +156,15 @@ def mark_as_daemons(connection: socket.socket) -> None:
     """Give a socket the mark of tailscaled's own, which routes it around the tunnel. That takes NET_ADMIN."""
     with suppress(PermissionError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, DAEMON_MARK)
+
+
+def attach_filter(connection: socket.socket, instructions: Sequence[tuple[int, int, int, int]]) -> None:
+    """Have the kernel drop what a program in classic BPF does not keep for this socket."""
+    from array import array
+
+    code = array("B", b"".join(struct.pack("HBBI", *each) for each in instructions))
+    program = struct.pack("HP", len(instructions), code.buffer_info()[0])
+    connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 
 def source_towards(address: Address, *, as_daemon: bool = False) -> str:

@@ -47,6 +47,7 @@ class Topic(StrEnum):
     IDENTITY = auto()
     INGRESS = auto()
     KILL_SWITCH = auto()
+    METRICS = auto()
     MTU = auto()
     NETWORK = auto()
     NODE = auto()
@@ -67,6 +68,7 @@ class Kind(StrEnum):
     CERTIFICATE_EXPIRY = auto()
     DAEMON_HEALTH = auto()
     DNS = auto()
+    EGRESS_TARGET = auto()
     EXIT_NODE_APPROVAL = auto()
     FAILOVER = auto()
     FUNNEL = auto()
@@ -76,7 +78,9 @@ class Kind(StrEnum):
     RELAY = auto()
     ROUTE_APPROVAL = auto()
     SERVICE_APPROVAL = auto()
+    TAGS = auto()
     TARGET = auto()
+    VISITS = auto()
     WATCH = auto()
 
 

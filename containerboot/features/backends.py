@@ -1,4 +1,4 @@
-"""When the backends of the served sites are probed: in a sidecar all the time, and elsewhere when someone asks."""
+"""When the backends of the served sites are probed: all when someone asks, and otherwise some at a time."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import cached_property
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, NoReturn
 
-from containerboot.base.converge import until_tick
+from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Shortage, naming_shortages
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     MakeProber = Callable[[Callable[[], Set[str]], Fact[Mapping[str, str]]], Prober]
 
 APP_START_SECONDS = 10  # An app starts beside us, or after us.
-PROBE_SECONDS = 60
+PROBE_SECONDS = 2 * TICK_SECONDS
+AT_A_TIME = 100  # An idle replica with thousands of sites must stay idle, so those take turns.
 
 
 class Backends(Feature):
@@ -35,9 +37,7 @@ class Backends(Feature):
         self._make_prober = make_prober
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
-        # A sidecar's log is all that most people read, so a dead backend must show there with nobody asking. The
-        # operator's Pods have metrics and Events for that, and may serve thousands.
-        if self._settings.probes_backends and not self._settings.operator_app:
+        if self._settings.probes_backends:
             yield self._keep_probing(run)
 
     async def probe_now(self) -> None:
@@ -49,10 +49,12 @@ class Backends(Feature):
             await asyncio.sleep(APP_START_SECONDS)
             changes = Changes(run.served, self._sites.by_hand)
             backends = self._served()
+            # The new ones go first, so that changes which come often cannot keep the last from its turn.
+            turns = cycle(sorted(backends, key=self.probes.value.__contains__))
             while not changes:
                 if backends:
                     with suppress(Shortage), naming_shortages():  # The prober may have yet to be imported.
-                        await self._prober.look_at(backends)
+                        await self._prober.look_at([*islice(turns, min(AT_A_TIME, len(backends)))])
                 await changes.wait(until_tick(PROBE_SECONDS) if backends else None)
 
     def _served(self) -> set[str]:

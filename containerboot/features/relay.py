@@ -58,13 +58,9 @@ class Relay(Feature):
             is_busy = carried - last.carried >= BUSY_BYTES or last.busy_looks >= BUSY_LOOKS
             seen[peer.id] = _Seen(carried, last.busy_looks + 1 if is_busy else 0, last.stun_at_first)
             if seen[peer.id].busy_looks >= BUSY_LOOKS:
-                reasons[name_of(peer)] = why_relayed(peer, last.stun_at_first, stun)
+                reasons[peer.shown_name] = why_relayed(peer, last.stun_at_first, stun)
         self._troubles.notice(Kind.RELAY, reasons)
         return seen
-
-
-def name_of(peer: PeerStatus) -> str:
-    return peer.name.rstrip(".") or next(iter(peer.addresses or ()), peer.id)
 
 
 def why_relayed(peer: PeerStatus, stun_before: tuple[int, int], stun: tuple[int, int]) -> str:
@@ -78,4 +74,4 @@ def why_relayed(peer: PeerStatus, stun_before: tuple[int, int], stun: tuple[int,
             "UDP works here, so the peer's network blocks it, or both ends are behind a hard NAT. Run"
             " `tailscale netcheck` on both; open a UDP port to one of them, or set up a peer relay."
         )
-    return f"Traffic with {name_of(peer)} goes through the relay {peer.relay}, which is slow. {cause}"
+    return f"Traffic with {peer.shown_name} goes through the relay {peer.relay}, which is slow. {cause}"

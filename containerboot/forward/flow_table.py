@@ -12,9 +12,9 @@ from enum import Enum
 from containerboot.base import sysctls
 from containerboot.base.addresses import FAMILIES, Address, Endpoint, family, parse_address
 from containerboot.base.errors import Transient, shortage
-from containerboot.base.sockets import socket_family
+from containerboot.base.sockets import attach_filter, socket_family
 from containerboot.forward.flows_plan import Flow
-from containerboot.forward.netlink import NESTED, ask, pack, unpack
+from containerboot.forward.netlink import NESTED, NETFILTER, ask, pack, subscribe, unpack
 
 # So few are read whole, and from procfs if the kernel has that: each netlink listing costs about 10 ms.
 FEW_FLOWS = 500
@@ -33,6 +33,19 @@ _REDIRECTED = 0x20
 _OPEN_STATES = {"ESTABLISHED": b"\3", "FIN_WAIT": b"\4", "CLOSE_WAIT": b"\5"}  # As procfs and netlink name them.
 _KINDS: dict[int, socket.AddressFamily] = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ENDS = {socket.AF_INET: (1, 2), socket.AF_INET6: (3, 4)}  # The attributes of the source and the destination.
+_ENDED_FLOWS = 0b100
+_ONLY_UNANSWERED = (
+    (0x00, 0, 0, 20),  # From the first attribute on,
+    (0x01, 0, 0, _STATUS),
+    (0x20, 0, 0, 0xFFFFF00C),  # find the status,
+    (0x15, 5, 0, 0),
+    (0x07, 0, 0, 0),
+    (0x40, 0, 0, 4),  # load it,
+    (0x54, 0, 0, _REDIRECTED | _SEEN_REPLY),
+    (0x15, 0, 1, _REDIRECTED),  # and if the flow was redirected and had no answer,
+    (0x06, 0, 0, 0xFFFF),  # keep the event.
+    (0x06, 0, 0, 0),
+)
 
 
 class Which(Enum):
@@ -40,6 +53,7 @@ class Which(Enum):
 
     ALL = 0, 0
     UNANSWERED = 0, _SEEN_REPLY
+    REDIRECTED_AND_UNANSWERED = _REDIRECTED, _REDIRECTED | _SEEN_REPLY
     MASQUERADED = _MASQUERADED, _MASQUERADED
     REDIRECTED = _REDIRECTED, _REDIRECTED
 
@@ -108,7 +122,7 @@ def _flows(entries: Iterable[bytes], protocol: int) -> Iterator[Flow]:
     for entry in map(unpack, entries):
         original = unpack(entry[_ORIGINAL])
         if unpack(original[_PORTS])[_NUMBER][0] == protocol:
-            state = unpack(unpack(entry[_PROTOCOL_INFO])[_TCP])[_STATE] if _PROTOCOL_INFO in entry else b""
+            state = unpack(unpack(entry.get(_PROTOCOL_INFO, b"")).get(_TCP, b"")).get(_STATE)
             is_answered = bool(int.from_bytes(entry[_STATUS]) & _SEEN_REPLY)
             reply = _ends(unpack(entry[_REPLY]))
             yield Flow(*_ends(original), *reply[:3], is_answered, state in _OPEN_STATES.values(), reply[3])
@@ -138,6 +152,24 @@ def original_destination(protocol: str, server: Endpoint, client: Endpoint) -> E
         for entry in ask(_GET_FLOW, kind, pack({NESTED | _REPLY: reply})):
             return Endpoint(*_ends(unpack(unpack(entry)[_ORIGINAL]))[2:])
     return None
+
+
+def listen_for_unanswered() -> socket.socket:
+    """Return a socket on which the kernel tells of each redirected flow that has ended with no answer.
+
+    No listing shows a flow that was refused, since the reset removes it.
+    """
+    listener = subscribe(NETFILTER, _ENDED_FLOWS)
+    try:
+        attach_filter(listener, _ONLY_UNANSWERED)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def ended_tcp_flows(events: Iterable[bytes]) -> Iterator[Flow]:
+    return _flows((each[4:] for each in events), socket.IPPROTO_TCP)
 
 
 def failed_inserts() -> int:

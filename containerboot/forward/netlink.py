@@ -3,11 +3,12 @@
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 
 NESTED = 0x8000
 ROUTING = 0
-_NETFILTER = 12
+NETFILTER = 12
 ONE = 0x001
 ALL = 0x301
 CHANGE = 0x005
@@ -17,6 +18,11 @@ _ERROR = 2
 _DONE = 3
 _HEADER_BYTES = 16
 _BATCH_BYTES = 32 * 1024
+_SOL_NETLINK = 270
+_NO_OVERFLOW_ERROR = 5
+_EVENT_BYTES = 4096
+_MOST_EVENTS = 200
+EVENT_PAUSE_SECONDS = 0.05
 _ATTRIBUTE = struct.Struct("HH")
 
 
@@ -40,9 +46,35 @@ def exchange(protocol: int, request: int, flags: int, body: bytes) -> Iterator[b
                 return
 
 
+def subscribe(protocol: int, groups: int) -> socket.socket:
+    """Return a socket on which the kernel tells of events. `groups` has one bit for each kind."""
+    listener = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+    try:
+        listener.setblocking(False)
+        listener.setsockopt(_SOL_NETLINK, _NO_OVERFLOW_ERROR, 1)
+        listener.bind((0, groups))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+async def events(listener: socket.socket) -> AsyncIterator[list[bytes]]:
+    """Yield the bodies of a subscription's events, in batches. In a flood the kernel drops what we have no time for."""
+    import asyncio  # The kill switch loads this file before tailscaled's launch.
+
+    while True:
+        batch = [await asyncio.get_running_loop().sock_recv(listener, _EVENT_BYTES)]
+        with suppress(BlockingIOError):
+            while len(batch) < _MOST_EVENTS:
+                batch.append(listener.recv(_EVENT_BYTES))
+        yield [each[_HEADER_BYTES:] for each in batch]
+        await asyncio.sleep(EVENT_PAUSE_SECONDS)
+
+
 def ask(question: int, family: int, attributes: bytes = b"", *, for_all: bool = False) -> Iterator[bytes]:
     """Ask netfilter, and yield the attributes of each answer."""
-    answers = exchange(_NETFILTER, question, ALL if for_all else ONE, struct.pack("B3x", family) + attributes)
+    answers = exchange(NETFILTER, question, ALL if for_all else ONE, struct.pack("B3x", family) + attributes)
     return (answer[4:] for answer in answers)
 
 

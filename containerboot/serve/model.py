@@ -54,6 +54,15 @@ class ServeConfig(Struct, frozen=True):
                             name or host, f"{host}{path}", _without_login(str(backend)), not name and host in funnel
                         )
 
+    def subjects_at(self, service: str, port: int) -> set[str]:
+        """Return what `Route.service` is for the routes on this port of a Service, or of the node if that is empty."""
+        scope = self.services.get(service, {}) if service else self.document
+        if not (handler := scope.get("TCP", {}).get(str(port))):
+            return set()
+        if service or handler.get("TCPForward"):
+            return {service or f"port {port}"}
+        return {host for host in scope.get("Web", {}) if host.endswith(f":{port}")}
+
     @property
     def funnel(self) -> set[str]:
         """Each host:port that is open to the internet."""

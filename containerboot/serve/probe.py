@@ -6,29 +6,27 @@ import os
 import socket
 import struct
 import time
-from array import array
 from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
 from functools import partial
-from urllib.parse import urlsplit
 
 from containerboot.base import sysctls
 from containerboot.base.addresses import Address
 from containerboot.base.errors import Transient, shortage
 from containerboot.base.facts import Fact
 from containerboot.base.resolver import resolve
-from containerboot.base.sockets import mark_as_daemons, socket_family
+from containerboot.base.sockets import attach_filter, mark_as_daemons, socket_family
+from containerboot.serve.backend_address import parse_backend
 
 AT_ONCE = 32
 CONNECT_SECONDS = 1.5
 NO_ANSWER = f"no answer in {CONNECT_SECONDS:g} s"
 CACHE_SECONDS = 10
-RECHECK_SECONDS = 60  # For those that are down, so that their notices end.
-_SO_ATTACH_FILTER = 26
+RECHECK_SECONDS = 36  # For those that are down, so that their notices end.
+SECOND_LOOK_SECONDS = 5  # A backend that only restarts must cause no Event.
 _SO_MEMINFO = 55
 # In classic BPF: load the flags of the TCP header; if SYN is set, drop the packet; otherwise keep it.
-_INSTRUCTIONS = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFF))
-_NO_SYN = array("B", b"".join(struct.pack("HBBI", *each) for each in _INSTRUCTIONS))
+_NO_SYN = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFF))
 
 
 class Prober:
@@ -51,24 +49,30 @@ class Prober:
             await asyncio.shield(self._round)
 
     async def look_at(self, backends: Collection[str]) -> None:
-        """Probe only these backends, however recently they were probed."""
-        self._round = self._round or asyncio.create_task(self._run(backends))
-        await asyncio.shield(self._round)
+        """Probe these backends with nobody asking. One that was up counts as down only at a second look."""
+        found = await probe(backends, as_daemon=self._as_daemon)
+        doubtful = {each for each, why in found.items() if why and not self._results.value.get(each)}
+        self._record({each: found[each] for each in found.keys() - doubtful})
+        if doubtful:
+            await asyncio.sleep(SECOND_LOOK_SECONDS)
+            self._record(await probe(doubtful, as_daemon=self._as_daemon))
 
     def _look_at_the_dead(self) -> None:
+        self._recheck = None
         dead = [backend for backend in self._backends() if self._results.value.get(backend)]
         self._round = self._round or asyncio.create_task(self._run(dead))
 
     async def _run(self, backends: Collection[str]) -> None:
-        if self._recheck:
-            self._recheck.cancel()
         try:
             found = await probe(backends, as_daemon=self._as_daemon)
         finally:
             self._round = None
+        self._record(found)
+
+    def _record(self, found: Mapping[str, str]) -> None:
         known = {**self._results.value, **found}
         self._results.set({backend: known[backend] for backend in self._backends() & known.keys()})
-        if any(self._results.value.values()):
+        if any(self._results.value.values()) and not self._recheck:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._look_at_the_dead)
 
 
@@ -101,7 +105,7 @@ async def probe(backends: Collection[str], *, as_daemon: bool = False, at_once: 
 
 
 class _WouldBeSeen(Exception):
-    """We cannot leave a handshake unfinished here, and the backend is no web server, which would not mind."""
+    """A handshake may get finished here, and the backend is no web server, which would not mind."""
 
 
 def _lacks_ports(error: OSError) -> bool:
@@ -110,14 +114,11 @@ def _lacks_ports(error: OSError) -> bool:
 
 
 async def _try_backend(backend: str, *, as_daemon: bool) -> None:
-    """Try a backend in any form that tailscaled takes: a port, a host and port, a URL or a Unix socket."""
-    if (path := backend.removeprefix("tcp://")).startswith("unix:"):
-        return _try_unix_socket(path.removeprefix("unix:"))
-    url = f"http://127.0.0.1:{backend}" if backend.isdigit() else backend if "://" in backend else f"http://{backend}"
-    parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme.startswith("https") else 80)
-    attempt = partial(_try_port, as_daemon=as_daemon, may_be_seen=parts.scheme != "tcp")
-    *others, last = sorted(await resolve(parts.hostname or "127.0.0.1", CONNECT_SECONDS))
+    scheme, host, port, _ = parse_backend(backend)
+    if not port:
+        return _try_unix_socket(host)
+    attempt = partial(_try_port, as_daemon=as_daemon, may_be_seen=scheme != "tcp")
+    *others, last = sorted(await resolve(host, CONNECT_SECONDS))
     for address in others:
         with suppress(OSError):  # Many servers listen in only one of a name's families.
             return await attempt(address, port, CONNECT_SECONDS / 2 / len(others))
@@ -140,6 +141,9 @@ async def _try_port(address: Address, port: int, seconds: float, *, as_daemon: b
         if not _drop_answers(connection):
             if not may_be_seen:
                 raise _WouldBeSeen
+            # The kernel then puts the handshake's last packet off for 200 ms, and our reset nearly always comes first.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             return await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, (address, port)), seconds)
         deadline = time.monotonic() + seconds
         delay_seconds = 0.001
@@ -162,8 +166,7 @@ def _drop_answers(connection: socket.socket) -> bool:
     """
     try:
         _dropped(connection)
-        program = struct.pack("HP", len(_NO_SYN) // 8, _NO_SYN.buffer_info()[0])
-        connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+        attach_filter(connection, _NO_SYN)
     except OSError as error:
         if shortage(error):
             raise

@@ -179,6 +179,10 @@ class Settings(NamedTuple):
         return bool(self.target_fqdn or self.egress_dir)
 
     @property
+    def sends_to_peers(self) -> bool:
+        return bool(self.target_ip) or self.follows_peers
+
+    @property
     def egress_path(self) -> str:
         return self.egress_dir and f"{self.egress_dir.rstrip('/')}/egress-services"
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Set
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -104,6 +104,7 @@ class PeerStatus(Struct, gc=False, rename="pascal"):
     routes: tuple[str, ...] | None = field(name="AllowedIPs", default=None)
     system: str = field(name="OS", default="")
     online: bool = False
+    expired: bool = False
     active: bool = False
     cur_addr: str = ""  # Of a direct path.
     peer_relay: str = ""
@@ -112,8 +113,16 @@ class PeerStatus(Struct, gc=False, rename="pascal"):
     tx_bytes: int = 0
 
     @property
+    def shown_name(self) -> str:
+        return self.name.rstrip(".") or next(iter(self.addresses or ()), self.id)
+
+    @property
     def is_relayed(self) -> bool:
         return self.active and not (self.cur_addr or self.peer_relay)
+
+
+class _LogLine(Struct):
+    text: str = ""
 
 
 class _Peers(Struct, rename="pascal"):
@@ -331,14 +340,27 @@ class LocalApi:
     async def logs_that_it_is_unknown(self, seconds: float, *, sends_update: bool) -> bool:
         """Return whether the control server answers a map request with 404 within that time. Only the log tells."""
         with suppress(TimeoutError):
-            request = Request("GET", "/localapi/v0/logtap", _HOST)
-            async with asyncio.timeout(seconds), stream(self._socket, request) as (response, chunks):
-                if sends_update and response.status == 200:
+            async with asyncio.timeout(seconds), aclosing(self.log_lines(_UNKNOWN_NODE)) as lines:
+                await anext(lines)
+                if sends_update:
                     await self.send_update()
-                async for chunk in chunks:  # A line that is cut in two is missed, but tailscaled tries again.
-                    if _UNKNOWN_NODE in chunk:
-                        return True
+                return bool(await anext(lines, ""))
         return False
+
+    async def log_lines(self, pattern: bytes) -> AsyncGenerator[str, None]:
+        """Yield an empty line once tailscaled's log is followed, and then each that matches, at any verbosity."""
+        async with stream(self._socket, Request("GET", "/localapi/v0/logtap", _HOST)) as (response, chunks):
+            if response.status != 200:
+                raise Refused(f"tailscaled does not give its log: it answered {response.status}")
+            yield ""
+            rest = b""
+            async for chunk in chunks:
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    if re.search(pattern, line):
+                        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                            yield msgspec.json.decode(line, type=_LogLine).text
+                await asyncio.sleep(0)  # A read of buffered data never yields.
 
     async def peer_answers(self, address: str, timeout_seconds: float) -> bool:
         """Return whether a peer's tailscaled answers a ping, which it does only for a node that is in its map."""
@@ -363,6 +385,11 @@ class LocalApi:
     async def bytes_received(self) -> float:
         pattern = rb"(?m)^tailscaled_inbound_bytes_total\S* ([0-9.e+]+)$"
         return sum(map(float, re.findall(pattern, await self.metrics())))
+
+    async def accepted_packets(self) -> int:
+        """Return how many packets from peers tailscaled has let in."""
+        counts = dict(re.findall(rb"(?m)^tstun_in_from_wg(|_drop) (\d+)$", await self._call("GET", "metrics")))
+        return int(counts.get(b"", 0)) - int(counts.get(b"_drop", 0))
 
     async def stun_counts(self) -> tuple[int, int]:
         """Return how many of its UDP probes of the network tailscaled has sent, and how many were answered."""

@@ -59,6 +59,7 @@ class Prefs(Struct, frozen=True, rename="pascal"):
     netfilter_mode: int = 0  # 0 is off; 1 has chains, but no jumps to them; 2 is on.
     accepts_routes: bool = field(name="RouteAll", default=False)
     no_snat: bool = field(name="NoSNAT", default=False)
+    shields_up: bool = False
     want_running: bool = True
     logged_out: bool = False
     notepad_urls: bool = field(name="NotepadURLs", default=False)  # It does nothing on Linux.
@@ -89,6 +90,8 @@ class Grants(Struct, frozen=True):
     key_expires: float | None = None  # Unix time; None for never.
     routes: frozenset[str] = frozenset()
     services: frozenset[str] = frozenset()
+    service_at: Mapping[str, str] = {}  # Those Services, by their addresses.
+    tags: frozenset[str] = frozenset()
     may_funnel: bool = False
     funnel_ports: str = ""  # Such as 443,8000-8100. Empty if it names none.
 

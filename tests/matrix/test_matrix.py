@@ -36,6 +36,7 @@ class Case:
 
     def start(self):
         self.container = self.feature.container = self.feature.pod.run()
+        self._notices_while_passing = None
 
     def devices(self):
         return self.lab.control.named(NAME)
@@ -63,12 +64,20 @@ class Case:
         while True:
             assert self.container.is_running
             is_ready, is_right, now = self._is_ready(), self._is_as_configured(), time.monotonic()
+            self._check_notices_of_visits(is_right)
             lying_since = (lying_since or now) if is_ready and not is_right else None
             assert not lying_since or now - lying_since < LONGEST_LIE_SECONDS, "ready, but not as it is configured"
             if now - started >= seconds and (is_ready and is_right if until_well else not lying_since):
                 return
             assert now - started < RECOVERY_SECONDS, f"ready: {is_ready}, as configured: {is_right}"
             time.sleep(0.5)
+
+    def _check_notices_of_visits(self, is_right):
+        """None may begin after a request has passed, while every later one does."""
+        count = self.container.log.count("notice: Visits to")
+        if is_right and self.feature.is_on:
+            assert self._notices_while_passing in (None, count), "visits are said to fail, and they pass"
+        self._notices_while_passing = count if is_right and self.feature.is_on else None
 
     def judge(self):
         self.watch(max(1, self.settles_by - time.monotonic()), until_well=True)

@@ -16,7 +16,7 @@ from tests.support.certificates import ending_in
 from tests.support.configs import site
 from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
-from tests.support.waiting import eventually, throughout
+from tests.support.waiting import eventually
 
 QUICKLY = hurried("lab notices", "lab certificates")
 WIKI = f"wiki.{DOMAIN}"
@@ -78,14 +78,12 @@ def test_a_warning_of_the_daemons_that_lasts(lab, version, daemon_log):
     await_no_notice(container, "daemon_health")
 
 
-def test_a_dead_backend_is_found_only_when_asked_and_stays_an_event_and_in_the_secret_while_it_lasts(lab):
+def test_a_dead_backend_is_found_at_once_when_asked_and_stays_an_event_and_in_the_secret_while_it_lasts(lab):
     host = lab.host()
     pod = lab.ingress_replica(version=parts.NEW, cluster={"events": True}, TS_ENABLE_METRICS="true")
     pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site(host.ipv4, WIKI)}})
     container = pod.start(*hurried("lab events")).await_ready()
     summary = eventually(lambda: pod.secret.json("containerboot_status"))
-    throughout(lambda: container.exec(CONTROL, "health").returncode == 0 and "takes no" not in container.log, 2)
-
     await_notice(container, "backend", f"The backend of svc:wiki, 'http://{host.ipv4}:8080/', takes no connection")
     assert container.metrics()[f'backend_up{{service="svc:wiki",backend="http://{host.ipv4}:8080/"}}'] == 0
     eventually(lambda: "svc:wiki" in pod.secret.json("containerboot_status")["notices"][0])

@@ -15,6 +15,7 @@ class _SelfNode(Peer, frozen=True, gc=False):
     stable_id: str = field(name="StableID", default="")
     key_expiry: datetime | None = field(name="KeyExpiry", default=None)
     grants: dict[str, object] | None = field(name="CapMap", default=None)
+    tags: tuple[str, ...] | None = field(name="Tags", default=None)
 
 
 class _NetMap(Struct, rename="pascal"):
@@ -38,6 +39,7 @@ class _StatusNode(Struct, gc=False):
 class _StatusSelf(_StatusNode, gc=False):
     key_expiry: datetime | None = field(name="KeyExpiry", default=None)
     grants: dict[str, object] | None = field(name="CapMap", default=None)
+    tags: tuple[str, ...] | None = field(name="Tags", default=None)
 
 
 class _Status(Struct, rename="pascal"):
@@ -122,11 +124,16 @@ def _node(own: Peer, stable_id: str) -> Node:
 def _grants(own: _SelfNode | _StatusSelf) -> Grants:
     grants = own.grants or {}
     hosted = listed if isinstance(listed := grants.get("service-host"), list) else []
+    services = {name: addresses for each in hosted if isinstance(each, dict) for name, addresses in each.items()}
     ports = (name.removeprefix(_FUNNEL_PORTS) for name in grants if name.startswith(_FUNNEL_PORTS))
     return Grants(
         key_expires=own.key_expiry.timestamp() if own.key_expiry and own.key_expiry.year > 1 else None,
         routes=frozenset(own.routes or ()),
-        services=frozenset(name for each in hosted if isinstance(each, dict) for name in each),
+        services=frozenset(services),
+        service_at={
+            str(each): name for name, listed in services.items() if isinstance(listed, list) for each in listed
+        },
+        tags=frozenset(own.tags or ()),
         may_funnel="funnel" in grants,
         funnel_ports=next(ports, ""),
     )
