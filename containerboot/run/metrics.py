@@ -79,6 +79,11 @@ def _series(report: Report, figures: Figures) -> Iterator[str]:
     yield _family("backend_up", "1 while a serve backend takes connections.", ("service", "backend"), backends)
     opened = {(service,): count for service, count in figures.connections.items()}
     yield _family("connections_total", "Connections that a service's rules have forwarded.", ("service",), opened)
+    yield _family(
+        "forwarded_bytes_total", "Bytes that a service's rules have forwarded.", ("service", "way"), figures.carried
+    )
+    failed = {(service,): count for service, count in figures.failed_visits.items()}
+    yield _family("failed_visits_total", "Visits that were seen to fail.", ("service",), failed)
     troubles = _by_subject((each.topic, each.subject) for each in report.waiting)
     yield _family("troubles", "What keeps this node from being ready.", ("kind", "subject"), troubles)
     notices = _by_subject((each.kind, each.subject) for each in report.notices)

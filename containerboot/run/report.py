@@ -94,5 +94,7 @@ class Figures(Struct, frozen=True):
 
     tallies: "Mapping[str, Tally]"
     connections: Mapping[str, int]
+    carried: Mapping[tuple[str, str], int]  # Bytes, by forward and way.
+    failed_visits: Mapping[str, int]
     daemon_up: bool
     control_connected: bool

@@ -42,6 +42,8 @@ class Routes:
         self._noticer = noticer
         self._secret = features.state.secret
         self._tables = features.tables
+        self._byte_counts = features.byte_counts
+        self._visits = features.visits
         self._egress_hook = features.egress_hook
 
     async def start(self, local_listener: socket.socket | None, health_listener: socket.socket | None) -> None:
@@ -119,10 +121,19 @@ class Routes:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._tables.count_connections(), ANSWER_SECONDS)
 
-        theirs, status, _ = await asyncio.gather(relayed(), self._noticer.look_now(), count_connections())
+        async def count_bytes() -> Mapping[tuple[str, str], int]:
+            if self._byte_counts:
+                with suppress(TimeoutError):
+                    return await asyncio.wait_for(self._byte_counts.read(), ANSWER_SECONDS)
+            return {}
+
+        theirs, status, carried, _ = await asyncio.gather(
+            relayed(), self._noticer.look_now(), count_bytes(), count_connections()
+        )
         is_online = bool(status and status.is_online)
         connections = self._tables.connections if self._tables else {}
-        figures = Figures(dict(self._context.tallies), connections, bool(status), is_online)
+        failed = self._visits.failed_so_far()
+        figures = Figures(dict(self._context.tallies), connections, carried, failed, bool(status), is_online)
         ours = await asyncio.to_thread(late.own_metrics, self._health.report(), figures)
         return Response(200, theirs + ours, [_METRICS_TYPE])
 

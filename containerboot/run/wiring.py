@@ -30,6 +30,7 @@ from containerboot.features.sites import Sites
 from containerboot.features.state import StateStore
 from containerboot.features.stored_login import StoredLogin
 from containerboot.features.uplink import Uplink
+from containerboot.features.visits.feature import Visits
 from containerboot.run.late import PreflightResult
 from containerboot.tailscale.resolv_conf import accepts_dns
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from containerboot.base.mounted import MountedFile, T
     from containerboot.base.troubles import Source, Troubles
     from containerboot.base.watch import MakeWatcher, Watcher
+    from containerboot.features.byte_counts import ByteCounts
     from containerboot.features.config_file.feature import ConfigFile
     from containerboot.features.proxy_group import ProxyGroup
     from containerboot.features.small_mtu.detect import SmallMtu
@@ -61,8 +63,10 @@ class Features(NamedTuple):
     serve_file: Fact[Loaded[ServeConfig]]
     sites: Sites
     backends: Backends
+    visits: Visits
     certificates: CertificateFacts
     tables: Tables | None
+    byte_counts: ByteCounts | None
     commit: Fact[Commit | None]
     egress_hook: Callable[[], Awaitable[Response]] | None
     small_mtu: SmallMtu | None
@@ -87,6 +91,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     group = maker.proxy_group(watch)
     tables = maker.tables()
     forwarding = add(Forwarding(context, maker.forward_sources(group), tables))
+    byte_counts = maker.byte_counts(tables)
     maker.kernel_mode(forwarding.commit, tables, state)
     maker.kill_switch_and_resolver(tables, accepts_dns(settings, config.value.value))
 
@@ -98,6 +103,7 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
     serve_file = maker.serving(rules, record, watch)
     sites = add(Sites(context))
     backends = add(Backends(settings, sites, current, partial(_make_prober, as_daemon=not settings.userspace)))
+    visits = add(Visits(context, sites, current))
     certificates = maker.certificates(rules.certificate_labels, sites, secret_store)
 
     if not settings.state_is_in_memory:
@@ -111,8 +117,10 @@ def make_features(context: Context, preflight: PreflightResult, current: Fact[Da
         serve_file=serve_file,
         sites=sites,
         backends=backends,
+        visits=visits,
         certificates=certificates,
         tables=tables,
+        byte_counts=byte_counts,
         commit=forwarding.commit,
         egress_hook=group.preshutdown if group and settings.egress_dir else None,
         small_mtu=preflight.small_mtu,
@@ -177,6 +185,13 @@ class _Maker:
             sources = sources._replace(udp_targets=self.add(ServeTargets(settings)).udp_addresses)
         return sources
 
+    def byte_counts(self, tables: Tables | None) -> ByteCounts | None:
+        if not (tables and self._settings.metrics and self._settings.has_rules):
+            return None
+        from containerboot.features.byte_counts import ByteCounts  # With all of forward/.
+
+        return self.add(ByteCounts(self._context))
+
     def kernel_mode(self, commit: Fact[Commit | None], tables: Tables | None, state: StateStore) -> None:
         context = self._context
         small_mtu = self._preflight.small_mtu
@@ -191,6 +206,10 @@ class _Maker:
         self.add(KernelMode(context, commit, tables, state, unused_groups))
         if tables:
             self.add(Obstacles(context, tables))
+        if tables and self._settings.sends_to_peers:
+            from containerboot.features.egress_targets import EgressTargets  # With ipaddress.
+
+            self.add(EgressTargets(context))
         if small_mtu and tables:
             from containerboot.features.small_mtu.feature import SmallMtuCure  # With ctypes.
 

@@ -12,8 +12,8 @@ groups:
           summary: "{{ $labels.instance }} carries no traffic."
           runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#it-runs-but-never-becomes-healthy
       - alert: ContainerbootUnreachable
-        # The operator's ServiceMonitor gives the label. Any other job is ours if it has had our series in the last day.
-        expr: up{ts_proxy_type!=""} == 0 or (up == 0 and on (job) last_over_time(containerboot_healthy[1d]))
+        # The operator's ServiceMonitor gives the label. Any other target is ours if it has had our series in the last day.
+        expr: up{ts_proxy_type!=""} == 0 or (up == 0 and last_over_time(containerboot_healthy[1d]))
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -53,6 +53,13 @@ groups:
         annotations:
           summary: "The backend of {{ $labels.service }}, {{ $labels.backend }}, takes no connection."
           runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#notices
+      - alert: ContainerbootVisitsFailing
+        expr: containerboot_notices{kind="visits"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Visits to {{ $labels.subject }} mostly fail on {{ $labels.instance }}."
+          runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#visits-that-fail
       - alert: ContainerbootKeyExpiring
         expr: containerboot_key_expiry_timestamp_seconds - time() < 14 * 86400
         labels: {severity: warning}
@@ -67,7 +74,7 @@ groups:
           summary: "The certificate for {{ $labels.domain }} on {{ $labels.instance }} expires within 14 days."
           runbook_url: https://git.example.com/containerboot/docs/troubleshooting.md#notices
       - alert: ContainerbootNotice
-        expr: sum without (subject) (containerboot_notices{kind!~"backend|key_expiry|certificate_expiry"}) > 0
+        expr: sum without (subject) (containerboot_notices{kind!~"backend|visits|key_expiry|certificate_expiry"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -12,7 +12,7 @@ from tests.lab import parts
 from tests.lab.acme import CertificateAuthority
 from tests.lab.cluster import Secret
 from tests.lab.tailnet import DOMAIN
-from tests.lab.traffic import assert_reaches, request
+from tests.lab.traffic import Repeating, assert_reaches, request
 from tests.lab.world import end
 from tests.support.configs import ingress_entry, site
 from tests.support.waiting import eventually
@@ -40,6 +40,7 @@ CASES = {
         "0x99",
         {"service": "svc:wiki", "exported_service": "svc:wiki", "backend": "b"},
     ),
+    "VisitsFailing": ('notices{kind="visits",subject="a"}', "_x89 1", "1x99", {"kind": "visits", "subject": "a"}),
     "KeyExpiring": ("key_expiry_timestamp_seconds{}", f"{15 * DAY}x99", f"{13 * DAY}x99", {}),
     "CertificateExpiring": (
         'certificate_expiry_timestamp_seconds{domain="d"}',
@@ -71,7 +72,7 @@ def test_an_alert_fires_for_its_cause_and_not_before(tmp_path, name):
     def case(values, alerts):
         inputs = {'healthy{instance="pod"}': "1x99", series.replace("{", '{instance="pod",').replace(",}", "}"): values}
         inputs = {key if key.startswith("up{") else f"containerboot_{key}": each for key, each in inputs.items()}
-        inputs['up{job="not ours"}'] = "0x99"
+        inputs |= {'up{job="not ours"}': "0x99", 'up{instance="another app of the same job"}': "0x99"}
         return {
             "interval": "1m",
             "input_series": [{"series": key, "values": each} for key, each in inputs.items()],
@@ -118,14 +119,19 @@ def test_prometheus_answers_every_query_of_the_dashboard_and_fires_for_a_dead_ba
     services = {"svc:db": ingress_entry(("100.100.9.9", backend.ipv4)), "svc:bad": {}}
     serve = {"Services": {"svc:wiki": site(lab.host().ipv4, wiki, 443)}}
     pod.proxies.set({"ingress-config.json": services, "serve-config.json": serve})
+    pod.configure(AdvertiseServices=["svc:wiki"])
     container = pod.start().await_log("is current")
     ask = start_prometheus(lab, f"{pod.ipv4}:9002")
-    lab.control.approve_routes(pod.device, services={"svc:db": ["100.100.9.9"]})
+    lab.control.approve_routes(pod.device, services={"svc:db": ["100.100.9.9"], "svc:wiki": ["100.100.9.10"]})
     lab.control.edit(pod.device, KeySecondsLeft=3600)
     assert_reaches(client, "100.100.9.9", backend)
 
-    for panel in json.loads((EXAMPLES / "dashboard.json").read_text())["panels"]:
-        query = panel["targets"][0]["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
+    with Repeating(lambda: ca.fetch(client, "100.100.9.10", wiki), 1) as visits:
+        eventually(lambda: visits.results)
+
+    panels = json.loads((EXAMPLES / "dashboard.json").read_text())["panels"]
+    for target in (target for panel in panels for target in panel["targets"]):
+        query = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
         eventually(lambda query=query: ask("query", query=query)["result"], 60, 0.5)
 
     ours = "".join(line for line in container.get("/metrics").text.splitlines(True) if "containerboot_" in line)

@@ -42,7 +42,7 @@ def families(connections=None, **fields):
         "",
         **fields,
     )
-    text = own_metrics(report, Figures({"a": Tally(3)}, connections or {}, True, True)).decode()
+    text = own_metrics(report, Figures({"a": Tally(3)}, connections or {}, {}, {}, True, True)).decode()
     return {each.name.removeprefix("containerboot_"): each for each in text_string_to_metric_families(text)}
 
 
