@@ -2,11 +2,11 @@
 
 import asyncio
 
-from containerboot.base import log
+from containerboot.base import log, sockets
 from containerboot.base.errors import Transient
 from containerboot.features.advertising.feature import Advertising
 from containerboot.features.serve_record import ServeRecord
-from containerboot.features.serve_rules.plan import lay_over, plan_rules
+from containerboot.features.serve_rules.plan import lay_over, may_redirect, plan_rules, with_redirect
 from containerboot.serve.apply import ServeApplier, ServeTarget
 from containerboot.serve.entries import Entry, entries
 from containerboot.serve.model import ServeConfig
@@ -40,11 +40,15 @@ class ServeRulesApplier(ServeApplier):
 
     async def _put_wanted_in_force(self, wanted: ServePlan) -> None:
         assert wanted.config
-        ours = list(entries(wanted.config))
+        config = wanted.config
         stored = await self._stored()
         recorded = await self.to_undo()
+        if wanted.https_endpoint and may_redirect(self._settings) and not sockets.is_listened_on(80):
+            by_hand, _ = lay_over(stored, recorded, ServeConfig({}))
+            config = with_redirect(config, by_hand, wanted.https_endpoint)
+        ours = list(entries(config))
         kept = [each for each in await self._record.read() if each not in recorded]
-        merged, held_back = lay_over(stored, recorded, wanted.config)
+        merged, held_back = lay_over(stored, recorded, config)
         for host in sorted(stored.funnel - merged.funnel):
             log.info(f"Turning Funnel off for {host}, since no setting asks for it")
         try:

@@ -11,6 +11,7 @@ import msgspec
 from containerboot.serve.entries import Entry, entries
 from containerboot.serve.model import ServeConfig, add_listener
 from containerboot.serve.plan import NO_HTTPS, ServePlan
+from containerboot.settings.model import Settings
 from containerboot.settings.serve_rules import SETTING, WEB, ServeRule
 from containerboot.tailscale.tailnet import Dns, Node
 
@@ -44,12 +45,29 @@ def plan_rules(rules: Sequence[ServeRule], node: Node, dns: Dns) -> ServePlan:
     if rule := next((rule for rule in rules if rule.needs_certificate), None):
         plain = rule._replace(kind="tcp") if rule.kind == "tls" else rule._replace(kind="http", port=80)
         declined = (
-            f"{SETTING} has {rule}, which is not served: this tailnet issues no certificates. Enable HTTPS on the DNS"
-            f" page of the admin console, or write {plain._replace(funnel=False)} to do without, as with Headscale."
+            f"{SETTING} has {rule}, which is not served: this tailnet issues no certificates. Enable HTTPS in its"
+            f" DNS settings, or write {plain._replace(funnel=False)} to do without, as with Headscale."
         )
     return ServePlan(
         as_config([rule for rule in rules if not rule.needs_certificate]).for_domain(name), NO_HTTPS, declined
     )
+
+
+def may_redirect(settings: Settings) -> bool:
+    """Return whether the settings leave port 80 free. An app that shares this network may want it at any time."""
+    rules = settings.serve_rules
+    is_shared = any(rule.host in ("", "localhost", "::1") or rule.host.startswith("127.") for rule in rules)
+    return not (is_shared or settings.dest_ip or settings.dest_dns_name)
+
+
+def with_redirect(ours: ServeConfig, by_hand: ServeConfig, name: str) -> ServeConfig:
+    """Send a browser that tries port 80 on to HTTPS. That is no permanent redirect, which it would keep for good."""
+    ports = ours.document.get("TCP", {})
+    if not ports.get("443", {}).get("HTTPS") or "80" in (*ports, *by_hand.document.get("TCP", {})):
+        return ours
+    site = {"Handlers": {"/": {"Redirect": f"307:https://{name}${{REQUEST_URI}}"}}}
+    document = ours.with_site(f"{name}:80", site).document
+    return ServeConfig(document | {"TCP": ports | {"80": {"HTTP": True}}})
 
 
 def lay_over(stored: ServeConfig, recorded: Sequence[Entry], ours: ServeConfig) -> tuple[ServeConfig, str]:
