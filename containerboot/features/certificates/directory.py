@@ -24,6 +24,7 @@ from containerboot.tailscale.tailnet import Node
 CHAIN = "tls.crt"
 KEY = "tls.key"
 CURRENT = "..data"
+GIVEN = ".owner"  # Beside a pair whose owner CONTAINERBOOT_CERT_OWNER has set, so that this ends with the setting.
 AUDIT_SECONDS = 60
 
 
@@ -98,9 +99,23 @@ class CertDirApplier(Applier[tuple[str, float]]):
         """Return whether the directory has the current files. The key is not read, since it may be another user's."""
         with suppress(OSError, Refused):
             key = os.stat(os.path.join(self._directory, KEY))
-            is_owned = (key.st_uid, key.st_gid) == self._owner if self._owner else key.st_uid == os.geteuid()
+            is_owned = (key.st_uid, key.st_gid) == self._owner if self._owner else not self._was_given_by_us()
             return is_owned and key.st_size > 0 and read_file(os.path.join(self._directory, CHAIN)) == self._chain
         return False
+
+    def _was_given_by_us(self) -> bool:
+        return os.path.exists(os.path.join(self._directory, CURRENT, GIVEN))
+
+    def _access_to_key(self) -> tuple[tuple[int, int], int]:
+        """Return the next key's owner and mode. Unless a setting names the owner, they are as the app made them."""
+        if self._owner:
+            # Databases take a key that only its owner may read, or one of root's that its group may read too.
+            return self._owner, 0o640 if self._owner[0] == 0 else 0o600
+        with suppress(OSError):
+            if not self._was_given_by_us():
+                key = os.stat(os.path.join(self._directory, KEY))
+                return (key.st_uid, key.st_gid), key.st_mode & 0o666
+        return (-1, -1), 0o600
 
     def _store(self, key: bytes) -> bool:
         """Write both files in one step, as the kubelet does: through one link. Return False if they were current."""
@@ -110,9 +125,11 @@ class CertDirApplier(Applier[tuple[str, float]]):
         os.makedirs(os.path.join(self._directory, fresh))
         try:
             os.chmod(os.path.join(self._directory, fresh), 0o755)
-            # Databases take a key that only its owner may read, or one of root's that its group may read too.
-            self._write(f"{fresh}/{KEY}", key, 0o640 if self._owner and self._owner[0] == 0 else 0o600)
-            self._write(f"{fresh}/{CHAIN}", self._chain, 0o644)
+            owner, mode = self._access_to_key()
+            self._write(f"{fresh}/{KEY}", key, owner, mode)
+            self._write(f"{fresh}/{CHAIN}", self._chain, self._owner or (-1, -1), 0o644)
+            if self._owner:
+                self._write(f"{fresh}/{GIVEN}", b"", (-1, -1), 0o600)
             for name, target in ((CURRENT, fresh), (KEY, f"{CURRENT}/{KEY}"), (CHAIN, f"{CURRENT}/{CHAIN}")):
                 os.symlink(target, link := os.path.join(self._directory, fresh, "link"))
                 os.replace(link, os.path.join(self._directory, name))
@@ -120,13 +137,20 @@ class CertDirApplier(Applier[tuple[str, float]]):
             self._remove_unused()
         return True
 
-    def _write(self, name: str, content: bytes, mode: int) -> None:
+    def _write(self, name: str, content: bytes, owner: tuple[int, int], mode: int) -> None:
         descriptor = os.open(os.path.join(self._directory, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fchmod(descriptor, mode)
-            os.fchown(descriptor, *(self._owner or (-1, -1)))
+            try:
+                os.fchown(descriptor, *owner)
+            except PermissionError:
+                if self._owner:
+                    raise
+                log.warning(
+                    f"The new {KEY} is not user {owner[0]}'s, as the last was. That needs the CHOWN capability."
+                )
             os.fsync(descriptor)
 
     def _remove_unused(self) -> None:
