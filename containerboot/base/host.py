@@ -51,6 +51,17 @@ def link_cli_socket(socket_path: str) -> None:
         ) from None
 
 
+def why_neighbours_lack_socket(socket_path: str) -> str:
+    """Return a warning if the CLI's directory is a volume, in which our link leads out of the volume."""
+    directory = os.path.realpath(os.path.dirname(CLI_SOCKET))
+    if not os.path.isdir(directory) or mount_of(directory)[0] != directory:
+        return ""
+    return (
+        f"{os.path.dirname(CLI_SOCKET)} is a volume, but holds only a link to {socket_path}, which another container"
+        f" cannot follow. To share tailscaled's socket, set TS_SOCKET={CLI_SOCKET}."
+    )
+
+
 def write_termination_message(text: str) -> None:
     """Leave the cause of a failure for the Pod's status. The file exists only under a kubelet."""
     try:

@@ -265,8 +265,7 @@ class Boot:
             )
         if not reasons and secret and not self._run.live_daemon:
             return "the API server has not answered"
-        known = reasons or [why_not_running(settings, tailnet), tailnet.health.login_failure if tailnet else ""]
-        return "; ".join(filter(None, known)) or "a step has not answered"
+        return "; ".join(reasons) or why_not_running(settings, tailnet) or "a step has not answered"
 
 
 async def _left_routing_rules(tunnel: str) -> bool:

@@ -14,6 +14,7 @@ from containerboot.features.context import Context, DaemonRun
 from containerboot.run.report import Backend, Notice, Report, Unready
 from containerboot.run.wiring import Features
 from containerboot.settings.model import Settings, describe_extras, describe_mode
+from containerboot.tailscale.login_advice import why_server_fails
 from containerboot.tailscale.tailnet import State, Tailnet
 from containerboot.tailscale.watchdog import tunnel_is_bare
 
@@ -23,7 +24,7 @@ LASTING_SECONDS = 10
 _STATES = {
     State.NoState: "the node has not reached the control server yet",
     State.InUseOtherUser: "tailscaled is in use by another user",
-    State.NeedsMachineAuth: "the device awaits approval. Approve it in the admin console",
+    State.NeedsMachineAuth: "the device awaits approval. Have an admin of the tailnet approve it",
     State.Stopped: "the node was stopped with `tailscale down`. Run `tailscale up`, or restart the container",
     State.Starting: "the node is still connecting",
 }
@@ -36,12 +37,18 @@ def why_not_running(settings: Settings, tailnet: Tailnet | None, *, was_logged_i
         return "" if node.addresses else "the node has no tailnet address"
     if tailnet.rate_limit:
         return "the control server has put the login off, and tailscaled tries again by itself"
+    if tailnet.login_is_refused:
+        return f"the node is logged out, since the control server refused its login: {tailnet.refusal.rstrip('.')}"
+    if tailnet.health.login_failure and not tailnet.is_deleted:
+        return why_server_fails(tailnet.prefs.control_url, tailnet.health.login_failure)
     if not tailnet.is_logged_out:
         return _STATES.get(tailnet.state, "the node has no tailnet address")
     if settings.config_dir:
         return "the node is logged out. Put a valid AuthKey in the config file"
     if was_logged_in and tailnet.prefs.is_off_by_hand:
         return "the node is logged out, by `tailscale logout`. Run `tailscale up`, or restart the container"
+    if sources := " and ".join(each.source for each in settings.login.credentials.values()):
+        return f"the node is logged out, and its login with {sources} has had no answer yet"
     return "the node is logged out. Set TS_AUTHKEY, or open the login URL in the log"
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from containerboot.base.converge import TICK_SECONDS, until_tick
-from containerboot.base.errors import Shortage, naming_shortages
+from containerboot.base.errors import Problem, Shortage, naming_shortages
 from containerboot.base.facts import Changes, Fact
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind
@@ -25,6 +25,7 @@ PASS_SECONDS = TICK_SECONDS
 APPROVAL_SECONDS = 5  # An automatic approval, or a new name, takes a moment.
 WARNING_SECONDS = 60  # Most of tailscaled's warnings pass by themselves.
 ANSWER_SECONDS = 2.5
+ROUTERS_SECONDS = 120
 RESTORED_SECONDS = 600  # How long the notice on a resolv.conf that we restored lasts.
 
 
@@ -37,6 +38,8 @@ class Noticer(Feature):
         self._features = features
         self._current = current
         self._dns_notices = dns_notices
+        self._routes_of_peers: set[str] = set()
+        self._routes_are_fresh_until = 0.0
 
     def container_loops(self) -> Iterator[Job]:
         self._context.troubles.notice(Kind.DNS, self._dns_notices)
@@ -83,8 +86,21 @@ class Noticer(Feature):
         of_sites = features.sites.by_hand, features.backends.probes
         while True:
             changes = Changes(*of_daemon, *of_sites, features.certificates.stored, features.certificates.held)
+            await self._look_for_other_routers(run)
             self._update()
             await changes.wait(until_tick(PASS_SECONDS))
+
+    async def _look_for_other_routers(self, run: DaemonRun) -> None:
+        """Find out whether this node is a standby. The list of peers may be long, so it is seldom read."""
+        prefs = run.bus.prefs.value
+        routes = set(node_notices.unconfirmed_routes(prefs, run.bus.grants.value)) if prefs else set()
+        if not routes:
+            self._routes_are_fresh_until = 0
+        elif time.monotonic() >= self._routes_are_fresh_until:
+            with suppress(Problem, TimeoutError):
+                peers = await asyncio.wait_for(self._context.api.peers(), ANSWER_SECONDS)
+                self._routes_of_peers = routes & {route for peer in peers for route in peer.routes or ()}
+            self._routes_are_fresh_until = time.monotonic() + ROUTERS_SECONDS
 
     def _update(self) -> None:
         """Report each kind of notice anew. While the node is down, the notices stay as they were."""
@@ -96,10 +112,13 @@ class Noticer(Feature):
             return
         prefs = tailnet.prefs
         grants = tailnet.grants
-        report(Kind.KEY_EXPIRY, node_notices.expiring_key(grants, now))
-        report(Kind.ROUTE_APPROVAL, node_notices.unapproved_routes(prefs, grants), APPROVAL_SECONDS)
-        report(Kind.EXIT_NODE_APPROVAL, node_notices.unapproved_exit_node(prefs, grants), APPROVAL_SECONDS)
+        report(Kind.KEY_EXPIRY, node_notices.expiring_key(prefs, grants, now))
+        report(
+            Kind.ROUTE_APPROVAL, node_notices.route_approvals(prefs, grants, self._routes_of_peers), APPROVAL_SECONDS
+        )
+        report(Kind.EXIT_NODE_APPROVAL, node_notices.exit_node_approval(prefs, grants), APPROVAL_SECONDS)
         report(Kind.SERVICE_APPROVAL, node_notices.unapproved_services(prefs, grants), APPROVAL_SECONDS)
+        report(Kind.TAGS, node_notices.ignored_tags(prefs, grants), APPROVAL_SECONDS)
         report(Kind.NAME, node_notices.other_name(prefs, node, socket.gethostname()), APPROVAL_SECONDS)
         report(Kind.DAEMON_HEALTH, node_notices.daemon_warnings(tailnet.health, settings.daemon_log), WARNING_SECONDS)
         report(Kind.CERTIFICATE_EXPIRY, expiring_certificates(self._features.certificates.known(), now, settings))

@@ -156,7 +156,10 @@ def socket_problems(settings: Settings) -> Iterator[str]:
     user = f"user {os.geteuid()} cannot write"
     directory = os.path.dirname(settings.socket) or "."
     if not files.can_write_in(directory):
-        yield f"TS_SOCKET={settings.socket} cannot be made: {user} in {directory}. Mount a tmpfs there, or change it."
+        # A ProxyClass cannot mount a volume, but every container has this one.
+        other = "set TS_SOCKET=/dev/shm/ts.sock" if files.can_write_in("/dev/shm") else "change it"
+        fix = other[0].upper() + other[1:] if settings.is_operators else f"Mount a tmpfs there, or {other}"
+        yield f"TS_SOCKET={settings.socket} cannot be made: {user} in {directory}. {fix}."
 
 
 def state_problems(settings: Settings) -> Iterator[str]:

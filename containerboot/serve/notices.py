@@ -1,9 +1,11 @@
 """Notices on what is served. Each function gives reasons by subject."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 
 from containerboot.base.errors import shown
+from containerboot.serve.advice import fix_for
 from containerboot.serve.model import ServeConfig
 from containerboot.settings.model import Settings
 from containerboot.tailscale.tailnet import Grants
@@ -22,18 +24,33 @@ def dead_backends(config: ServeConfig, probes: Mapping[str, str], settings: Sett
     for route in config.routes():
         if why := probes.get(route.backend):
             dead.setdefault(route.service, {})[route.backend] = why
-    return {service: _why_dead(service, backends, settings) for service, backends in dead.items()}
+    held = set() if settings.userspace else config.document.get("TCP", {}).keys()
+    return {service: _why_dead(service, backends, settings, held) for service, backends in dead.items()}
 
 
-def _why_dead(service: str, backends: Mapping[str, str], settings: Settings) -> str:
+def _why_dead(service: str, backends: Mapping[str, str], settings: Settings, held: Set[str]) -> str:
+    """`held` has the ports on which tailscaled itself listens in this network."""
     first, *others = backends
     # A Pod's network outlasts its containers, but under Docker the network is the sidecar's own.
     may_be_left_behind = not settings.api_server and any(re.match(_IN_OUR_NETWORK, each) for each in backends)
     also = f" Nor do its others, {shown(others, 300)}." if others else ""
-    return (
-        f"The backend of {service}, {shown(first)}, takes no connection: {backends[first]}.{also}"
-        f" Start it, or correct its address.{_LEFT_BEHIND if may_be_left_behind else ''}"
-    )
+    fix = f"Start it, or correct its address.{_LEFT_BEHIND if may_be_left_behind else ''}"
+    if re.match(_IN_OUR_NETWORK, first) and (port := _port_of(first)) in held:
+        fix = (
+            f"tailscaled holds port {port}, since it serves that, so an app here cannot listen on it at every address."
+            " Have the app listen on 127.0.0.1, or on another port."
+        )
+    elif backends[first].startswith("no answer"):
+        fix = fix_for(backends[first], is_operators=settings.is_operators)
+    return f"The backend of {service}, {shown(first)}, takes no connection: {backends[first]}.{also} {fix}"
+
+
+def _port_of(backend: str) -> str:
+    from containerboot.serve.backend_address import parse_backend  # With urllib.parse, which the probe has loaded.
+
+    with suppress(ValueError):
+        return str(parse_backend(backend).port)
+    return ""
 
 
 def closed_funnels(config: ServeConfig, grants: Grants) -> dict[str, str]:

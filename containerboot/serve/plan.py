@@ -33,13 +33,14 @@ def plan_serve(given: ServeConfig | None, node: Node, dns: Dns, *, is_blank: boo
         return ServePlan(ServeConfig({}), None) if is_blank else ServePlan(None, domain)
     if domain != NO_HTTPS:
         return ServePlan(given.for_domain(domain, node.fqdn), domain)
-    if any(port.get("HTTPS") for port in given.document.get("TCP", {}).values()):
-        why = (
-            "TS_SERVE_CONFIG is not applied: it serves HTTPS, but this tailnet issues no certificates."
-            " Enable HTTPS on the DNS page of the admin console."
-        )
-        return ServePlan(None, NO_HTTPS, why)
-    return ServePlan(given.for_domain(node.fqdn.rstrip(".")), NO_HTTPS)
+    ports = given.document.get("TCP", {})
+    cause = "but this tailnet issues no certificates. Enable HTTPS in its DNS settings."
+    if any(port.get("HTTPS") for port in ports.values()):
+        return ServePlan(None, NO_HTTPS, f"TS_SERVE_CONFIG is not applied: it serves HTTPS, {cause}")
+    # Tailscale's entrypoint applies such a file, and its other ports work.
+    with_tls = next((number for number, port in ports.items() if port.get("TerminateTLS")), None)
+    why = f"TS_SERVE_CONFIG has TerminateTLS on port {with_tls}, {cause}" if with_tls else ""
+    return ServePlan(given.for_domain(node.fqdn.rstrip(".")), NO_HTTPS, why)
 
 
 def without_changed_ports(stored: ServeConfig, wanted: ServeConfig) -> ServeConfig | None:

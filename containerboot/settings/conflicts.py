@@ -52,3 +52,8 @@ def _check_userspace(env: Environment, settings: Settings) -> None:
     env.problems += [
         f"{name} needs kernel networking, but {cause}. {fix} and give the container NET_ADMIN." for name in names
     ]
+    if settings.login.flags.get("accept-routes") == "true" and not settings.proxy_listeners:
+        env.warnings.append(
+            f"--accept-routes gives this container no route, since {cause}. {fix} and give the container NET_ADMIN,"
+            " or have the app use a proxy at TS_SOCKS5_SERVER."
+        )

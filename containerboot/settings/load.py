@@ -9,7 +9,7 @@ from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.settings import state_volume
 from containerboot.settings.flags import Flag, daemon_flag, parse_help
 from containerboot.settings.login import Credential
-from containerboot.settings.model import Settings, sink_link
+from containerboot.settings.model import DEFAULT_SOCKET, Settings, sink_link
 from containerboot.settings.read import parse_settings
 from containerboot.settings.values import GO_BOOLEANS, Hidden
 
@@ -40,9 +40,10 @@ def load_settings(environ: Mapping[str, str], *, for_login: bool = False, to_run
             settings = settings._replace(state_dir="", adopts_volume=False, why_volume_is_unused=why)
         elif not settings.adopts_volume and os.path.exists(state_volume.MARKER):
             state_volume.claim(settings)  # So that a container with no variable leaves it alone.
-    if warning := why_state_is_lost(settings):
-        settings = settings._replace(warnings=(*settings.warnings, warning))
-    return settings
+    warnings = [why_state_is_lost(settings)]
+    if settings.socket == DEFAULT_SOCKET:
+        warnings.append(host.why_neighbours_lack_socket(settings.socket))
+    return settings._replace(warnings=(*settings.warnings, *filter(None, warnings)))
 
 
 def _can_have_tunnel(tunnel: str, *, to_run: bool) -> bool:

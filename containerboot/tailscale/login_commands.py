@@ -19,6 +19,7 @@ from containerboot.tailscale.argv import PrefsPlan, cli_argv
 from containerboot.tailscale.bus import Bus
 from containerboot.tailscale.cli import Busy, LoginPutOff, UnmentionedPrefs, run_cli
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.login_advice import fix_for_refusal
 from containerboot.tailscale.password_relay import socket_for_up
 from containerboot.tailscale.prefs import keep_trying, set_each
 from containerboot.tailscale.saved_login import SERVER
@@ -124,7 +125,9 @@ class LoginCommands:
                 await run_up()
             await self.await_verdict(needs_acceptance=needs_acceptance)
         except Refused as error:
-            raise Fatal(f"Login failed: {error}. {self._login_fix(sources)}.") from None
+            is_the_servers = bool((await self._bus.tailnet.known()).refusal)
+            fix = fix_for_refusal(str(error), sources, is_the_servers=is_the_servers)
+            raise Fatal(f"Login failed: {error}. {fix}.") from None
         self.used_checksum = checksum or self.used_checksum
         await self.set_flags(plan.after_up)
 
@@ -155,13 +158,6 @@ class LoginCommands:
                         log.relay(f"To authenticate, visit: {url}")
                         shown_url = url
             await changes.wait(_URL_POLL_SECONDS if needs_person else None)  # The bus does not tell us of a URL.
-
-    def _login_fix(self, sources: str) -> str:
-        tailnet = self._bus.tailnet.value
-        key = f"that {sources} is valid, unused and not expired" if sources else ""
-        if tailnet and tailnet.refusal:  # The control server said it, so the flags were sound.
-            return f"Check {key}" if key else "Set TS_AUTHKEY to a key of this tailnet"
-        return f"Check TS_EXTRA_ARGS, TS_ROUTES and TS_HOSTNAME{key and f', and {key}'}"
 
     async def _run_up(self, flags: Mapping[str, str], secrets: Mapping[str, Hidden], *, is_patient: bool) -> None:
         while True:

@@ -40,6 +40,13 @@ def test_a_site_gets_the_first_cert_domain_and_without_one_only_http_is_served(d
     )
 
 
+def test_a_file_that_ends_tls_is_applied_with_no_certificates_but_the_node_is_not_ready():
+    config = parse_serve(b'{"TCP": {"993": {"TCPForward": "mail:143", "TerminateTLS": "${TS_CERT_DOMAIN}"}}}')
+    without, with_one = (plan_serve(config, NODE, Dns(each), is_blank=False) for each in ((), ("me.ts.net",)))
+    assert without.config == with_one.config
+    assert ("TerminateTLS on port 993, but this tailnet issues no" in without.declined, with_one.declined) == (True, "")
+
+
 def test_only_services_on_443_or_with_tls_need_certificates_and_port_80_does_without():
     services = {
         "a": site("x", "a.ts.net", 443),

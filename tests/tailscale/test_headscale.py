@@ -5,7 +5,9 @@ import re
 import pytest
 
 from tests.lab import parts
+from tests.lab.container import CONTROL
 from tests.lab.traffic import Backend, tcp_name
+from tests.support.hurry import hurried
 from tests.support.waiting import eventually
 
 KEY = "hskey-auth-AbCdEfGhIjKl-" + "0aZ_" * 16
@@ -38,6 +40,21 @@ def test_a_refusal_ends_with_headscales_words_and_no_key(lab, pod, key, argument
     container = pod.run(env={"TS_EXTRA_ARGS": f"{pod.login_server} {arguments}"})
     assert container.wait() == 1
     assert reason in container.last_line and KEY[-20:] not in container.log
+    is_of_tags = bool(arguments)
+    assert ("may not use the tags" in container.last_line, "not expired" in container.last_line) == (
+        is_of_tags,
+        not is_of_tags,
+    )
+
+
+def test_tags_that_are_ignored_for_a_known_node_are_a_notice(lab, pod):
+    lab.control.call("keys", {KEY: {"Tags": ["tag:given"]}})
+    pod.start().stop()
+    container = pod.start(
+        *hurried("lab notices"), env={"TS_EXTRA_ARGS": f"{pod.login_server} --advertise-tags=tag:given,tag:web"}
+    )
+    container.await_log("notice: --advertise-tags asks for tag:web, which the control server has not given")
+    assert "admin console" not in container.log
 
 
 def test_a_spent_key_passes_for_a_known_node_after_a_swap_of_images(lab, pod):
@@ -71,3 +88,13 @@ def test_a_route_that_is_approved_while_the_router_runs_reaches_only_its_peers(l
     lab.control.approve_routes(pod.device, ["10.88.0.0/24"])
     eventually(lambda: "10.88.0.0/24" in peer.sh("ip route show table 52"))
     assert "10.88.0.0/24" not in container.await_ready().localapi("status")["Self"]["AllowedIPs"]
+    (notice,) = eventually(lambda: container.report()["notices"])
+    assert "has not confirmed it" in notice["reason"] and "only at its next start" in notice["reason"]
+    assert "admin console" not in notice["reason"]
+    assert "10.88.0.0/24, not confirmed" in container.exec(CONTROL, "status").stdout
+
+
+def test_a_standby_router_has_no_notice(lab, pod):
+    container = pod.start(*hurried("lab notices"), env={"TS_ROUTES": "10.88.0.0/24"}).await_log("has not confirmed")
+    lab.control.approve_routes(lab.node("primary", "--advertise-routes=10.88.0.0/24").device, ["10.88.0.0/24"])
+    container.await_log("No longer a notice: route_approval")
