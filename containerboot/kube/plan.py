@@ -1,6 +1,6 @@
 """What our keys in the state Secret should hold. Claims come from receipts, never from config."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -21,9 +21,6 @@ _USABLE_BYTES = limits.SECRET_BYTES - limits.SECRET_HEADROOM_BYTES
 
 Patch = Mapping[str, bytes | None]  # None removes the key.
 Services = Mapping[str, object]  # Each encodes to what the operator expects.
-SUMMARY_KEY = "containerboot_status"
-MOST_LISTED = 5
-LONGEST_REASON = 300
 
 
 class Claims(Struct, frozen=True):
@@ -138,19 +135,3 @@ def _fit(services: Services, document: Callable[[Services], object], room_bytes:
         left_out.append(name)
         excess -= len(msgspec.json.encode({name: service})) - 1  # Less two braces, plus one comma.
     return (msgspec.json.encode(document(claimed)) if left_out else encoded), left_out[::-1]
-
-
-class Summary(Struct, frozen=True):
-    version: str
-    pod_uid: str = ""
-    started: int = 0  # Unix time. It ties this to a Pod that is not told its UID, and is 0 in any other.
-    troubles: tuple[str, ...] = ()
-    notices: tuple[str, ...] = ()
-    tailscale_version: str = ""
-    commit: str = ""
-
-
-def shortened(reasons: Sequence[str]) -> tuple[str, ...]:
-    listed = [each if len(each) <= LONGEST_REASON else f"{each[:LONGEST_REASON]}..." for each in reasons[:MOST_LISTED]]
-    more = len(reasons) - len(listed)
-    return (*listed, f"and {more} more") if more else tuple(listed)

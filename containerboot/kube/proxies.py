@@ -1,21 +1,23 @@
 """The operator's proxies, from its Pods and state Secrets. A Proxy holds no key material."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 
 import msgspec
 from msgspec import Struct
 
-from containerboot.kube.plan import EGRESS_STATUS, SUMMARY_KEY, Summary
+from containerboot.kube.objects import Container, ContainerStatus, Metadata, Pod, Secret
+from containerboot.kube.plan import EGRESS_STATUS
+from containerboot.kube.summary import SUMMARY_KEY, Summary, parse_summary
 from containerboot.tailscale.generations import RELEASES
 from containerboot.tailscale.state import stored_prefs
 
 POD_SELECTOR = "tailscale.com/managed=true"
 SECRET_SELECTOR = f"{POD_SELECTOR},tailscale.com/secret-type notin (config,certs)"
 RUNNING = "Running"
-_PARENT = "tailscale.com/parent-resource"
+PARENT = "tailscale.com/parent-resource"
 _KINDS = {
     "svc": "Service",
     "ingress": "Ingress",
@@ -23,57 +25,6 @@ _KINDS = {
     "proxygroup": "ProxyGroup",
     "peerrelay": "PeerRelay",
 }
-
-
-class _Metadata(Struct, rename="camel"):
-    name: str
-    namespace: str = ""
-    uid: str = ""
-    labels: dict[str, str] = {}
-    creation_timestamp: datetime | None = None
-    deletion_timestamp: datetime | None = None
-
-
-class _Variable(Struct):
-    name: str
-
-
-class _Container(Struct):
-    name: str
-    image: str = ""
-    env: list[_Variable] = []
-
-
-class _Spec(Struct):
-    containers: list[_Container]
-
-
-class _Why(Struct):
-    reason: str = ""
-
-
-class _ContainerStatus(Struct, rename="camel"):
-    name: str
-    ready: bool = False
-    restart_count: int = 0
-    image_id: str = msgspec.field(name="imageID", default="")
-    state: dict[str, _Why] = {}
-
-
-class _PodStatus(Struct, rename="camel"):
-    phase: str = "Pending"
-    container_statuses: list[_ContainerStatus] = []
-
-
-class Pod(Struct):
-    metadata: _Metadata
-    spec: _Spec
-    status: _PodStatus = msgspec.field(default_factory=_PodStatus)
-
-
-class Secret(Struct):
-    metadata: _Metadata
-    data: dict[str, bytes] = {}
 
 
 class Proxy(Struct, frozen=True, kw_only=True):
@@ -94,6 +45,8 @@ class Proxy(Struct, frozen=True, kw_only=True):
     commit: str = ""
     troubles: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    last_words: str = ""  # Why its container does not run, as the Pod's status has it.
+    news_from: int = 0  # Unix time, if its troubles and notices may have changed since.
 
 
 def list_proxies(pods: Sequence[Pod], secrets: Sequence[Secret]) -> list[Proxy]:
@@ -103,38 +56,48 @@ def list_proxies(pods: Sequence[Pod], secrets: Sequence[Secret]) -> list[Proxy]:
     for pod in pods:
         secret = states.pop((pod.metadata.namespace, pod.metadata.name), None)
         # The operator's recorders and API server proxies run other programs.
-        if container := next(filter(_runs_an_entrypoint, pod.spec.containers), None):
+        if container := entrypoint_of(pod):
             proxies.append(_with_pod(pod, container, secret.data if secret else {}))
     proxies += [_stored(each.metadata, each.data) for (_, name), each in states.items() if re.search(r"-\d+$", name)]
     return sorted(proxies, key=lambda proxy: (proxy.namespace, proxy.name))
 
 
-def _runs_an_entrypoint(container: _Container) -> bool:
-    return any(each.name == "TS_KUBE_SECRET" for each in container.env)
+def entrypoint_of(pod: Pod) -> Container | None:
+    with_state = (
+        each for each in pod.spec.containers if any(variable.name == "TS_KUBE_SECRET" for variable in each.env)
+    )
+    return next(with_state, None)
 
 
-def _stored(metadata: _Metadata, stored: Mapping[str, bytes]) -> Proxy:
+def status_of(pod: Pod, container: Container) -> ContainerStatus | None:
+    return next((each for each in pod.status.container_statuses if each.name == container.name), None)
+
+
+def is_in_service(pod: Pod, stored: Mapping[str, bytes]) -> bool:
+    return bool(stored.get("device_fqdn")) and text_of(stored, "pod_uid") in ("", pod.metadata.uid)
+
+
+def _stored(metadata: Metadata, stored: Mapping[str, bytes]) -> Proxy:
     labels = metadata.labels
-    kind = labels.get(f"{_PARENT}-type", "")
-    parent = (labels.get(f"{_PARENT}-ns"), labels.get(_PARENT))
+    kind = labels.get(f"{PARENT}-type", "")
+    parent = (labels.get(f"{PARENT}-ns"), labels.get(PARENT))
     return Proxy(
         namespace=metadata.namespace,
         name=metadata.name,
         serves=f"{_KINDS.get(kind, kind)} {'/'.join(filter(None, parent))}".strip(),
         services=tuple(_services(stored)),
-        device_name=_text(stored, "device_fqdn").rstrip("."),
-        device_id=_text(stored, "device_id"),
+        device_name=text_of(stored, "device_fqdn").rstrip("."),
+        device_id=text_of(stored, "device_id"),
         pod_state="NoPod",
         well=False,
     )
 
 
-def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> Proxy:
-    status = next((each for each in pod.status.container_statuses if each.name == container.name), None)
-    state = _pod_state(pod, status)
-    summary = _summary(pod.metadata, stored)
-    has_claimed = stored.get("device_fqdn") and _text(stored, "pod_uid") in ("", pod.metadata.uid)
-    if state == RUNNING and not has_claimed:
+def _with_pod(pod: Pod, container: Container, stored: Mapping[str, bytes]) -> Proxy:
+    status = status_of(pod, container)
+    state = pod_state(pod, status)
+    summary = summary_of(pod.metadata, stored)
+    if state == RUNNING and not is_in_service(pod, stored):
         state = "NotInService"
     return msgspec.structs.replace(
         _stored(pod.metadata, stored),
@@ -149,15 +112,17 @@ def _with_pod(pod: Pod, container: _Container, stored: Mapping[str, bytes]) -> P
         commit=summary.commit,
         troubles=summary.troubles,
         notices=summary.notices,
+        last_words="" if state == RUNNING else last_words(pod, status),
+        news_from=summary.written if summary.may_be_behind(time.time()) else 0,
     )
 
 
 def _release(stored: Mapping[str, bytes]) -> str:
     by_capability = {str(capability): name.removeprefix("v") for capability, name in RELEASES.items()}
-    return by_capability.get(_text(stored, "tailscale_capver"), "")
+    return by_capability.get(text_of(stored, "tailscale_capver"), "")
 
 
-def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:
+def pod_state(pod: Pod, status: ContainerStatus | None) -> str:
     if pod.metadata.deletion_timestamp:
         return "Terminating"
     if status is None:
@@ -167,14 +132,26 @@ def _pod_state(pod: Pod, status: _ContainerStatus | None) -> str:
     return RUNNING if status.ready else "NotReady"
 
 
-def _summary(pod: _Metadata, stored: Mapping[str, bytes]) -> Summary:
+def last_words(pod: Pod, status: ContainerStatus | None) -> str:
+    """Return why a container does not run: its own termination message, or else what the kubelet or scheduler says."""
+    failing_init = (each for each in pod.status.init_container_statuses if not each.ready)
+    if not (status := next(failing_init, status)):
+        return next((each.message for each in pod.status.conditions if each.status == "False" and each.message), "")
+    ended = status.state.get("terminated") or status.last_state.get("terminated")
+    if ended and ended.reason == "OOMKilled":
+        return "It was killed for memory. Raise the container's memory limit."
+    waiting = status.state.get("waiting")
+    is_only_backing_off = waiting and waiting.reason == "CrashLoopBackOff"
+    said = waiting.message if waiting and not is_only_backing_off else ""
+    return " ".join((said or (ended.message if ended else "")).split())
+
+
+def summary_of(pod: Metadata, stored: Mapping[str, bytes]) -> Summary:
     """Return this Pod's summary. An earlier Pod's is ignored, since Tailscale's entrypoint leaves our key as it is."""
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        summary = msgspec.json.decode(stored.get(SUMMARY_KEY, b""), type=Summary)
-        made = pod.creation_timestamp.timestamp() if pod.creation_timestamp else 0
-        if summary.pod_uid == pod.uid if summary.pod_uid else summary.started >= made:
-            return summary
-    return Summary("")
+    summary = parse_summary(stored.get(SUMMARY_KEY))
+    made = pod.creation_timestamp.timestamp() if pod.creation_timestamp else 0
+    is_this_pods = summary.pod_uid == pod.uid if summary.pod_uid else summary.started >= made
+    return summary if is_this_pods else Summary("")
 
 
 def _services(stored: Mapping[str, bytes]) -> Iterator[str]:
@@ -189,7 +166,7 @@ class _EgressStatus(Struct):
     services: dict[str, msgspec.Raw] | None = None
 
 
-def _text(stored: Mapping[str, bytes], key: str) -> str:
+def text_of(stored: Mapping[str, bytes], key: str) -> str:
     return stored.get(key, b"").decode(errors="replace")
 
 

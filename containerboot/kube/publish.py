@@ -18,8 +18,8 @@ from containerboot.base.errors import Problem, Transient
 from containerboot.base.facts import Fact
 from containerboot.base.troubles import Trouble, Troubles, notices_among, why_not_ready
 from containerboot.kube.api import ApiServer
-from containerboot.kube.plan import SUMMARY_KEY, Summary, shortened
 from containerboot.kube.secret import StateSecret
+from containerboot.kube.summary import SUMMARY_KEY, Finding, Summary, fitted, parse_summary, shortened
 from containerboot.settings.model import Settings
 
 FIRST_SECONDS = 0.5  # The claims go first.
@@ -27,8 +27,8 @@ PASS_SECONDS = TICK_SECONDS
 # At each write the operator goes through every Ingress of the group, so writes are kept rare: what passes at once is
 # left out, and after a burst there is one write in each period.
 SUMMARY_AFTER_SECONDS = 10
-BURST = 6
-PERIOD_SECONDS = 600
+BURST = 12
+PERIOD_SECONDS = 300
 EVENT_AFTER_SECONDS = 30
 MOST_PER_PASS = 5
 REFUSED_SECONDS = 60  # Before an Event that was refused, or the permission, is tried again.
@@ -46,25 +46,49 @@ async def publish_summary(
     await is_reset.until(bool)
     await asyncio.sleep(FIRST_SECONDS)
     spent_until = 0.0
-    says_well = True
     while True:
-        current = troubles.current()
-        lasting = [each for each in why_not_ready(current) if time.time() - each.since >= SUMMARY_AFTER_SECONDS]
-        unready = shortened([each.reason for each in lasting])
-        noticed = shortened([each.reason for each in notices_among(current)])
-        version = daemon_version().partition("-")[0]
-        summary = Summary(__version__, settings.pod_uid, started, unready, noticed, version, __commit__)
-        encoded = msgspec.json.encode(summary)
+        summary = _summary(settings, troubles.current(), started, daemon_version())
+        stored = parse_summary(secret.summary)
         # `fleet` must never call a proxy well for want of a write.
-        may_write = spent_until - time.monotonic() <= (BURST - 1) * PERIOD_SECONDS or (says_well and unready)
-        if secret.writable and may_write and encoded != secret.summary:
+        may_write = _wait_seconds(spent_until) <= 0 or (summary.troubles and not stored.troubles)
+        if secret.writable and may_write and summary != stored.without_times():
+            spent_after = max(spent_until, time.monotonic()) + PERIOD_SECONDS
+            if (wait_seconds := _wait_seconds(spent_after)) > 0:
+                now = time.time()
+                summary = msgspec.structs.replace(summary, written=int(now), held_until=int(now + wait_seconds))
             try:
-                await secret.patch({SUMMARY_KEY: encoded})
-                spent_until = max(spent_until, time.monotonic()) + PERIOD_SECONDS
-                says_well = not unready
+                await secret.patch({SUMMARY_KEY: msgspec.json.encode(summary)})
+                spent_until = spent_after
             except Problem as error:
                 log.debug(f"The summary is not in the state Secret yet: {error}")
         await asyncio.sleep(until_tick(PASS_SECONDS))
+
+
+def _wait_seconds(spent_until: float) -> float:
+    return spent_until - time.monotonic() - (BURST - 1) * PERIOD_SECONDS
+
+
+def _summary(settings: Settings, current: list[Trouble], started: int, daemon_version: str) -> Summary:
+    lasting = [each for each in why_not_ready(current) if time.time() - each.since >= SUMMARY_AFTER_SECONDS]
+    notices = notices_among(current)
+    findings = [
+        Finding(
+            each.source.topic.value, each.source.effect.name.lower(), each.subject or each.source.detail, each.reason
+        )
+        for each in (*lasting, *notices)
+    ]
+    listed = fitted(findings)
+    return Summary(
+        version=__version__,
+        pod_uid=settings.pod_uid,
+        started=started,
+        troubles=shortened([each.reason for each in lasting]),
+        notices=shortened([each.reason for each in notices]),
+        tailscale_version=daemon_version.partition("-")[0],
+        commit=__commit__,
+        findings=listed,
+        unlisted=len(findings) - len(listed),
+    )
 
 
 class _Entry(NamedTuple):

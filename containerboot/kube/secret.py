@@ -10,7 +10,8 @@ from containerboot.base.converge import until_tick
 from containerboot.base.errors import Fatal, Refused, Transient
 from containerboot.base.facts import Changes, Fact
 from containerboot.kube.api import METADATA_ONLY, ApiServer
-from containerboot.kube.plan import SUMMARY_KEY, Patch
+from containerboot.kube.plan import Patch
+from containerboot.kube.summary import SUMMARY_KEY
 from containerboot.tailscale.state import stored_prefs
 
 PERMISSION_SECONDS = 60

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from containerboot.base.errors import Fatal
 from containerboot.commands import fleet as fleet_command
 from containerboot.commands.fleet import Fleet
-from containerboot.kube.proxies import Pod, Proxy, Secret, changes_for_the_worse, list_proxies
+from containerboot.kube.objects import Pod, Secret
+from containerboot.kube.proxies import Proxy, changes_for_the_worse, list_proxies
 from tests.lab.container import CONTROL
 from tests.support.fleet import add_proxy, fleet
 
@@ -179,14 +180,14 @@ def test_with_no_cluster_it_says_why(tmp_path, content, argv, said):
 
 def test_the_workstations_commands_import_nothing_that_needs_linux():
     script = "import sys, containerboot.__main__, containerboot.commands.cli, containerboot.commands.fleet"
-    script += ", containerboot.commands.proxy_class; print(*sys.modules)"
+    script += ", containerboot.commands.why, containerboot.commands.proxy_class; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"asyncinotify", "pyroute2", "iptc", "containerboot.run"} & set(loaded)
 
 
-def row(**stored):
+def row(container=(), /, **stored):
     metadata = {"name": "a-0", "uid": "now", "creationTimestamp": "2030-01-01T00:00:00Z"}
-    status = {"containerStatuses": [{"name": "ts", "ready": True, "state": {"running": {}}}]}
+    status = {"containerStatuses": [{"name": "ts", "ready": True, "state": {"running": {}}, **dict(container)}]}
     pod = {"metadata": metadata, "spec": {"containers": [{"name": "ts", "env": [{"name": "TS_KUBE_SECRET"}]}]}}
     data = {key: base64.b64encode(value).decode() for key, value in ({"device_fqdn": b"a."} | stored).items()}
     secret = msgspec.convert({"metadata": metadata, "data": data}, Secret)
@@ -201,6 +202,19 @@ def row(**stored):
 def test_only_this_pods_summary_counts(tie, counts):
     proxy = row(containerboot_status=json.dumps({"version": "9", "troubles": ["bad"], **tie}).encode())
     assert (proxy.version, proxy.well) == (("9", False) if counts else ("", True))
+
+
+@pytest.mark.parametrize(
+    ("waiting", "ended", "words"),
+    [
+        ({"reason": "CrashLoopBackOff", "message": "back-off"}, {"message": "No\nsocket.\n"}, "No socket."),
+        ({"reason": "CrashLoopBackOff"}, {"reason": "OOMKilled"}, "It was killed for memory. Raise"),
+        ({"reason": "ImagePullBackOff", "message": "no such image"}, {"message": "old"}, "no such image"),
+    ],
+)
+def test_a_proxy_that_does_not_run_has_its_last_words(waiting, ended, words):
+    assert row({"state": {"waiting": waiting}, "lastState": {"terminated": ended}}).last_words.startswith(words)
+    assert row({"lastState": {"terminated": ended}}).last_words == ""
 
 
 def test_a_name_that_an_earlier_pod_left_is_no_sign_of_life():

@@ -1,8 +1,10 @@
 """The state Secret and Events."""
 
+import time
 from itertools import groupby
 
 from containerboot.kube.publish import BURST
+from containerboot.kube.summary import parse_summary
 from tests.fakes import wire
 from tests.fakes.apiserver import SECRET_BYTES
 from tests.fakes.entrypoint import soon
@@ -94,7 +96,7 @@ def test_events_catch_up_once_they_are_allowed_and_one_that_is_refused_holds_up_
     assert entrypoint.log.count("Trouble is not shown as Events") == 1
 
 
-def test_a_trouble_that_comes_and_goes_is_published_a_few_times_and_then_stays(sandbox):
+def test_four_troubles_that_come_and_go_are_all_published_and_after_more_the_summary_gives_its_age(sandbox):
     sandbox.ingress_replica().proxies.put("serve-config.json", {})
     entrypoint = sandbox.shorten("notices", "summary").start()
 
@@ -102,11 +104,18 @@ def test_a_trouble_that_comes_and_goes_is_published_a_few_times_and_then_stays(s
         versions = (each.get("containerboot_status") for each in filter(None, sandbox.secret.history))
         return [summary for summary, _ in groupby(filter(None, versions))]
 
+    def last():
+        return parse_summary(sandbox.secret["containerboot_status"].encode())
+
     for number in range(BURST + 4):
         sandbox.proxies.put("serve-config.json", "{" if number % 2 == 0 else {})
         entrypoint.await_answer("/readyz", 200 if number % 2 else 503)
         throughout(lambda: len(summaries()) <= BURST + 1, 0.3)
+        if number < 8:
+            soon(lambda number=number: bool(last().troubles) == (number % 2 == 0))
+            assert not last().may_be_behind(time.time())
     assert len(summaries()) >= BURST - 1
+    assert last().may_be_behind(time.time()) and time.time() - last().written < 60
     sandbox.proxies.put("serve-config.json", "{")
     soon(lambda: sandbox.secret.json("containerboot_status")["troubles"])
 

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from containerboot.features.failover.plan import Message
+from containerboot.kube.summary import parse_summary
 from tests.lab import parts
 from tests.lab.cluster import Secret
 from tests.lab.tailnet import DOMAIN
@@ -53,9 +54,18 @@ def test_version_1_of_both_records_is_undone_with_no_new_login(lab, store):
     assert [each.id for each in lab.control.devices()] == [second.status()["node"]["id"]]
 
 
-def test_version_1_of_the_summary_and_of_the_print_of_fleet_is_read(lab):
+def test_version_2_of_the_summary_is_read_whole_and_keeps_every_field_of_version_1():
+    first, second = ((SAMPLES / f"containerboot_status{each}.json").read_bytes() for each in ("", "-2"))
+    assert msgspec.json.encode(parse_summary(second)) == second.strip()
+    assert json.loads(first).keys() <= json.loads(second).keys()
+    assert (parse_summary(first).version, parse_summary(first).findings) == ("0.1.0", None)
+
+
+@pytest.mark.parametrize("ending", ["", "-2"])
+def test_each_version_of_the_print_of_fleet_is_read(lab, ending):
     summary = json.loads((SAMPLES / "containerboot_status.json").read_text())
-    before = json.loads((SAMPLES / "fleet.json").read_text())
+    before = json.loads((SAMPLES / f"fleet{ending}.json").read_text())
+    summary["version"] = before["proxies"][0]["version"]
     (row,) = before["proxies"]
     summary["pod_uid"], row["namespace"] = add_proxy(lab.namespace, "ingress"), lab.namespace.name
     (path := lab.directory / "before.json").write_text(json.dumps(before))
