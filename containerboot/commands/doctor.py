@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -11,9 +12,12 @@ from containerboot.base import log, own_process, programs, sysctls, tun
 from containerboot.base.addresses import family
 from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
+from containerboot.commands import links
 from containerboot.commands.doctor_network import default_link, examine_backends
+from containerboot.commands.doctor_requests import ANSWER_SECONDS, try_login_server
 from containerboot.commands.inputs import Inputs, network_problems
-from containerboot.commands.output import BAD, DOUBTFUL, FAIL, GOOD, OK, WARN, Finding, print_json, print_row
+from containerboot.commands.links import LINK_OF
+from containerboot.commands.output import COLOURS, FAIL, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import ask, fetch_report
 from containerboot.features.relay import BUSY_BYTES, why_relayed
 from containerboot.features.small_mtu.detect import TUNNEL_BYTES, find_small_mtu
@@ -25,10 +29,12 @@ from containerboot.kube.secret import REVIEW_SECONDS, Permissions, StateSecret
 from containerboot.run import preflight
 from containerboot.run.report import Depth, Report
 from containerboot.settings import load as inputs
-from containerboot.settings.model import Settings, describe_state
+from containerboot.settings.model import Settings, describe_state, sink_link
 from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.notices import moment
+from containerboot.tailscale.saved_login import SERVER, TAILSCALES_SERVER, without_login
 
-_COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
+NODE = "node"
 
 
 def run(*, as_json: bool) -> int:
@@ -38,7 +44,7 @@ def run(*, as_json: bool) -> int:
         print_json({"ok": ok, "findings": findings})
     else:
         for finding in findings:
-            print_row(finding.test, f"{finding.result:<6}{finding.detail}", _COLOURS[finding.result])
+            print_row(finding.test, f"{finding.result:<6}{finding.detail}", COLOURS[finding.result])
     return 0 if ok else 1
 
 
@@ -64,16 +70,67 @@ def _examine() -> Iterator[Finding]:
         yield from _sysctls(settings, mounted, report)
         yield _attempt("firewall", lambda: _firewall(settings, report))
     yield from _route(settings, report)
+    yield _login_server(settings, mounted, report)
     if report and report.node:
         yield from asyncio.run(_relay(LocalApi(settings.socket)))
     if settings.state_secret:
         yield from _rbac(settings, report)
     yield _attempt("state", lambda: _state(settings))
-    yield from examine_backends(settings, mounted, report)
+    backends = list(examine_backends(settings, mounted, report))
+    yield from _chain(report, backends, has_tested_sites=bool(mounted.serve)) if report else backends
+
+
+def _chain(report: Report, backends: list[Finding], *, has_tested_sites: bool) -> Iterator[Finding]:
+    """Yield the links that `why` has, with all that `status` waits for and every notice."""
+    said = [Finding(LINK_OF.get(each.topic, NODE), FAIL, each.reason) for each in report.waiting]
+    said += [
+        Finding(LINK_OF.get(each.kind, "notice"), FAIL if each.kind is Kind.VISITS else WARN, each.reason)
+        for each in report.notices
+        if not (each.kind is Kind.BACKEND and has_tested_sites)
+    ]
+    tested = {each.detail for each in backends}
+    if_well = _well_links(report)
+    for link in (NODE, links.CONFIG, links.CERTIFICATE, links.ADVERTISED, links.APPROVED, links.TARGET, links.VISITS):
+        if link == links.VISITS:
+            yield from backends
+        if found := [each for each in said if each.test == link]:
+            yield from (each for each in found if each.detail not in tested)
+        elif words := if_well.get(link):
+            yield Finding(link, OK, words)
+    yield from (each for each in said if each.test == "notice")
+
+
+def _well_links(report: Report) -> dict[str, str]:
+    """Return what to say of each link that this node has, if nothing is wrong with it."""
+    if not report.node:
+        return {}
+    count = len(report.served) + (len(report.rules.forwards) if report.rules else 0)
+    ends = [each.expires for each in report.certificates if each.expires]
+    advertised = log.some_of({*report.advertised, *report.routes})
+    return {
+        NODE: f"it runs as {report.node.fqdn.rstrip('.')}",
+        links.CONFIG: f"{count} routes and forwards are in force" if count else "",
+        links.CERTIFICATE: f"the first of {len(ends)} ends on {moment(min(ends))}" if ends else "",
+        links.ADVERTISED: advertised,
+        links.APPROVED: advertised and "no approval is known to be missing",
+        links.VISITS: "none were seen to fail",
+    }
+
+
+def _login_server(settings: Settings, mounted: Inputs, report: Report | None) -> Finding:
+    """tailscaled's own word comes first: it has the real way, which a kill switch closes to us."""
+    url = mounted.config.server if mounted.config else settings.login.flags.get(SERVER, "")
     if report:
-        for notice in report.notices:
-            if not (notice.kind is Kind.BACKEND and mounted.serve):  # Those were tested just now.
-                yield Finding("notice", WARN, notice.reason)
+        api = LocalApi(settings.socket)
+        with suppress(Problem, TimeoutError):
+            url = asyncio.run(asyncio.wait_for(api.prefs(), ANSWER_SECONDS)).control_url or url
+            if asyncio.run(api.status(ANSWER_SECONDS)).is_online:
+                return Finding("login", OK, f"connected to {without_login(url) or TAILSCALES_SERVER}")
+    if sysctls.has_link(sink_link(settings.tunnel)):
+        return Finding(
+            "login", WARN, "The way to the login server is not tested, since the kill switch closes it to us."
+        )
+    return try_login_server(url)
 
 
 def _attempt(test: str, attempt: Callable[[], str]) -> Finding:

@@ -3,15 +3,17 @@
 import asyncio
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from containerboot.base import sysctls
 from containerboot.base.addresses import Address, family
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Problem, Transient
 from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
 from containerboot.base.sockets import socket_family
 from containerboot.base.troubles import Topic
+from containerboot.commands.doctor_requests import STAND_IN_VISITOR, try_web_backends
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import FAIL, OK, WARN, Finding
 from containerboot.run.report import Report
@@ -19,6 +21,8 @@ from containerboot.serve.model import ServeConfig
 from containerboot.serve.notices import dead_backends
 from containerboot.serve.probe import probe
 from containerboot.settings.model import Settings, sink_link
+from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.targets import why_unrouted
 
 skip_init("pyroute2")  # Its IPRoute would add 5 MiB to these parts, and that counts against the container's limit.
 
@@ -81,7 +85,7 @@ def _ask(netlink: NetlinkSocket, kind: int, flags: int = 0, **fields: object) ->
 def examine_backends(settings: Settings, files: Inputs, report: Report | None) -> Iterator[Finding]:
     if files.serve:
         name = report.node.fqdn.rstrip(".") if report and report.node else ""
-        yield from _served(files.serve.for_domain(name) if name else files.serve, settings)
+        yield from _served(files.serve.for_domain(name) if name else files.serve, settings, report)
     addresses = {settings.dest_ip} if settings.dest_ip else set()
     if files.ingress:
         for service in files.ingress.good.values():
@@ -97,7 +101,7 @@ def examine_backends(settings: Settings, files: Inputs, report: Report | None) -
         yield from _targets(settings, report)
 
 
-def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
+def _served(config: ServeConfig, settings: Settings, report: Report | None) -> Iterator[Finding]:
     backends = {route.backend for route in config.routes()}
     if sysctls.has_link(sink_link(settings.tunnel)):
         from containerboot.features.kill_switch.group import join_group  # Memory counts against the container.
@@ -110,6 +114,11 @@ def _served(config: ServeConfig, settings: Settings) -> Iterator[Finding]:
     yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes, settings).values())
     if probes and not any(probes.values()):
         yield Finding("backends", OK, f"{len(probes)} serve backends take connections")
+    if settings.probes_backends:
+        visitor = report.node.addresses[0] if report and report.node else STAND_IN_VISITOR
+        yield from try_web_backends(
+            [each for each in config.routes() if probes.get(each.backend) == ""], settings, visitor
+        )
 
 
 def _routed(addresses: set[Address]) -> Iterator[Finding]:
@@ -118,7 +127,7 @@ def _routed(addresses: set[Address]) -> Iterator[Finding]:
     for address in unrouted:
         yield Finding("backends", FAIL, f"There is no route to {address}. Correct the address, or add a route.")
     if addresses and not unrouted:
-        yield Finding("backends", OK, f"{len(addresses)} backend addresses have a route")
+        yield Finding("backends", OK, f"{len(addresses)} backend addresses have a route. No port of theirs is tried")
 
 
 def _targets(settings: Settings, report: Report | None) -> Iterator[Finding]:
@@ -127,11 +136,20 @@ def _targets(settings: Settings, report: Report | None) -> Iterator[Finding]:
         return
     failures = [trouble.reason for trouble in report.waiting if trouble.topic in (Topic.FIREWALL, Topic.SERVICES)]
     links = interfaces_towards({target.address for target in report.rules.targets} if report.rules else set())
-    failures += [
-        f"The tailnet has no route to {address}. Check its ACLs; for a host behind a subnet router, accept routes."
-        for address, link in sorted(links.items())
-        if link != settings.tunnel
-    ]
+    forwards = report.rules.forwards if report.rules else ()
+    if names := {rule.to: rule.name for rule in forwards if links.get(rule.to, settings.tunnel) != settings.tunnel}:
+        failures += asyncio.run(_why_unrouted(names, LocalApi(settings.socket)))
     yield from (Finding("backends", FAIL, failure) for failure in failures)
     if not failures:
         yield Finding("backends", OK, f"{len(links)} tailnet target addresses are routed through {settings.tunnel}")
+
+
+async def _why_unrouted(names: dict[Address, str], api: LocalApi) -> list[str]:
+    known: dict[str, str] = {}
+    unknown: dict[str, str] = {}
+    with suppress(Problem):
+        known, unknown = why_unrouted(names, await api.peers(), accepts_routes=(await api.prefs()).accepts_routes)
+    return [
+        (known | unknown).get(name) or f"The target {address} is not routed through the tunnel. Look at `ip rule`."
+        for address, name in sorted(names.items())
+    ]

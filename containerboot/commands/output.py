@@ -20,6 +20,8 @@ NARROWEST = 20
 OK = "ok"
 WARN = "warn"
 FAIL = "fail"
+COLOURS = {OK: GOOD, WARN: DOUBTFUL, FAIL: BAD}
+CANNOT_TELL = 3
 
 
 def print_json(value: object) -> None:
@@ -54,6 +56,23 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def cannot_tell(error: Exception, candidates: Mapping[str, str], *, as_json: bool) -> int:
+    """Say why a workstation's command has no answer. `candidates` has names that it would take, with hosts."""
+    if as_json:
+        print_json({"error": log.clean(str(error))} | ({"candidates": list(candidates)} if candidates else {}))
+    click.echo(log.clean(str(error)), err=True)
+    for name, host in candidates.items():
+        click.echo(log.clean(f"  {name}  ({host})"), err=True)
+    return CANNOT_TELL
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
 
 
 class Finding(Struct):

@@ -13,7 +13,7 @@ from msgspec import Struct
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Transient
 from containerboot.base.troubles import Kind
-from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows
+from containerboot.commands.output import BAD, DOUBTFUL, GOOD, print_extras, print_json, print_rows, span
 from containerboot.commands.running import fetch_report
 from containerboot.features.certificates.schedule import Certificate
 from containerboot.forward.legacy_counters import ChainCounts
@@ -100,9 +100,9 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
         ("unhealthy", BAD) if report.unhealthy else ("not ready", DOUBTFUL) if report.waiting else ("ready", GOOD)
     )
     noticed = f" with {len(report.notices)} {'notices' if report.notices[1:] else 'notice'}" if report.notices else ""
-    rows("Status", [f"{verdict}{noticed}, up {_span(now - report.started)}, containerboot {report.version}"], colour)
+    rows("Status", [f"{verdict}{noticed}, up {span(now - report.started)}, containerboot {report.version}"], colour)
     rows("Log in at", [report.login_url] if report.login_url else [], BAD)
-    rows("Waiting", [f"for {_span(now - each.since)}: {each.reason}" for each in report.waiting], DOUBTFUL)
+    rows("Waiting", [f"for {span(now - each.since)}: {each.reason}" for each in report.waiting], DOUBTFUL)
     rows("Notices", [each.reason for each in report.notices], DOUBTFUL)
     rows("Node", [f"{node.fqdn.rstrip('.')}  {'  '.join(node.addresses)}  ID {node.id}" if node else report.state])
     rows("Mode", [report.mode])
@@ -110,7 +110,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     rows("Runtime", [report.daemon_runtime] if report.daemon_runtime else [])
     rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
     unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
-    listed("Routes", (_marked(route, {"not approved": route in unapproved}) for route in report.routes))
+    listed("Routes", (_marked(route, {"not confirmed": route in unapproved}) for route in report.routes))
     listed("Forwards", map(_forward_line, forwards))
     listed("Serving", _serving_lines(report))
     listed("Services", _service_lines(report, unapproved))
@@ -162,7 +162,7 @@ def _certificate_line(certificate: Certificate, now: float) -> _Line:
     if expires:
         state = f"valid until {time.strftime('%Y-%m-%d', time.gmtime(expires))}"
     failures = f", {certificate.failures} failures" if certificate.failures else ""
-    check = f", next check in {_span(certificate.next_attempt - now)}" if certificate.next_attempt else ""
+    check = f", next check in {span(certificate.next_attempt - now)}" if certificate.next_attempt else ""
     is_sound = expires and expires - now > WARNING_SECONDS and not failures
     return _Line(f"{certificate.domain}: {state}{failures}{check}", not is_sound)
 
@@ -171,13 +171,6 @@ def _process_line(row: ProcessRow, report: Report) -> str:
     restarts = f", {report.daemon_restarts} restarts" if row.name == "tailscaled" else ""
     figures = f"{row.memory_bytes / 2**20:.0f} MiB, {row.cpu_seconds:.1f} s CPU, {row.descriptors} descriptors"
     return f"{row.name}: pid {row.pid}, {figures}{restarts}"
-
-
-def _span(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
 
 
 def packet_counts(backend: str, rules: Ruleset, legacy: ChainCounts) -> list[int | None]:

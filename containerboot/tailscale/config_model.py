@@ -25,6 +25,7 @@ class DaemonConfig(Struct, frozen=True):
     services: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()  # Those of the CLI that its fields stand for.
     allows_lan: bool = False
+    server: str = ""
 
     def __repr__(self) -> str:
         return "DaemonConfig(<hidden>)"
@@ -69,7 +70,8 @@ def parse_daemon_config(raw: bytes, generation: Generation) -> DaemonConfig:
     plain = msgspec.json.encode(document)
     flags = flags_in_config(fields, _routes(fields))
     allows_lan = fields.get("AllowLANWhileUsingExitNode") in (True, "true")
-    return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags, allows_lan)
+    server = str(fields.get("ServerURL") or "")
+    return DaemonConfig(plain, fields.get("AuthKey") or "", is_locked, *wishes, services, flags, allows_lan, server)
 
 
 def _routes(fields: dict[str, Any]) -> tuple[str, ...]:

@@ -42,10 +42,14 @@ def test_a_sound_proxy_passes_every_test(lab, firewall):
         "firewall",
         "route",
         "mtu",
+        "login",
         "relay",
         "rbac",
         "state",
+        "node",
+        "config",
         "backends",
+        "visits",
     ]
     assert [line.split()[:2] for line in done.stdout.splitlines()] == [[test, "ok"] for test in tests]
 
@@ -102,7 +106,7 @@ def test_an_api_server_that_is_away_is_not_read_as_a_denial(lab):
 def test_what_breaks_under_a_running_proxy_is_named(lab):
     pod = lab.proxy(TS_TAILNET_TARGET_IP="10.99.0.1")
     container = pod.start()
-    assert_inside_names(container, "backends: The tailnet has no route to 10.99.0.1.*accept routes")
+    assert_inside_names(container, "backends: The target 10.99.0.1 has no route: no peer")
     pod.sh("sysctl -w net.ipv4.ip_forward=0")
     assert_inside_names(container, "sysctls: .*sysctl -w net.ipv4.ip_forward=1")
 

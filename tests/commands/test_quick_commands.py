@@ -75,6 +75,7 @@ def test_doctor_works_before_the_first_start_and_changes_nothing(sandbox):
     handlers = {"/": {"Proxy": listening}, "/closed": {"Proxy": closed}}  # Web servers are probed with no privilege.
     serve = {"TCP": {"80": {"HTTP": True}}, "Web": {"${TS_CERT_DOMAIN}:80": {"Handlers": handlers}}}
     sandbox.sidecar(TS_USERSPACE="false", TS_DEST_IP="10.43.0.30", TS_SERVE_CONFIG=json.dumps(serve))
+    sandbox.env["TS_EXTRA_ARGS"] = f"--login-server=http://{listening}"
     code, failures = doctor(sandbox, TS_STATE_DIR=sandbox.directory / "not-a-volume")
     assert (code, sorted(failures)) == (1, ["backends", "state"])
     assert closed in failures["backends"]
