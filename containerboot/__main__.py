@@ -25,10 +25,15 @@ def control() -> None:
     _run_command("containerbootctl")
 
 
+def kubectl_plugin() -> None:
+    """kubectl finds it on PATH by its name, `kubectl-containerboot`."""
+    _run_command("kubectl containerboot")
+
+
 def _run_command(program: str) -> None:
     init.unblock_signals()
     legacy_counts = {}
-    if "status" in sys.argv[1:]:
+    if sys.argv[1:2] == ["status"]:
         from containerboot.forward.legacy_counters import read_legacy_counters
 
         # Its forks end before click and the rest load. Together they would take 16 MiB of the container's limit.

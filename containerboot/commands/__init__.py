@@ -1,3 +1,3 @@
 """What a person runs beside the entrypoint."""
 
-NAMES = ("check", "doctor", "fleet", "health", "status")  # Any other first word is a program to run.
+NAMES = ("check", "doctor", "fleet", "health", "status", "why")  # Any other first word is a program to run.

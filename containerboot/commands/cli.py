@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from containerboot.forward.legacy_counters import ChainCounts
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+kubeconfig = click.option("--kubeconfig", metavar="FILE", help="As in kubectl.")
+context = click.option("--context", help="As in kubectl.")
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float:
@@ -103,18 +105,39 @@ def health(as_json: bool, ready: bool, wait_seconds: float) -> None:
 
 @cli.command()
 @as_json
-@click.option("--kubeconfig", metavar="FILE", help="As in kubectl.")
-@click.option("--context", help="As in kubectl.")
+@kubeconfig
+@context
 @click.option("-n", "--namespace", help="The operator's. As in kubectl, the default is the context's.")
 @click.option("-A", "--all-namespaces", "everywhere", is_flag=True, help="Look in every namespace.")
+@click.option("--sites", is_flag=True, help="List each site and forward instead, with what `why` says of it.")
 @click.option("--since", metavar="FILE", help="Compare with what --json printed earlier.")
 @wait(help="Wait this long, such as 5m, for a rollout to settle with nothing worse.")
 def fleet(**options: Any) -> None:
     """List the operator's proxies, from a workstation.
 
-    It only lists Pods and Secrets. Exit 0; with --since, 1 if a device changed its name or ID, or a proxy is gone or no
+    It only reads. Exit 0; with --since, 1 if a device changed its name or ID, or a proxy is gone or no
     longer well; 3 if there is no cluster, no permission or no proxy.
     """
     from containerboot.commands import fleet
 
     sys.exit(fleet.run(**options))
+
+
+@cli.command()
+@click.argument("name")
+@as_json
+@kubeconfig
+@context
+@click.option("-n", "--namespace", help="Look for NAME only here. The default is every namespace.")
+@click.option(
+    "--operator-namespace", help="Where the proxies run. The default is to look in all, or else in tailscale."
+)
+def why(name: str, **options: Any) -> None:
+    """Say why a site is down, from a workstation.
+
+    NAME is a host name, a URL, svc:NAME, or NAMESPACE/NAME of an Ingress or a Service. It only reads. Exit 0 if no link
+    is broken, 1 if one is, 3 if there is no cluster, no permission or no such site.
+    """
+    from containerboot.commands import why
+
+    sys.exit(why.run(name, **options))

@@ -16,6 +16,7 @@ from kubernetes.client.rest import RESTClientObject, should_bypass_proxies
 from msgspec import Struct, field
 
 from containerboot.base.errors import Fatal, Transient, shown
+from containerboot.kube.objects import ConfigMap, EndpointSlice, Event, Ingress, Pod, Secret, Service
 from containerboot.kube.service_account import read_namespace
 from containerboot.kube.transport import rest_client, send
 
@@ -24,6 +25,18 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5
 READ_SECONDS = 60
 PAGE = 500
+LOG_LINES = 2000
+LOG_BYTES = 1_000_000
+_RESOURCES: dict[type, str] = {
+    ConfigMap: "configmaps",
+    EndpointSlice: "endpointslices",
+    Event: "events",
+    Ingress: "ingresses",
+    Pod: "pods",
+    Secret: "secrets",
+    Service: "services",
+}
+_GROUPS = {"endpointslices": "apis/discovery.k8s.io/v1", "ingresses": "apis/networking.k8s.io/v1"}
 # The package checks little of a kubeconfig's shape, so a wrong one can raise any of these.
 _UNUSABLE = (
     config.ConfigException,
@@ -45,29 +58,50 @@ class _Page(Struct, Generic[T]):
     items: list[T] | None = None
 
 
+class Denied(Fatal):
+    def __init__(self, verb: str, resource: str, namespace: str | None) -> None:
+        self.permission = f"{verb} {resource} {f'in namespace {namespace}' if namespace else 'in every namespace'}"
+        super().__init__(f"You have no permission to {self.permission}. Ask for it.")
+
+
 class Cluster:
+    """It only reads. A namespace of None means all."""
+
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._access = load_access(kubeconfig, context)
         self.server = self._access.server
         self.namespace = self._access.namespace
 
-    def list(self, resource: str, namespace: str | None, selector: str, kind: type[T]) -> list[T]:
-        """List a resource in one namespace, or in all if none is given."""
+    def list(self, kind: type[T], namespace: str | None, labels: str = "", fields: str = "") -> list[T]:
         items: list[T] = []
         paging = _Paging()
         while True:
-            query = urlencode({"labelSelector": selector, "limit": PAGE, "continue": paging.rest})
-            try:
-                page = msgspec.json.decode(self._get(resource, namespace, query), type=_Page[kind])  # type: ignore[valid-type]
-            except msgspec.DecodeError as error:
-                raise Fatal(f"{self.server} is not a Kubernetes API server: {error}. Check --context.") from None
+            query = {"labelSelector": labels, "fieldSelector": fields, "limit": PAGE, "continue": paging.rest}
+            body = self._read("list", _RESOURCES[kind], namespace, f"?{urlencode(query)}")
+            page = self._decode(body or b"", _Page[kind])  # type: ignore[valid-type]
             items += page.items or ()
             if not (paging := page.metadata).rest:
                 return items
 
-    def _get(self, resource: str, namespace: str | None, query: str) -> bytes:
+    def get(self, kind: type[T], namespace: str, name: str) -> T | None:
+        body = self._read("get", _RESOURCES[kind], namespace, f"/{quote(name, safe='')}")
+        return None if body is None else self._decode(body, kind)
+
+    def log(self, pod: Pod, container: str, **options: object) -> str:
+        """Return the end of a container's log, or nothing if its kubelet does not give it."""
+        query = urlencode({"container": container, "tailLines": LOG_LINES, "limitBytes": LOG_BYTES, **options})
+        rest = f"/{quote(pod.metadata.name, safe='')}/log?{query}"
+        return (self._read("get", "pods/log", pod.metadata.namespace, rest) or b"").decode(errors="replace")
+
+    def _decode(self, body: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Fatal(f"{self.server} is not a Kubernetes API server: {error}. Check --context.") from None
+
+    def _read(self, verb: str, resource: str, namespace: str | None, rest: str) -> bytes | None:
         scope = f"namespaces/{quote(namespace, safe='')}/" if namespace else ""
-        url = f"{self.server}/api/v1/{scope}{resource}?{query}"
+        url = f"{self.server}/{_GROUPS.get(resource, 'api/v1')}/{scope}{resource.partition('/')[0]}{rest}"
         headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **self._access.credentials()}
         try:
             response = send(self._access.client, "GET", url, headers, None, (CONNECT_SECONDS, READ_SECONDS))
@@ -78,11 +112,12 @@ class Cluster:
         if response.status == 401:
             raise Fatal(f"The cluster at {self.server} does not accept your credentials. Log in again, as for kubectl.")
         if response.status == 403:
-            where = f"in namespace {namespace}" if namespace else "in every namespace"
-            raise Fatal(f"You have no permission to list {resource} {where}. Ask for list on pods and secrets there.")
-        if response.status != 200:
-            raise Fatal(f"The cluster at {self.server} answered {response.status} to a list of {resource}. Try again.")
-        return response.body
+            raise Denied(verb, resource, namespace)
+        if response.status == 200:
+            return response.body
+        if resource == "pods/log" or (response.status, verb) == (404, "get"):
+            return None
+        raise Fatal(f"The cluster at {self.server} answered {response.status} to a {verb} of {resource}. Try again.")
 
 
 class Access(NamedTuple):

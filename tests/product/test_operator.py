@@ -22,7 +22,8 @@ from tests.lab.operator import (
 from tests.lab.tailnet import DOMAIN
 from tests.lab.traffic import PORT, assert_reaches, request, tcp_name
 from tests.lab.workloads import UPSTREAM_IMAGE
-from tests.support.fleet import fleet
+from tests.support.fleet import fleet, why
+from tests.support.sites import add_endpoints
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -57,6 +58,19 @@ def assert_is_the_fleet(operator, serves, device):
     until(lambda: rows() == [(serves, device.id, True, __version__)])
 
 
+def assert_why_finds_nothing(operator, name, endpoints_of=None):
+    """No controller makes endpoints here."""
+    if endpoints_of:
+        add_endpoints(operator.cluster, operator.lab.namespace.name, endpoints_of)
+
+    def is_well():
+        found = json.loads(why(operator.namespace, name, "--json").stdout)
+        assert found["verdict"] == "well", found
+        return True
+
+    until(is_well)
+
+
 def test_a_load_balancer_service_gets_its_name_and_address_and_carries_traffic(lab, operator):
     operator.proxy_class()
     path, backend = operator.service("web", OUR_CLASS, type="LoadBalancer", loadBalancerClass="tailscale")
@@ -67,6 +81,7 @@ def test_a_load_balancer_service_gets_its_name_and_address_and_carries_traffic(l
     assert [entry.get("hostname") or entry["ip"] for entry in published] == [device.fqdn.rstrip("."), device.ipv4]
     assert_reaches(client, device.ipv4, backend)
     assert_is_the_fleet(operator, f"Service {lab.namespace.name}/web", device)
+    assert_why_finds_nothing(operator, device.ipv4, endpoints_of="web")
     operator.assert_all_run_ours()
 
 
@@ -95,6 +110,7 @@ def test_an_egress_service_reaches_a_tailnet_host_alone_and_through_a_group(lab,
     (port,) = (each["port"] for each in endpoints["ports"] if each["name"] == "web")
     for endpoint in endpoints["endpoints"]:
         until(lambda endpoint=endpoint: tcp_name(in_cluster, endpoint["addresses"][0], port) == "db")
+    assert_why_finds_nothing(operator, "grouped")
     operator.assert_all_run_ours()
 
 
@@ -116,6 +132,7 @@ def test_an_ingress_group_becomes_ready_and_a_new_https_ingress_comes_up(lab, op
     domain = publish_https_ingress(operator, "wiki")
     assert_each_replica_serves(lab, operator, ca, lab.node(), "wiki", "100.100.9.1")
     assert ca.orders == {domain: 1}
+    assert_why_finds_nothing(operator, f"https://{domain}/", endpoints_of="wiki")
     operator.assert_all_run_ours()
 
 

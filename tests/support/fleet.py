@@ -7,24 +7,33 @@ import subprocess
 from tests.lab.container import CONTROL
 
 
-def fleet(namespace, *argv, token=None, env=None, on=None, program=CONTROL):
+def fleet(namespace, *argv, **options):
+    return on_a_workstation(namespace, "fleet", *argv, **options)
+
+
+def why(namespace, *argv, **options):
+    return on_a_workstation(namespace, "why", *argv, **options)
+
+
+def on_a_workstation(namespace, *argv, token=None, env=None, on=None, program=CONTROL):
     """`on` is the host to run it on, in place of the bridge."""
     path = namespace.kubeconfig(*filter(None, [token]))
-    command = [*(on or namespace.cluster.world).enter(), program, "fleet", *map(str, argv)]
+    command = [*(on or namespace.cluster.world).enter(), program, *map(str, argv)]
     env = {"KUBECONFIG": str(path), "PATH": namespace.cluster.world.path, **{k: str(v) for k, v in (env or {}).items()}}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
 
 
-def labelled(name):
+def labelled(name, others):
     labels = {"tailscale.com/managed": "true", "tailscale.com/parent-resource-type": "ingress"}
-    return {"labels": labels | {"tailscale.com/parent-resource": name, "tailscale.com/parent-resource-ns": "apps"}}
+    labels |= {"tailscale.com/parent-resource": name, "tailscale.com/parent-resource-ns": "apps"}
+    return {"labels": labels | dict(others)}
 
 
-def add_proxy(namespace, name):
+def add_proxy(namespace, name, labels=()):
     """Make a running Pod and its state Secret, of about the size that the operator's have. Return the Pod's UID."""
     env = [{"name": variable, "value": name} for variable in ("TS_KUBE_SECRET", *(f"OTHER_{n}" for n in range(12)))]
     metadata, spec = (
-        {"name": f"{name}-0", **labelled(name)},
+        {"name": f"{name}-0", **labelled(name, labels)},
         {"containers": [{"name": "ts", "image": "ours", "env": env}]},
     )
     call = namespace.cluster.call
