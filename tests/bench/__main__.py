@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from tests.bench import changes, data_path, limits, load, report, resolver, scenarios
+from tests.bench import changes, data_path, limits, load, report, resolver, scenarios, why
 from tests.bench.scenarios import Setup
 from tests.bench.under_a_kubelet import under_a_kubelet
 from tests.engines import registry
@@ -51,6 +51,7 @@ SECTIONS = (
     "rolls",
     "status",
     "fleet",
+    "why",
     "idle",
     "image",
 )
@@ -184,6 +185,8 @@ def main(rounds, sections, names, output):
             results["status"] = scenarios.status_write(Setup(True, *STACKS["main"]))
         if "fleet" in sections:
             results["fleet"] = report.summary(run(scenarios.fleet_of_500, Setup(True, *STACKS["main"])))
+        if "why" in sections:
+            results["why"] = why.measure(run, Setup(True, *STACKS["main"]))
         if idle:
             plain, polled, both, go, go_plain = (each.result() for each in idle)
             pairs = {"idle": (plain, go), "polled_idle": (polled, go_plain), "both_idle": (both, go)}

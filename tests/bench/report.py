@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from statistics import median
 
-from tests.bench import changes_report, load_report
+from tests.bench import changes_report, load_report, why
 
 # The label, the unit, and the most that ours ÷ theirs may be.
 MEASURES = {
@@ -44,7 +44,11 @@ ASKING = {
     "status": ("`containerbootctl status`, memory", "MiB", 12),
     "doctor": ("`containerbootctl doctor`, memory", "MiB", 20),
 }
-OWN_REPORTS = {"load": ("Under load", load_report.rows), "watch": ("A change", changes_report.rows)}
+OWN_REPORTS = {
+    "load": ("Under load", load_report.rows),
+    "watch": ("A change", changes_report.rows),
+    "why": ("Saying why", why.rows),
+}
 JUDGED_SECTIONS = ("main", "kubelet")
 ALLOWANCES = {"both_pod_peak": 3, "both_cgroup_peak": 3}  # In MiB, on top of the ceiling.
 IDLE_PERCENT = {"idle": 0.2, "polled_idle": 0.3, "both_idle": 0.3}
