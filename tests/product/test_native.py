@@ -23,7 +23,7 @@ def test_a_plain_health_answers_as_pythons_does_and_starts_no_python(lab):
     assert answers(1, "containerboot is not running here: nothing answers on /run/a/ts.sock.boot.")
     with lab.control.outage():
         start()
-        eventually(lambda: answers(1, "the node "))
+        eventually(lambda: answers(1, "cannot be reached: "))
     eventually(lambda: answers(0, "ok\n"), 60)
     assert answers(1, "belongs to another user", *AS_USER_1000)
     supervisor = shell.supervisor

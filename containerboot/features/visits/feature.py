@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from containerboot.base import sysctls
 from containerboot.base.addresses import Endpoint
 from containerboot.base.converge import TICK_SECONDS, Backoff, until_tick
-from containerboot.base.errors import Problem, Refused, Transient, naming_shortages
+from containerboot.base.errors import Problem, Refused, Shortage, Transient, naming_shortages
 from containerboot.base.facts import Fact
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind
@@ -68,14 +68,15 @@ class Visits(Feature):
         await run.firewall.until(lambda plan: plan and plan.rules.forwards)
         await asyncio.sleep(UNHURRIED_SECONDS)
         self._forwarded = None
-        while not self._forwarded:
-            with suppress(Transient), naming_shortages():  # An import needs a descriptor, and none may be left.
+        while True:
+            with suppress(Shortage), naming_shortages():  # Even an import needs a descriptor.
                 from containerboot.features.visits.forwarded import ForwardedVisits
 
-                self._forwarded = ForwardedVisits(run.firewall, self._add)
-            await asyncio.sleep(0 if self._forwarded else LOOK_SECONDS)
-        if not sysctls.is_hosts_network():  # There every flow of the host would cost an event.
-            await self._forwarded.count_refusals()
+                self._forwarded = self._forwarded or ForwardedVisits(run.firewall, self._add)
+                if not sysctls.is_hosts_network():  # There every flow of the host would cost an event.
+                    await self._forwarded.count_refusals()
+                return
+            await asyncio.sleep(LOOK_SECONDS)
 
     async def _read_log(self) -> None:
         await asyncio.sleep(UNHURRIED_SECONDS)

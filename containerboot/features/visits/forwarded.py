@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
 from containerboot.base import log
 from containerboot.base.addresses import Endpoint
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Transient, raise_if_shortage
 from containerboot.base.facts import Fact
 from containerboot.features.visits.plan import Failure
 from containerboot.forward import flow_table
@@ -21,10 +22,18 @@ from containerboot.forward.ruleset import Forward, Ruleset
 
 HANDSHAKE_SECONDS = 2  # A flow that is listed in the middle of its handshake has no answer either.
 MOST_LISTINGS = 8
+LISTED_BYTES = 128 * 1024
 MOST_REJECTIONS = 100
 REJECTION_SECONDS = 30
 
 _Key = tuple[str, int, str, int]
+
+
+class _Listed(NamedTuple):
+    """The answered flows of some forwards. Each is one bit, by its hash, since a busy forward has very many."""
+
+    names: frozenset[str]
+    bits: bytearray
 
 
 def _key(flow: Flow) -> _Key:
@@ -42,7 +51,7 @@ class ForwardedVisits:
         self._packets_at_last_look: object = None
         # The flows that were counted as unanswered, at this look and the last. Each ends later, with an event.
         self._unanswered: tuple[set[_Key], set[_Key]] = set(), set()
-        self._answered: dict[str, set[_Key]] = {}
+        self._answered = _Listed(frozenset(), bytearray())
 
     def forwards_of(self, subject: str) -> frozenset[Forward]:
         self._follow()
@@ -66,6 +75,7 @@ class ForwardedVisits:
                     ended = flow_table.ended_tcp_flows(batch)
                     self._note_each((each for each in ended if not self._is_counted(each)), "connection refused")
         except OSError as error:
+            raise_if_shortage(error)
             log.debug(f"Connections that a backend refuses are not seen here: {error}")
 
     async def count_unanswered(self) -> None:
@@ -86,29 +96,26 @@ class ForwardedVisits:
     async def count_passes(self, suspects: Mapping[str, Failure]) -> Mapping[str, int]:
         """Return the passes of these forwards since the last look, where they can be told."""
         before = self._answered
-        self._answered = {}
-        try:
-            listed = await asyncio.to_thread(self._list_answered, suspects.keys()) if suspects else {}
-        except Transient:
-            return {}
-        passes = {}
-        for name, suspect in suspects.items():
-            flows = listed.get(name, {})
-            # Anyone can try a closed port, so a connection that stands on another speaks for the forward too.
-            elsewhere = {key for key, flow in flows.items() if flow.is_open and _place(flow) != suspect.place}
-            passes[name] = len(elsewhere | (flows.keys() - before.get(name, flows.keys())))
-            self._answered[name] = set(flows)
-        return passes
+        self._answered = _Listed(frozenset(), bytearray())
+        with suppress(Transient):
+            if suspects:
+                passes, self._answered = await asyncio.to_thread(self._count_answered, suspects, before)
+                return passes
+        return {}
 
-    def _list_answered(self, names: Iterable[str]) -> dict[str, dict[_Key, Flow]]:
-        wanted = set(names)
-        matches = {(rule.destination or "", rule.port) for name in wanted for rule in self._by_name.get(name, ())}
-        listed: dict[str, dict[_Key, Flow]] = {}
+    def _count_answered(self, suspects: Mapping[str, Failure], before: _Listed) -> tuple[dict[str, int], _Listed]:
+        matches = {(rule.destination or "", rule.port) for name in suspects for rule in self._by_name.get(name, ())}
+        passes = dict.fromkeys(suspects, 0)
+        now = _Listed(frozenset(suspects), bytearray(LISTED_BYTES))
         for destination, port in matches if len(matches) <= MOST_LISTINGS else [("", 0)]:
             for flow in flow_table.list_flows("tcp", Which.REDIRECTED, destination=destination, port=port):
-                if flow.answered and (rule := self._forward_of(flow)) and rule.name in wanted:
-                    listed.setdefault(rule.name, {})[_key(flow)] = flow
-        return listed
+                if flow.answered and (rule := self._forward_of(flow)) and rule.name in suspects:
+                    byte, bit = divmod(hash(_key(flow)) % (8 * LISTED_BYTES), 8)
+                    now.bits[byte] |= 1 << bit
+                    is_new = rule.name in before.names and not before.bits[byte] & 1 << bit
+                    # Anyone can try a closed port, so a connection that stands on another speaks for the forward too.
+                    passes[rule.name] += is_new or (flow.is_open and _place(flow) != suspects[rule.name].place)
+        return passes, now
 
     def _is_counted(self, flow: Flow) -> bool:
         return any(_key(flow) in keys for keys in self._unanswered)
