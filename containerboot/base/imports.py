@@ -28,6 +28,19 @@ def as_if_missing(*names: str) -> Iterator[None]:
             del sys.modules[name]
 
 
+@contextmanager
+def without_library_search() -> Iterator[None]:
+    """Have ctypes find no library inside the block. To find the C library, which is loaded, it would run `ldconfig`."""
+    import ctypes.util
+
+    search = ctypes.util.find_library
+    ctypes.util.find_library = lambda name: None
+    try:
+        yield
+    finally:
+        ctypes.util.find_library = search
+
+
 def skip_init(*packages: str) -> None:
     """Let the modules of these packages be imported without the package's `__init__`, which would load all of them.
 

@@ -7,13 +7,15 @@ import time
 from contextlib import nullcontext, suppress
 from typing import Generic, NoReturn, Protocol
 
-from asyncinotify import Inotify, Mask, Watch
-
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.facts import Fact
+from containerboot.base.imports import without_library_search
 from containerboot.base.mounted import Condition, Loaded, MountedFile, T
 from containerboot.base.tasks import Worker
 from containerboot.base.troubles import Source, Troubles
+
+with without_library_search():
+    from asyncinotify import Inotify, Mask, Watch
 
 POLL_SECONDS = 4  # With the time to read and apply it, a change is in force within 5 s.
 HINTED_POLL_SECONDS = TICK_SECONDS  # While inotify works.

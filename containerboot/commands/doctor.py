@@ -14,12 +14,10 @@ from containerboot.base.errors import Fatal, Problem, Refused, Transient
 from containerboot.base.troubles import Kind
 from containerboot.commands import links
 from containerboot.commands.doctor_network import default_link, examine_backends
-from containerboot.commands.doctor_requests import ANSWER_SECONDS, try_login_server
 from containerboot.commands.inputs import Inputs, network_problems
 from containerboot.commands.links import LINK_OF
 from containerboot.commands.output import COLOURS, FAIL, OK, WARN, Finding, print_json, print_row
 from containerboot.commands.running import ask, fetch_report
-from containerboot.features.relay import BUSY_BYTES, why_relayed
 from containerboot.features.small_mtu.detect import TUNNEL_BYTES, find_small_mtu
 from containerboot.forward.families import forwarding_needs, needs_in_force
 from containerboot.forward.listing import is_in_place
@@ -32,9 +30,11 @@ from containerboot.settings import load as inputs
 from containerboot.settings.model import Settings, describe_state, sink_link
 from containerboot.tailscale.localapi import LocalApi
 from containerboot.tailscale.notices import moment
+from containerboot.tailscale.relayed import BUSY_BYTES, why_relayed
 from containerboot.tailscale.saved_login import SERVER, TAILSCALES_SERVER, without_login
 
 NODE = "node"
+ANSWER_SECONDS = 5
 
 
 def run(*, as_json: bool) -> int:
@@ -130,6 +130,8 @@ def _login_server(settings: Settings, mounted: Inputs, report: Report | None) ->
         return Finding(
             "login", WARN, "The way to the login server is not tested, since the kill switch closes it to us."
         )
+    from containerboot.commands.doctor_requests import try_login_server  # Memory counts against the container.
+
     return try_login_server(url)
 
 

@@ -13,7 +13,6 @@ from containerboot.base.imports import skip_init
 from containerboot.base.resolver import resolve
 from containerboot.base.sockets import socket_family
 from containerboot.base.troubles import Topic
-from containerboot.commands.doctor_requests import STAND_IN_VISITOR, try_web_backends
 from containerboot.commands.inputs import Inputs
 from containerboot.commands.output import FAIL, OK, WARN, Finding
 from containerboot.run.report import Report
@@ -22,7 +21,6 @@ from containerboot.serve.notices import dead_backends
 from containerboot.serve.probe import probe
 from containerboot.settings.model import Settings, sink_link
 from containerboot.tailscale.localapi import LocalApi
-from containerboot.tailscale.targets import why_unrouted
 
 skip_init("pyroute2")  # Its IPRoute would add 5 MiB to these parts, and that counts against the container's limit.
 
@@ -114,7 +112,9 @@ def _served(config: ServeConfig, settings: Settings, report: Report | None) -> I
     yield from (Finding("backends", FAIL, reason) for reason in dead_backends(config, probes, settings).values())
     if probes and not any(probes.values()):
         yield Finding("backends", OK, f"{len(probes)} serve backends take connections")
-    if settings.probes_backends:
+    if settings.probes_backends and "" in probes.values():
+        from containerboot.commands.doctor_requests import STAND_IN_VISITOR, try_web_backends
+
         visitor = report.node.addresses[0] if report and report.node else STAND_IN_VISITOR
         yield from try_web_backends(
             [each for each in config.routes() if probes.get(each.backend) == ""], settings, visitor
@@ -145,6 +145,8 @@ def _targets(settings: Settings, report: Report | None) -> Iterator[Finding]:
 
 
 async def _why_unrouted(names: dict[Address, str], api: LocalApi) -> list[str]:
+    from containerboot.tailscale.targets import why_unrouted
+
     known: dict[str, str] = {}
     unknown: dict[str, str] = {}
     with suppress(Problem):

@@ -7,12 +7,13 @@ from containerboot.base import programs
 from containerboot.base.converge import Applier
 from containerboot.base.errors import Refused, Transient
 from containerboot.base.facts import Fact
-from containerboot.base.tasks import Job, Worker
+from containerboot.base.tasks import Job
 from containerboot.base.troubles import Effect, Topic
 from containerboot.features import Feature
 from containerboot.features.context import Context, DaemonRun
 from containerboot.forward.byte_counters import Element, elements_of, parse_counts, script, table_of
 from containerboot.forward.plan import FirewallPlan
+from containerboot.forward.tables import Tables
 
 Names = Mapping[Element, str]
 
@@ -23,10 +24,10 @@ class ByteCounts(Feature, Applier[Names]):
     failure = "The bytes of forwards are not counted yet"
     refusal_retry_seconds = 600
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tables: Tables) -> None:
         self._context = context
         self._tunnel = context.settings.tunnel
-        self._worker = Worker("byte counts")
+        self._tables = tables
         self._firewall: Fact[FirewallPlan | None] = Fact(None)
         self._counted: Names = {}
         self._losses = Fact(0)
@@ -43,7 +44,7 @@ class ByteCounts(Feature, Applier[Names]):
 
     async def apply(self, wanted: Names, done: Names | None) -> None:
         try:
-            await self._worker.run(programs.run, ["nft", "-f", "-"], script(self._tunnel, wanted, done))
+            await self._tables.run_nft(["-f", "-"], script(self._tunnel, wanted, done))
         except programs.Failed as error:
             if done is None:
                 raise Refused(
@@ -54,14 +55,11 @@ class ByteCounts(Feature, Applier[Names]):
 
     async def read(self) -> Mapping[tuple[str, str], int]:
         """Return the bytes by forward and way. Only a scrape needs the table, so only a scrape finds it gone."""
-
-        def count(names: Names) -> Mapping[tuple[str, str], int]:
-            return parse_counts(programs.run(["nft", "--numeric", "list", "table", *table]), names) if names else {}
-
-        table = table_of(self._tunnel).split()
-        counted = self._counted
+        if not (names := self._counted):
+            return {}
         with suppress(Transient):
-            if (counts := await self._worker.run(count, counted)) or not counted:
+            listed = await self._tables.run_nft(["--numeric", "list", "table", *table_of(self._tunnel).split()])
+            if counts := parse_counts(listed, names):
                 return counts
         self._losses.set(self._losses.value + 1)
         return {}
@@ -69,4 +67,4 @@ class ByteCounts(Feature, Applier[Names]):
     async def after_stop(self) -> None:
         if self._counted:
             with suppress(Transient):
-                await self._worker.run(programs.run, ["nft", "delete", "table", *table_of(self._tunnel).split()])
+                await self._tables.run_nft(["delete", "table", *table_of(self._tunnel).split()])

@@ -11,10 +11,10 @@ from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind, Troubles
 from containerboot.features import Feature
 from containerboot.features.context import DaemonRun
-from containerboot.tailscale.localapi import LocalApi, PeerStatus
+from containerboot.tailscale.localapi import LocalApi
+from containerboot.tailscale.relayed import BUSY_BYTES, why_relayed
 
 LOOK_SECONDS = 60
-BUSY_BYTES = 300_000  # Between two looks. Keep-alives and a shell stay far below it.
 BUSY_LOOKS = 2  # After the look that first sees the peer.
 
 
@@ -61,17 +61,3 @@ class Relay(Feature):
                 reasons[peer.shown_name] = why_relayed(peer, last.stun_at_first, stun)
         self._troubles.notice(Kind.RELAY, reasons)
         return seen
-
-
-def why_relayed(peer: PeerStatus, stun_before: tuple[int, int], stun: tuple[int, int]) -> str:
-    """Give the likely cause, by whether tailscaled's probes have been answered since `stun_before`."""
-    (sent_before, answered_before) = stun_before
-    (sent, answered) = stun
-    if not answered or (sent > sent_before and answered == answered_before):
-        cause = "UDP from this node gets no answer. Let it send UDP to any address, in network policies and firewalls."
-    else:
-        cause = (
-            "UDP works here, so the peer's network blocks it, or both ends are behind a hard NAT. Run"
-            " `tailscale netcheck` on both; open a UDP port to one of them, or set up a peer relay."
-        )
-    return f"Traffic with {peer.shown_name} goes through the relay {peer.relay}, which is slow. {cause}"

@@ -77,6 +77,10 @@ class Tables:
         backend = self._firewall.backend if backend_name == self.backend_name else self._firewall.other
         return await self._worker.run(backend.remove, nft_table(tunnel), [place_of(hook, tunnel) for hook in HOOKS])
 
+    async def run_nft(self, arguments: list[str], script: str = "") -> str:
+        """Run `nft` on a table that no audit judges, whichever backend is ours."""
+        return await self._worker.run(programs.run, ["nft", *arguments], script)
+
     def _write(self, group: RuleGroup) -> bool:
         self._last = None
         return self._keeper.write(group)

@@ -190,7 +190,7 @@ class _Maker:
             return None
         from containerboot.features.byte_counts import ByteCounts  # With all of forward/.
 
-        return self.add(ByteCounts(self._context))
+        return self.add(ByteCounts(self._context, tables))
 
     def kernel_mode(self, commit: Fact[Commit | None], tables: Tables | None, state: StateStore) -> None:
         context = self._context

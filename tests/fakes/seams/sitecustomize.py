@@ -287,8 +287,6 @@ def _escape(what):
 
 def _check_program(program, argv, env):
     env = os.environ if env is None else env
-    if list(argv) == ["/sbin/ldconfig", "-p"]:  # How ctypes finds the C library. It only reads.
-        return
     if os.fsdecode(program) == sys.executable:
         if env.get("PYTHONPATH") != os.environ["PYTHONPATH"] or "QUICK_TEST_ROOT" not in env or argv[1] in ("-I", "-S"):
             _escape(f"{argv} would start without the seams")
