@@ -91,8 +91,9 @@ RUN install -D -m 644 -t /out/usr/share/doc/musl /usr/share/doc/musl/copyright \
 # Debian's base alone is 80 MB, so /out gets only our packages and the owners of the libraries that they load.
 FROM debian AS system
 COPY --from=libraries /opt/containerboot /opt/containerboot
-# Left out: documents, Python's self-tests, and the only users of Berkeley DB and curses. pyroute2 needs SQLite.
+# Left out: documents, the locale (Python then takes UTF-8 by itself), Python's self-tests, and the only users of Berkeley DB and curses. pyroute2 needs SQLite.
 RUN printf '%s\n' '^[^/]' '^/usr/share/(bash-completion|doc|info|lintian|locale|man|pixmaps)/' '/gconv/' '/libmvec' \
+        '^/usr/lib/locale' \
         '/bin/(pdb|pydoc|pygettext)3' '/sbin/arpd$' '/python3[.0-9]*/(test|pydoc_data|dbm|curses)(/|$)' \
         '/lib-dynload/(_test|_ctypes_test|_dbm|_curses)' >/unwanted \
     && python="$(py3versions -d)" \

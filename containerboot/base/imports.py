@@ -44,10 +44,15 @@ def without_library_search() -> Iterator[None]:
 def skip_init(*packages: str) -> None:
     """Let the modules of these packages be imported without the package's `__init__`, which would load all of them.
 
-    Neither kubernetes nor pyroute2 supports this, so tests/product/test_hosts.py runs each release that we allow.
+    None of our libraries supports this, so tests/product/test_hosts.py runs each release that we allow.
     """
+    import importlib.machinery
     import importlib.util
 
     for name in packages:
-        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+        top, _, inner = name.partition(".")
+        spec = None if name in sys.modules else importlib.util.find_spec(top)
+        if spec and inner:  # find_spec would run the outer package's `__init__`, and so this one's.
+            spec = importlib.machinery.PathFinder.find_spec(name, spec.submodule_search_locations)
+        if spec:
             sys.modules[name] = importlib.util.module_from_spec(spec)

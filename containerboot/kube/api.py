@@ -145,6 +145,7 @@ def as_transient(error: Exception) -> Transient:
 def _new_client(server: Endpoint, address: Address) -> "Client":
     # These would load kubeconfig, OAuth, YAML and every typed API, which is over 20 MiB.
     skip_init("kubernetes", "kubernetes.client", "kubernetes.utils")
+    skip_init("urllib3.http2")  # It would load importlib.metadata, with zipfile and pathlib, only to turn HTTP/2 on.
     from containerboot.kube.client import Client
 
     return Client(server, address)
