@@ -93,7 +93,7 @@ def without_descriptors(container):
 
 
 @contextmanager
-def neighbour(pod):
+def neighbour(pod, *, must_log_in=True):
     """A plain tailscaled in the same network, with a tunnel of its own."""
     env = {"TS_DEBUG_FIREWALL_MODE": pod.env.get("TS_DEBUG_FIREWALL_MODE"), "KUBERNETES_SERVICE_HOST": None}
     arguments = ["--state=mem:", "--statedir=/tmp", "--socket=/tmp/tailscaled.sock", "--tun=other0", "--port=41999"]
@@ -103,7 +103,9 @@ def neighbour(pod):
     try:
         eventually(lambda: daemon.prefs)
         login = [f"--login-server={pod.lab.control.url}", f"--auth-key={AUTH_KEY}", "--hostname=neighbour"]
-        daemon.tailscale("up", *login, "--accept-dns=false")
+        patience = f"--timeout={45 if must_log_in else 3}s"
+        done = daemon.exec("tailscale", "--socket=/tmp/tailscaled.sock", "up", *login, "--accept-dns=false", patience)
+        assert done.returncode == 0 or not must_log_in, done.stderr
         yield
     finally:
         daemon.stop()

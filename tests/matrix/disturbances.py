@@ -137,7 +137,7 @@ def route_flush(case):
 
 @disturbance(restarts=1, seconds=TICK_SECONDS + 2, needs_control=True)  # It takes rules and routes with it.
 def neighbour(case):
-    with hardships.neighbour(case.feature.pod):
+    with hardships.neighbour(case.feature.pod, must_log_in=case.feature.lets_apps_reach_control):
         yield
 
 

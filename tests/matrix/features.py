@@ -20,6 +20,7 @@ class Feature:
 
     is_operators = False
     forwards = False  # Then its traffic needs tailscaled's firewall rules.
+    lets_apps_reach_control = True
 
     def __init__(self, lab, firewall, *, has_secret, has_config):
         self.lab, self.has_config, self.is_on = lab, has_config or self.is_operators, True
@@ -320,6 +321,7 @@ class ExitNode(Feature):
 
 
 class KillSwitch(ExitNode):
+    lets_apps_reach_control = False  # Another tailscaled in its network is an app like any other.
     sender = None
 
     def set_up(self):
