@@ -14,7 +14,7 @@ from containerboot.kube.objects import Ingress, Service
 from containerboot.kube.summary import MOST_EXPLAINED, MOST_FINDINGS, Finding, fitted
 from tests.lab.cluster import Secret
 from tests.lab.container import CONTROL
-from tests.support.fleet import fleet, why
+from tests.support.fleet import add_proxy, fleet, why
 from tests.support.sites import Sites
 
 HOSTILE = "\x1b]0;x\x07\u202e\n"
@@ -187,3 +187,20 @@ def test_the_silence_of_a_pod_that_could_not_speak_is_not_well(lab, summary, wor
     assert (code, found["verdict"], found["cause"]["link"]) == (0, "no fault seen", "visits")
     assert words in found["cause"]["detail"]
     assert ("wiki-0: its news is 4 min old" in fleet(lab.namespace).stdout) == bool(times)
+
+
+def test_a_dead_backend_of_a_replica_that_has_left_the_service_to_another_breaks_nothing(lab):
+    sites, dead = (
+        Sites(lab.namespace),
+        {"topic": "backend", "effect": "notice", "subject": "svc:wiki", "reason": "Dead"},
+    )
+    sites.group("in", ["wiki"])
+    labels = {"tailscale.com/parent-resource-type": "proxygroup", "tailscale.com/parent-resource": "in"}
+    summary = {"version": "0.2.0", "pod_uid": add_proxy(lab.namespace, "also", labels), "findings": [dead]}
+    first, second = (Secret(lab.namespace, name) for name in ("in-0", "also-0"))
+    second.patch(
+        {key: first[key] for key in ("_current-profile", "_serve_1")} | {"containerboot_status": json.dumps(summary)}
+    )
+    assert chain(lab, f"{lab.namespace.name}/wiki")[1]["verdict"] == "doubtful"
+    second.patch({"profile-1": first["profile-1"]})
+    assert chain(lab, f"{lab.namespace.name}/wiki")[1]["verdict"] == "broken"

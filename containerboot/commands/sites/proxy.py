@@ -192,7 +192,9 @@ class ProxyLinks:
             yield self._nothing_reported(links.APPROVED, f"The control server allows {name or 'Funnel'} here.")
 
     def visits(self) -> Iterator[Link]:
-        reported = sorted(self._reported(links.VISITS), key=lambda link: "Visits to" not in link.detail)
+        reported = sorted(
+            self._reported(links.VISITS), key=lambda link: (link.result != FAIL, "Visits to" not in link.detail)
+        )
         if not (reported or self._view.is_for_all or self._site.role is not Role.SITE):
             reported = [link for each in self.running if each.summary.findings is None for link in self._logged(each)]
         if reported:
@@ -247,9 +249,13 @@ class ProxyLinks:
 
     def _reported(self, link: str) -> Iterator[Link]:
         said = set()
-        for replica in sorted(self.running, key=str):
+        name = self._site.tailscale_service
+        # What a replica that has left the Service to others finds of its visits stops none.
+        hosts = [each for each in self.running if name in each.advertised] if link == links.VISITS else []
+        for replica in sorted(self.running, key=lambda each: (each not in hosts, str(each))):
             for each in self._findings(replica, link):
-                stops_it = self._is_own(each) and (each.effect != "notice" or each.topic in _STOP_A_SITE)
+                is_met = self._is_own(each) and (replica in hosts or not hosts)
+                stops_it = is_met and (each.effect != "notice" or each.topic in _STOP_A_SITE)
                 pod = replica.pod.metadata
                 words = each.reason or (
                     f"it has a finding of the kind {each.topic}. For its words, run"

@@ -138,6 +138,12 @@ class Visits(Feature):
         served = self._served.value
         return (served and served.backends_of(subject)) or (self._forwarded and self._forwarded.forwards_of(subject))
 
+    def _still_leads(self, subject: str, way: object) -> bool:
+        """What failed at an earlier backend says nothing of this one, and a withdrawn Service is visited elsewhere."""
+        prefs = self._current.value.bus.prefs.value
+        is_withdrawn = subject.startswith("svc:") and prefs and subject not in prefs.advertised
+        return not is_withdrawn and way == self._way_of(subject)
+
     async def _keep_judging(self) -> NoReturn:
         while True:
             await asyncio.sleep(until_tick(LOOK_SECONDS))
@@ -148,8 +154,7 @@ class Visits(Feature):
         if self._forwarded:
             await self._forwarded.count_unanswered()
         passes = await self._look_at_served()
-        # What has failed on the way to an earlier backend says nothing of this one.
-        self._doubts = {name: each for name, each in self._doubts.items() if each[1] == self._way_of(name)}
+        self._doubts = {name: each for name, each in self._doubts.items() if self._still_leads(name, each[1])}
         doubts = {subject: doubt for subject, (doubt, _) in self._doubts.items()}
         suspects = {subject: suspect for subject, doubt in doubts.items() if (suspect := doubt.suspect)}
         if forwarded := self._forwarded:
