@@ -13,6 +13,7 @@ _END = r"\[?([0-9A-Za-z_.:-]+?)\]?:([0-9]{1,5})"
 _VISITORS_OWN = (
     r"EOF|unexpected EOF|(read|write) tcp|tls: |(local|remote) error|client sent|no SNI|no webserver|context "
 )
+_ENDED_UPLOAD = r"readfrom .*: (unexpected EOF|context canceled|stream error.*|client disconnected)$"  # By its sender.
 
 
 class Stage(Enum):
@@ -36,7 +37,7 @@ class FailedVisit(NamedTuple):
 def parse_line(line: str) -> FailedVisit | None:
     line = line[:2000].partition("\n")[0]
     if found := re.search(r"http: proxy error: (.*)", line):
-        return _at_backend(found[1])
+        return None if re.match(_ENDED_UPLOAD, found[1]) else _at_backend(found[1])
     if found := re.search(r"failed to TCP proxy port [0-9]+ \(from \S+\) to (\S+): (.*)", line):
         host, port = _end_of(found[1])
         return FailedVisit(Stage.DIAL, _cause(found[2]), host, port)

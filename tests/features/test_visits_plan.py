@@ -30,6 +30,7 @@ PROXY = "2026/01/02 03:04:05 http: proxy error: "
             "Drop: TCP{[fd7a::1]:9 > [fd7a::2]:80} 80 no rules\n",
             (Stage.FILTER, "no rules", "fd7a::2", 80, "[fd7a::1]:9"),
         ),
+        (f"{PROXY}readfrom tcp 10.0.0.2:4->10.0.0.1:80: unexpected EOF", None),
         ("http: TLS handshake error from 100.64.0.1:9: EOF", None),
         ("http: TLS handshake error from 100.64.0.1:9: no SNI ServerName", None),
         ("http: TLS handshake error from 100.64.0.1:9: tls: client offered only unsupported versions", None),
