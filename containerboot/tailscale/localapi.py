@@ -387,9 +387,9 @@ class LocalApi:
         return sum(map(float, re.findall(pattern, await self.metrics())))
 
     async def accepted_packets(self) -> int:
-        """Return how many packets from peers tailscaled has let in."""
-        counts = dict(re.findall(rb"(?m)^tstun_in_from_wg(|_drop) (\d+)$", await self._call("GET", "metrics")))
-        return int(counts.get(b"", 0)) - int(counts.get(b"_drop", 0))
+        """Return how many packets from peers have passed tailscaled's filter."""
+        counts = dict(re.findall(rb"(?m)^tstun_in_from_wg(|_drop_filter) (\d+)$", await self._call("GET", "metrics")))
+        return int(counts.get(b"", 0)) - int(counts.get(b"_drop_filter", 0))
 
     async def stun_counts(self) -> tuple[int, int]:
         """Return how many of its UDP probes of the network tailscaled has sent, and how many were answered."""

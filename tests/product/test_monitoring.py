@@ -40,7 +40,7 @@ CASES = {
         "0x99",
         {"service": "svc:wiki", "exported_service": "svc:wiki", "backend": "b"},
     ),
-    "VisitsFailing": ('notices{kind="visits",subject="a"}', "_x89 1", "1x99", {"kind": "visits", "subject": "a"}),
+    "VisitsFailing": ('notices{kind="visits",subject="a"}', "_x90 1", "1x99", {"kind": "visits", "subject": "a"}),
     "KeyExpiring": ("key_expiry_timestamp_seconds{}", f"{15 * DAY}x99", f"{13 * DAY}x99", {}),
     "CertificateExpiring": (
         'certificate_expiry_timestamp_seconds{domain="d"}',
