@@ -172,7 +172,9 @@ def test_it_is_an_operator_proxy_that_counts_packets_and_runs_every_command(lab,
     assert json.loads(container.exec("containerbootctl", "status", "--json").stdout)["forwards"][0]["packets"] >= 2
     add_proxy(lab.namespace, "other")
     lab.namespace.grant(pod.account, [{"apiGroups": [""], "resources": ["pods", "secrets"], "verbs": ["list"]}])
-    for command in NAMES:
+    why = container.exec("containerbootctl", "why", "other")
+    assert why.returncode == 3 and "no permission to list ingresses" in why.stderr
+    for command in sorted(set(NAMES) - {"why"}):
         done = container.exec("containerbootctl", command)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
     metrics = container.exec("wget", "-qO-", "http://127.0.0.1:9002/metrics").stdout
