@@ -186,7 +186,8 @@ def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
     lab.control.approve_routes(lab.control.device("edge-0"), services={"svc:site": [address]})
     until(lambda: visitors.client.connect(address, 443, timeout=0.5)).close()
     for load in (*LOADS.values(), *LOADS.values()):
-        assert answered(visitors.client, f"https://site.{DOMAIN}", f"{address}:443", load) == load["Requests"]
+        count = answered(visitors.client, f"https://site.{DOMAIN}", f"{address}:443", load)
+        assert count == load["Requests"], kubernetes.kubectl("logs", "-n", "tailscale", "--tail=60", "edge-0").stdout
     assert "GOMEMLIMIT=168MiB" in in_replica("containerbootctl", "status")
     assert "oom_kill 0" in in_replica("cat", "/sys/fs/cgroup/memory/memory.oom_control")
     assert workloads.proxies(kubernetes)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
