@@ -5,7 +5,7 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from containerboot.base.addresses import Address, Endpoint, family, is_in_tailnet_range
@@ -86,14 +86,18 @@ def accepts_connections(path: str) -> bool:
             return False
 
 
-def is_listened_on(port: int) -> bool:
-    """Return whether a program here listens on this TCP port of every address, or of 127.0.0.1."""
+def tcp_sockets() -> Iterator[tuple[str, str, str]]:
+    """Yield the local end, the remote end and the state of each TCP socket here, in hex as the kernel prints them."""
     for name in ("tcp", "tcp6"):
         with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
-            for _, local, _, state, *_ in map(str.split, table):
-                if state == _LISTENING and local.lstrip("0") in (f":{port:04X}", f"100007F:{port:04X}"):
-                    return True
-    return False
+            next(table)
+            yield from ((local, remote, state) for _, local, remote, state, *_ in map(str.split, table))
+
+
+def is_listened_on(port: int) -> bool:
+    """Return whether a program here listens on this TCP port of every address, or of 127.0.0.1."""
+    ends = f":{port:04X}", f"100007F:{port:04X}"
+    return any(state == _LISTENING and local.lstrip("0") in ends for local, _, state in tcp_sockets())
 
 
 def is_local(address: Address) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from containerboot.base import sysctls
+from containerboot.base import sockets, sysctls
 from containerboot.base.host import is_in_pod
 
 NEARLY = 0.9
@@ -18,13 +18,11 @@ def why_no_ports() -> str:
     """A connection to one address and port needs a local port of its own, also for a minute after its end."""
     ports = sysctls.local_ports()
     are_reused = sysctls.read(sysctls.PORT_REUSE) == "1"
-    used = Counter[str]()
-    for name in ("tcp", "tcp6"):
-        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
-            next(table)
-            for _, local, remote, state, *_ in map(str.split, table):
-                if int(local[-4:], 16) in ports and not (are_reused and state == _TIME_WAIT):
-                    used[remote] += 1
+    used = Counter(
+        remote
+        for local, remote, state in sockets.tcp_sockets()
+        if int(local[-4:], 16) in ports and not (are_reused and state == _TIME_WAIT)
+    )
     if max(used.values(), default=0) < NEARLY * len(ports):
         return ""
     where = "the Pod's securityContext.sysctls" if is_in_pod() else "`sysctls:` in Compose"
