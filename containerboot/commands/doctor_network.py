@@ -147,11 +147,11 @@ def _targets(settings: Settings, report: Report | None) -> Iterator[Finding]:
 async def _why_unrouted(names: dict[Address, str], api: LocalApi) -> list[str]:
     from containerboot.tailscale.targets import why_unrouted
 
-    known: dict[str, str] = {}
-    unknown: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     with suppress(Problem):
         known, unknown = why_unrouted(names, await api.peers(), accepts_routes=(await api.prefs()).accepts_routes)
+        reasons = known | unknown
     return [
-        (known | unknown).get(name) or f"The target {address} is not routed through the tunnel. Look at `ip rule`."
+        reasons.get(name) or f"The target {address} is not routed through the tunnel. Look at `ip rule`."
         for address, name in sorted(names.items())
     ]

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from containerboot.base import sockets
 from containerboot.base.errors import shown
 from containerboot.commands.output import FAIL, OK, WARN, Finding
-from containerboot.serve.advice import fix_for
+from containerboot.serve.advice import WANTS_TLS, fix_for
 from containerboot.serve.backend_address import BackendAddress, parse_backend
 from containerboot.serve.model import Route
 from containerboot.settings.model import Settings
@@ -57,22 +57,20 @@ def try_web_backends(routes: list[Route], settings: Settings, visitor: str) -> I
 
 def _judge(settings: Settings, visitor: str, route: Route) -> Finding | None:
     what = f"The backend of {route.service}, {shown(route.backend)},"
+    fix_of = partial(fix_for, is_operators=settings.is_operators)
+
+    def failed(why: str) -> Finding:
+        return Finding("requests", FAIL, f"{what} fails a request: {why}. {fix_of(why)}".rstrip())
+
     try:
         answer = _ask(parse_backend(route.backend), route, visitor, as_daemon=not settings.userspace)
     except (OSError, ValueError) as error:
-        why = _words(error)
-        fix = fix_for(why, is_operators=settings.is_operators)
-        return Finding("requests", FAIL, f"{what} fails a request: {why}. {fix}".rstrip())
+        return failed(_words(error))
     if not (status_line := re.match(rb"HTTP/\S+ ([0-9]{3})", answer)):
-        why = f"malformed HTTP response {shown(answer[:20])[1:]}" if answer else "EOF"
-        return Finding(
-            "requests", FAIL, f"{what} fails a request: {why}. {fix_for(why, is_operators=settings.is_operators)}"
-        )
+        return failed(f"malformed HTTP response {shown(answer[:20])[1:]}" if answer else "EOF")
     status = int(status_line[1])
-    if status == 400 and (said := re.search(rb"to an HTTPS server|to HTTPS port|SSL-enabled", answer)):
-        return Finding(
-            "requests", FAIL, f"{what} answers 400. {fix_for(said[0].decode(), is_operators=settings.is_operators)}"
-        )
+    if status == 400 and (said := re.search(WANTS_TLS.encode(), answer)):
+        return Finding("requests", FAIL, f"{what} answers 400. {fix_of(said[0].decode())}")
     if status in _REFUSALS:
         fix = (
             "Many apps do so until they are told of their proxy: in its settings, trust this container's address as a"

@@ -11,6 +11,7 @@ _TO_SPEAK_HTTP = {
     False: "Write http:// for it",
     True: "The operator takes port 443, or a port named https, for TLS: use another",
 }
+WANTS_TLS = "to an HTTPS server|to HTTPS port|SSL-enabled"  # As Go, nginx and Apache answer plain HTTP.
 # The first that matches counts.
 _FIXES = (
     ("assign requested address|too many open files", "This proxy has run out of ports or files, and not the backend."),
@@ -23,7 +24,7 @@ _FIXES = (
     ("context canceled", "It took the request, and the visitor gave up waiting for an answer. Read the backend's log."),
     ("x509: ", "The backend has a certificate of its own. Write https+insecure:// for it."),
     ("look like a TLS handshake|wrong.version.number|record.layer", "The backend speaks plain HTTP. {speak_http}."),
-    (r"\\x15\\x03|to an HTTPS server|to HTTPS port|SSL-enabled", "The backend speaks TLS, so {speak_tls}."),
+    (rf"\\x15\\x03|{WANTS_TLS}", "The backend speaks TLS, so {speak_tls}."),
     ("malformed HTTP", "The backend does not speak HTTP on that port. Correct the port."),
     ("no answer|timeout|timed out", "Check that it runs, and that no network policy or firewall drops the packets."),
     ("EOF|reset by peer|server closed", "It hangs up with no answer. If it speaks TLS, {speak_tls}; or read its log."),
