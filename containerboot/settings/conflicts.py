@@ -10,7 +10,7 @@ from containerboot.settings.model import Settings
 LONGEST_SOCKET_PATH = 107
 VIA_INGRESS = "EXPERIMENTAL_ALLOW_PROXYING_CLUSTER_TRAFFIC_VIA_INGRESS"
 UDP_GRO = "TS_EXPERIMENTAL_ENABLE_FORWARDING_OPTIMIZATIONS"
-_TARGETS = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
+TARGET_VARIABLES = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
 
 
 def check_conflicts(env: Environment, settings: Settings) -> None:
@@ -42,7 +42,9 @@ def check_conflicts(env: Environment, settings: Settings) -> None:
 
 
 def _check_userspace(env: Environment, settings: Settings) -> None:
-    names = [name for name in _TARGETS if env.text(name)] + ([VIA_INGRESS] if settings.cluster_traffic_ip else [])
+    names = [name for name in TARGET_VARIABLES if env.text(name)] + (
+        [VIA_INGRESS] if settings.cluster_traffic_ip else []
+    )
     typed = env.text("TS_USERSPACE")
     cause = f"TS_USERSPACE={shown(typed)} counts as true" if typed else "TS_USERSPACE is true (the default)"
     fix = "Set TS_USERSPACE=false"

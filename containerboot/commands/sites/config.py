@@ -12,8 +12,8 @@ from containerboot.commands.sites.view import View
 from containerboot.kube.objects import ConfigMap, Service
 from containerboot.kube.plan import EGRESS_STATUS, INGRESS_STATUS
 from containerboot.serve.model import ServeConfig
+from containerboot.settings.conflicts import TARGET_VARIABLES
 
-_TARGETS = ("TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN")
 _COMPARED = ("IPv4Mapping", "IPv6Mapping", "tailnetTarget", "ports")
 
 
@@ -50,7 +50,7 @@ class Wanted:
         if site.group:
             return self._entry() is not None
         assert isinstance(site.source, Service)
-        given = {self._replica.container.variable(name).rstrip(".") for name in _TARGETS}
+        given = {self._replica.container.variable(name).rstrip(".") for name in TARGET_VARIABLES}
         return (site.target or site.source.spec.external_name or site.source.spec.cluster_ip).rstrip(".") in given
 
     def is_in_force_in(self, replica: Replica) -> bool:

@@ -25,6 +25,7 @@ from containerboot.kube import proxies
 from containerboot.kube.objects import Secret
 from containerboot.kube.summary import Finding
 from containerboot.serve.advice import fix_for
+from containerboot.serve.plan import NO_HTTPS
 from containerboot.tailscale.failed_visits import GAVE_UP, Stage, parse_line
 from containerboot.tailscale.notices import moment
 
@@ -151,7 +152,7 @@ class ProxyLinks:
             has = f"a certificate that ended on {moment(valid[1])}" if valid else "no certificate"
             fix = f"Pod {namespace}/{site.group}-0 obtains it: if this lasts, read that Pod's log."
             yield Link(links.CERTIFICATE, FAIL, place, f"{place} has {has}. {fix}")
-        elif domain == "no-https":
+        elif domain == NO_HTTPS:
             why = "This tailnet issues no certificates. Enable HTTPS in its DNS settings."
             yield Link(links.CERTIFICATE, FAIL, str(site.source), why)
         else:
@@ -160,8 +161,6 @@ class ProxyLinks:
 
     @cached_property
     def _domain(self) -> str:
-        if self._site.role is not Role.SITE:
-            return ""
         if not self._site.group:
             return proxies.text_of(self.running[0].stored, "https_endpoint")
         hosts = self._wanted.serve_config.services.get(self._site.tailscale_service, {}).get("Web", {})
