@@ -1,73 +1,91 @@
-"""The bytes of each forward, in sets of nftables, whichever backend forwards. A rule for each would be slow."""
+"""The bytes of each forward, in sets of nftables, whichever backend forwards. A rule for each would be slow.
 
-import re
+Every call but `elements_of` blocks, and its failure is an OSError.
+"""
+
+import socket
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from containerboot.base.addresses import family
+from containerboot.forward import nft_wire
+from containerboot.forward.nft_query import BYTES_TABLE
+from containerboot.forward.nft_wire import IPV4_ADDRESS, IPV6_ADDRESS, PORT, Message, if_protocol_is, load_of_connection
 from containerboot.forward.ruleset import Forward, Ruleset
 from containerboot.forward.syntax import suffix
 
+_CHAIN = "forward"
 _PRIORITY = 200  # After the filters, so what they drop is not counted.
-_WAYS = {"to_backend": "original", "from_backend": "reply"}
-# Each kind of key: its type, and where a packet has it.
+# What conntrack knows of a connection, by the numbers of nf_tables.h.
+_DIRECTION, _STATUS, _TO_PORT, _FROM_IPV4, _TO_IPV4, _FROM_IPV6, _TO_IPV6 = 1, 2, 12, 19, 20, 21, 22
+_ORIGINAL, _REPLY = 0, 1
+_HAS_DNAT = 0x20
+_WAYS = {"to_backend": _ORIGINAL, "from_backend": _REPLY}
+# Each kind of key: its type, and how a rule gets it from a packet. The first kind that knows a packet counts it.
 _KEYS = {
-    "service4": ("ipv4_addr", "ct original ip daddr"),
-    "service6": ("ipv6_addr", "ct original ip6 daddr"),
-    "port": ("inet_proto . inet_service", "meta l4proto { tcp, udp, sctp } meta l4proto . ct original proto-dst"),
-    "target4": ("ipv4_addr", "ct reply ip saddr"),
-    "target6": ("ipv6_addr", "ct reply ip6 saddr"),
+    "service4": (IPV4_ADDRESS, load_of_connection(_TO_IPV4, _ORIGINAL)),
+    "service6": (IPV6_ADDRESS, load_of_connection(_TO_IPV6, _ORIGINAL)),
+    "tcp": (PORT, if_protocol_is(socket.IPPROTO_TCP) + load_of_connection(_TO_PORT, _ORIGINAL)),
+    "udp": (PORT, if_protocol_is(socket.IPPROTO_UDP) + load_of_connection(_TO_PORT, _ORIGINAL)),
+    "sctp": (PORT, if_protocol_is(socket.IPPROTO_SCTP) + load_of_connection(_TO_PORT, _ORIGINAL)),
+    "target4": (IPV4_ADDRESS, load_of_connection(_FROM_IPV4, _REPLY)),
+    "target6": (IPV6_ADDRESS, load_of_connection(_FROM_IPV6, _REPLY)),
 }
-_PROTOCOLS = {"tcp": 6, "udp": 17, "sctp": 132}
 
-Element = tuple[str, str]  # Its kind of key, and that key as `nft --numeric` prints it.
-
-
-def table_of(tunnel: str) -> str:
-    return f"inet containerboot_bytes{suffix(tunnel)}"
+Element = tuple[str, bytes]  # Its kind of key, and that key.
+Names = Mapping[Element, str]  # The forward that each element counts for.
+Counts = Counter[tuple[str, str]]  # Bytes, by forward and way.
 
 
-def elements_of(rules: Ruleset) -> dict[Element, str]:
-    """Return the name of the forward that each element counts for."""
+def elements_of(rules: Ruleset) -> Names:
     return {_element(rule): rule.name for rule in rules.forwards}
 
 
 def _element(rule: Forward) -> Element:
     if rule.port:
-        return "port", f"{_PROTOCOLS[rule.protocol]} . {rule.port}"
-    if rule.destination:
-        return f"service{family(rule.destination)}", rule.destination
-    return f"target{family(rule.to)}", rule.to
+        return rule.protocol, rule.port.to_bytes(2)
+    kind, address = ("service", rule.destination) if rule.destination else ("target", rule.to)
+    if family(address) == 4:
+        return f"{kind}4", socket.inet_pton(socket.AF_INET, address)
+    return f"{kind}6", socket.inet_pton(socket.AF_INET6, address)
 
 
-def script(tunnel: str, wanted: Mapping[Element, str], before: Mapping[Element, str] | None) -> str:
-    """Return one transaction. An element that stays keeps its count, unless `before` is unknown."""
-    table = table_of(tunnel)
-    lines = [] if before is not None else [f"add table {table}", f"delete table {table}", *_definition(table)]
-    old = (before or {}).items()
-    for verb, changed in (("delete", old - wanted.items()), ("add", wanted.items() - old)):
-        for kind in _KEYS:
-            if keys := ", ".join(key for (of_kind, key), _ in changed if of_kind == kind):
-                lines += [f"{verb} element {table} {kind}_{way} {{ {keys} }}" for way in _WAYS]
-    return "".join(f"{line}\n" for line in lines)
+class ByteCounters:
+    def __init__(self, tunnel: str) -> None:
+        self._table = nft_wire.Table(BYTES_TABLE + suffix(tunnel))
 
+    def write(self, wanted: Names, before: Names | None) -> None:
+        """An element that stays keeps its count, unless `before` is unknown."""
+        afresh = [] if before is not None else [self._table.create(), self._table.delete(), *self._definition()]
+        nft_wire.commit([*afresh, *self._changes(wanted, before or {})])
 
-def _definition(table: str) -> Iterator[str]:
-    yield f"table {table} {{"
-    for way in _WAYS:
-        yield from (f"set {kind}_{way} {{ type {key_type}; counter; }}" for kind, (key_type, _) in _KEYS.items())
-    yield f"chain forward {{ type filter hook forward priority {_PRIORITY}; policy accept;"
-    for kind, (_, key) in _KEYS.items():
-        for way, direction in _WAYS.items():
-            yield f"ct status dnat ct direction {direction} {key} @{kind}_{way} return"
-    yield "}\n}"
+    def read(self, names: Names) -> Counts:
+        counts = Counts()
+        for kind in {kind for kind, _ in names}:
+            for way in _WAYS:
+                for key, count in self._table.read_bytes(f"{kind}_{way}").items():
+                    if name := names.get((kind, key)):
+                        counts[name, way] += count
+        return counts
 
+    def remove(self) -> None:
+        nft_wire.commit([self._table.delete()])
 
-def parse_counts(listed: str, names: Mapping[Element, str]) -> Counter[tuple[str, str]]:
-    """Return the bytes by forward and way, from what `nft --numeric list table` prints."""
-    counts = Counter[tuple[str, str]]()
-    for kind, way, body in re.findall(r"set (\w+?)_(\w+) \{([^}]*)\}", listed):
-        for key, count in re.findall(r"((?:\d+ \. )?[0-9a-f.:]+) counter packets \d+ bytes (\d+)", body):
-            if name := names.get((kind, key)):
-                counts[name, way] += int(count)
-    return counts
+    def _changes(self, wanted: Names, before: Names) -> Iterator[Message]:
+        gone, new = before.items() - wanted.items(), wanted.items() - before.items()
+        for change, changed in ((self._table.delete_keys, gone), (self._table.add_keys, new)):
+            for kind in _KEYS:
+                keys = [key for (of_kind, key), _ in changed if of_kind == kind]
+                for way in _WAYS:
+                    yield from change(f"{kind}_{way}", keys)
+
+    def _definition(self) -> Iterator[Message]:
+        table, leave = self._table, nft_wire.leave_chain()
+        yield table.create()
+        yield table.create_forward_chain(_CHAIN, _PRIORITY)
+        yield table.append_rule(_CHAIN, load_of_connection(_STATUS), nft_wire.if_flag_is_clear(_HAS_DNAT), leave)
+        for kind, (key_type, load_key) in _KEYS.items():
+            for way, direction in _WAYS.items():
+                goes_this_way = load_of_connection(_DIRECTION) + nft_wire.if_equal(bytes([direction]))
+                yield table.create_counting_set(f"{kind}_{way}", key_type)
+                yield table.append_rule(_CHAIN, goes_this_way, load_key, nft_wire.if_in_set(f"{kind}_{way}"), leave)

@@ -11,7 +11,7 @@ from containerboot.base import programs, sysctls
 from containerboot.base.addresses import FAMILIES, family
 from containerboot.base.errors import Refused, Shortage, Transient
 from containerboot.forward.listing import Chains, parse_nft, parse_save
-from containerboot.forward.nft_query import has_no_table, nft_generation
+from containerboot.forward.nft_query import nft_generation, nft_is_unused
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import (
@@ -203,7 +203,7 @@ class Nftables:
     def read(self) -> Chains:
         generation = nft_generation()
         if not (generation and self._last and self._last[0] == generation):
-            self._last = generation, {} if has_no_table() else self._list()
+            self._last = generation, {} if nft_is_unused() else self._list()
         return self._last[1]
 
     def _list(self) -> Chains:
@@ -286,7 +286,7 @@ def _choose(mode: str) -> tuple[Backend, Backend, str]:
                 " NET_RAW and load nf_tables or iptable_nat on the host, or set TS_USERSPACE=true."
             ) from None
         return nft, legacy, f"the legacy tables do not work here ({legacy_error})"
-    if mode == "auto" and not legacy_in_use and not has_no_table() and _probe(nft):
+    if mode == "auto" and not legacy_in_use and not nft_is_unused() and _probe(nft):
         return nft, legacy, "only nftables already holds rules"
     return legacy, nft, "the kernel has the legacy tables"
 

@@ -28,9 +28,18 @@ _ATTRIBUTE = struct.Struct("HH")
 
 def exchange(protocol: int, request: int, flags: int, body: bytes) -> Iterator[bytes]:
     """Yield the body of each of the kernel's answers. An error is an OSError."""
+    return send(protocol, frame(request, flags, body), has_one_answer=flags == ONE)
+
+
+def frame(request: int, flags: int, body: bytes) -> bytes:
+    return struct.pack("IHH8x", _HEADER_BYTES + len(body), request, flags) + body
+
+
+def send(protocol: int, frames: bytes, *, has_one_answer: bool = False) -> Iterator[bytes]:
+    """Like `exchange`, for several requests at once. The first error or acknowledgement ends the answers."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
         netlink.settimeout(10)
-        netlink.send(struct.pack("IHH8x", _HEADER_BYTES + len(body), request, flags) + body)
+        netlink.send(frames)
         while True:
             batch = netlink.recv(_BATCH_BYTES)
             at = 0
@@ -42,7 +51,7 @@ def exchange(protocol: int, request: int, flags: int, body: bytes) -> Iterator[b
                     return
                 yield batch[at + _HEADER_BYTES : at + size]
                 at += size + -size % 4
-            if flags == ONE:
+            if has_one_answer:
                 return
 
 
@@ -92,3 +101,12 @@ def unpack(packed: bytes) -> dict[int, bytes]:
         attributes[kind & ~NESTED] = packed[at + 4 : at + size]
         at += size + -size % 4
     return attributes
+
+
+def unpack_list(packed: bytes) -> Iterator[bytes]:
+    """Yield the data of each attribute, where all are of one kind."""
+    at = 0
+    while at < len(packed):
+        size, _ = _ATTRIBUTE.unpack_from(packed, at)
+        yield packed[at + 4 : at + size]
+        at += size + -size % 4

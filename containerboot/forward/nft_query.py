@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from containerboot.forward.netlink import ask, pack, unpack
 
+BYTES_TABLE = "containerboot_bytes"  # It only counts.
 _INET = 1
 _TABLE_NAME = _GENERATION = 1
 _GET_TABLE = 0xA01
@@ -19,10 +20,11 @@ def nft_generation() -> bytes:
     return b""
 
 
-def has_no_table() -> bool:
-    """Return whether nftables is known to hold no table. Running `nft` to see that would load 2 MiB of libraries."""
+def nft_is_unused() -> bool:
+    """Return whether nftables is known to have no say in traffic. Running `nft` would load 2 MiB of libraries."""
     with suppress(OSError):
-        return not list(ask(_GET_TABLE, 0, for_all=True))
+        names = (unpack(answer)[_TABLE_NAME] for answer in ask(_GET_TABLE, 0, for_all=True))
+        return all(name.startswith(BYTES_TABLE.encode()) for name in names)
     return False
 
 

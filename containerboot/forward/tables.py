@@ -1,9 +1,10 @@
 """The kernel's rules as the event loop sees them: reads and writes run in order, in one thread."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from typing import TypeVar, TypeVarTuple
 
 from containerboot.base import programs
 from containerboot.base.converge import TICK_SECONDS
@@ -16,6 +17,9 @@ from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import HOOKS, IPTABLES, nft_table, place_of
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 AUDIT_SECONDS = TICK_SECONDS
 _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
@@ -77,9 +81,9 @@ class Tables:
         backend = self._firewall.backend if backend_name == self.backend_name else self._firewall.other
         return await self._worker.run(backend.remove, nft_table(tunnel), [place_of(hook, tunnel) for hook in HOOKS])
 
-    async def run_nft(self, arguments: list[str], script: str = "") -> str:
-        """Run `nft` on a table that no audit judges, whichever backend is ours."""
-        return await self._worker.run(programs.run, ["nft", *arguments], script)
+    async def in_turn(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        """Work on a table that no audit judges, whichever backend is ours."""
+        return await self._worker.run(function, *args)
 
     def _write(self, group: RuleGroup) -> bool:
         self._last = None

@@ -182,8 +182,10 @@ def test_an_egress_service_that_its_target_turns_away_is_told_and_its_bytes_are_
     pod.proxies.put("egress-services", {"apps-db": egress_entry(10000, fqdn=f"db.{DOMAIN}")})
     container = pod.start(*QUICKLY)
     assert_reaches(in_cluster, pod.ipv4, target, 10000)
+    counted = 'forwarded_bytes_total{service="apps-db",way="from_backend"}'
+    eventually(lambda: counted in container.metrics())  # Traffic does not wait for the counting.
     request(in_cluster, pod.ipv4, 10000, "/blob", timeout=30)
-    assert 10e6 < container.metrics()['forwarded_bytes_total{service="apps-db",way="from_backend"}'] < 12e6
+    assert 10e6 < container.metrics()[counted] < 12e6
     lab.control.allow_only(target.device, 1)
     with visiting(in_cluster, pod.ipv4, 10000):
         eventually(lambda: "rejected due to acl. Allow" in await_failing(container, "apps-db"))
