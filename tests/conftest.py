@@ -44,9 +44,8 @@ def get_cluster(world):
 
 @pytest.fixture
 def pod_env(request):
-    # Each tailscaled would otherwise list the open ports every second, which costs CPU and tests nothing of ours.
     is_usual = any(map(request.node.get_closest_marker, WITH_THE_USUAL_RUNTIME))
-    return {"TS_PORTLIST": "false"} | ({} if is_usual else SPARING_CPU)
+    return {} if is_usual else SPARING_CPU
 
 
 @pytest.fixture

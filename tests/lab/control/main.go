@@ -87,6 +87,8 @@ func main() {
 		MagicDNSDomain:  *baseDomain,
 		DNSConfig:       &tailcfg.DNSConfig{},
 		AllOnline:       true,
+		// A real tailnet must ask for it. Each tailscaled then reads the table of sockets every second.
+		CollectServices: "false",
 	}}
 	l.keysSeen = map[tailcfg.NodeID][]string{}
 	if *manner == "headscale" {
