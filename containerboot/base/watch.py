@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Generic, NoReturn, Protocol
 
 from containerboot.base.converge import TICK_SECONDS, until_tick
@@ -43,20 +43,26 @@ class Watcher(Generic[T]):
             inotify = Inotify(sync_timeout=0)
         except OSError:  # The node's limit on inotify instances is reached.
             inotify = None
-        with inotify or nullcontext():
+        try:
             while True:
-                started = time.monotonic()
-                look = self._worker.run(self._look, inotify)
-                await asyncio.wait([look], timeout=STALL_SECONDS)
-                if not look.done():
-                    why = f"its volume has not answered for {STALL_SECONDS} s. Check the mount"
-                    self._publish(Loaded(Condition.BROKEN, self._fact.value.value, why))
-                self._publish(await look)
-                # A file that never stops changing gets half of a core at most.
-                await asyncio.sleep(min(time.monotonic() - started, 1))
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(until_tick(HINTED_POLL_SECONDS) if self._is_hinted else POLL_SECONDS):
-                        await (inotify.get() if inotify else asyncio.Event().wait())
+                await self._look_and_wait(inotify)
+        finally:
+            if inotify:  # Closing waits some milliseconds for the kernel, and a look may still be using it.
+                self._worker.run(inotify.close)
+
+    async def _look_and_wait(self, inotify: Inotify | None) -> None:
+        started = time.monotonic()
+        look = self._worker.run(self._look, inotify)
+        await asyncio.wait([look], timeout=STALL_SECONDS)
+        if not look.done():
+            why = f"its volume has not answered for {STALL_SECONDS} s. Check the mount"
+            self._publish(Loaded(Condition.BROKEN, self._fact.value.value, why))
+        self._publish(await look)
+        # A file that never stops changing gets half of a core at most.
+        await asyncio.sleep(min(time.monotonic() - started, 1))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(until_tick(HINTED_POLL_SECONDS) if self._is_hinted else POLL_SECONDS):
+                await (inotify.get() if inotify else asyncio.Event().wait())
 
     async def newest(self, timeout_seconds: float) -> Loaded[T]:
         """Return the file as it is now, or as it was last seen if its volume is slow."""
