@@ -2,6 +2,8 @@
 
 import re
 
+from containerboot.tailscale.failed_visits import NO_CERTIFICATE
+
 # Each by whether the operator writes the config.
 TO_SPEAK_TLS = {
     False: "write https+insecure:// for it",
@@ -15,6 +17,11 @@ WANTS_TLS = "to an HTTPS server|to HTTPS port|SSL-enabled"  # As Go, nginx and A
 # The first that matches counts.
 _FIXES = (
     ("assign requested address|too many open files", "This proxy has run out of ports or files, and not the backend."),
+    (
+        f"{NO_CERTIFICATE}: getting TLS Secret",
+        "A group's replica 0 reads it from the API server at each handshake. Check that server and its flow control.",
+    ),
+    (NO_CERTIFICATE, "The backend was not asked. Check the way to the CA, and that the tailnet has HTTPS on."),
     ("no rules matched|due to acl", "Allow these visitors to reach that address and port in the tailnet's policy."),
     ("due to shields", "Turn --shields-up off on that peer."),
     ("refused", "Nothing listens there. Start the backend, or correct its port."),

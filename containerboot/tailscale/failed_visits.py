@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 LONGEST_ERROR = 200
 GAVE_UP = "context canceled"
+NO_CERTIFICATE = "tailscaled had no certificate to show"
 # A line without one of these is not parsed at all.
 SIGNS = rb"proxy error|failed to TCP proxy|TLS handshake error|Drop: TCP|rejected due to"
 _END = r"\[?([0-9A-Za-z_.:-]+?)\]?:([0-9]{1,5})"
@@ -42,7 +43,8 @@ def parse_line(line: str) -> FailedVisit | None:
         host, port = _end_of(found[1])
         return FailedVisit(Stage.DIAL, _cause(found[2]), host, port)
     if found := re.search(r"http: TLS handshake error from \S+: (.*)", line):
-        return None if re.match(_VISITORS_OWN, found[1]) else FailedVisit(Stage.HANDSHAKE, found[1][:LONGEST_ERROR])
+        error = f"{NO_CERTIFICATE}: {found[1]}"[:LONGEST_ERROR]
+        return None if re.match(_VISITORS_OWN, found[1]) else FailedVisit(Stage.HANDSHAKE, error)
     if found := re.search(r"Drop: TCP\{(\S+) > (\S+)\} [0-9]+ (.*)", line):
         return FailedVisit(Stage.FILTER, found[3][:LONGEST_ERROR], *_end_of(found[2]), visitor=found[1])
     if found := re.search(r"flow TCP (\S+) > (\S+) (rejected due to .*)", line):

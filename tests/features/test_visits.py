@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from tests.lab.acme import CertificateAuthority
+from tests.lab.cluster import Secret
 from tests.lab.container import CONTROL
 from tests.lab.group import cut_off
 from tests.lab.odd_backends import OddBackend, answering, never_answering, speaking_tls
@@ -119,6 +120,24 @@ def test_a_certificate_that_is_refused_at_each_visit_is_told(lab):
     container = pod.start(*QUICKLY, env=ca.env)
     with Repeating(lambda: ca.fetch(client, pod.device.ipv4, name), 0.3):
         assert "the test CA says no" in await_failing(container, f"{name}:443")
+
+
+def test_a_first_replica_that_cannot_read_its_certificate_names_the_api_server(lab):
+    ca, backend, client = lab.own(CertificateAuthority(lab)), lab.backend(), lab.node()
+    name = f"wiki.{DOMAIN}"
+    lab.control.call("dns", {"CertDomains": [name]})
+    Secret(lab.namespace, name).create({"tls.crt": "", "tls.key": ""})
+    pod = lab.ingress_replica("ingress-0", CONTAINERBOOT_DRAIN="0", **ca.env)
+    pod.configure(AdvertiseServices=["svc:wiki"])
+    pod.proxies.put("serve-config.json", {"Services": {"svc:wiki": site(backend.ipv4, name, 443)}})
+    container = pod.start(*QUICKLY).await_log(f"certificate for {name} is current")
+    lab.control.approve_routes(pod.device, services={"svc:wiki": [WIKI]})
+    eventually(lambda: client.connect(WIKI, 443, timeout=0.5)).close()
+    assert ca.fetch(client, WIKI, name) == "backend"
+    with Repeating(lambda: ca.fetch(client, WIKI, name), 0.3):
+        with pod.api_outage():
+            assert await_failing(container, "svc:wiki").endswith("Check that server and its flow control.")
+        await_end(container)
 
 
 @pytest.mark.parametrize("family", [4, 6])

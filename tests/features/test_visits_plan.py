@@ -8,7 +8,7 @@ from containerboot.base.addresses import Endpoint
 from containerboot.features.visits.blame import Closed, blame
 from containerboot.features.visits.plan import QUIET_LOOKS, QUIET_LOOKS_OF_A_NOTICE, Doubt, Failure
 from containerboot.serve.advice import fix_for
-from containerboot.tailscale.failed_visits import LONGEST_ERROR, FailedVisit, Stage, parse_line
+from containerboot.tailscale.failed_visits import LONGEST_ERROR, NO_CERTIFICATE, FailedVisit, Stage, parse_line
 
 PROXY = "2026/01/02 03:04:05 http: proxy error: "
 
@@ -25,7 +25,7 @@ PROXY = "2026/01/02 03:04:05 http: proxy error: "
         (f"{PROXY}dial unix /run/a.sock: connect: no such file", (Stage.DIAL, "no such file", "/run/a.sock")),
         (f"{PROXY}read tcp 10.0.0.2:4->10.0.0.1:80: read: reset", (Stage.EXCHANGE, "read: reset", "10.0.0.1", 80)),
         (f"{PROXY}what nobody has thought of\n", (Stage.EXCHANGE, "what nobody has thought of")),
-        ("http: TLS handshake error from 100.64.0.1:9: acme: no", (Stage.HANDSHAKE, "acme: no")),
+        ("http: TLS handshake error from 100.64.0.1:9: acme: no", (Stage.HANDSHAKE, f"{NO_CERTIFICATE}: acme: no")),
         (
             "Drop: TCP{[fd7a::1]:9 > [fd7a::2]:80} 80 no rules\n",
             (Stage.FILTER, "no rules", "fd7a::2", 80, "[fd7a::1]:9"),
@@ -110,3 +110,15 @@ def test_the_advice_suits_who_writes_the_config_and_is_none_for_an_unknown_error
     assert "name its Service's port https" in fix_for(speaks_tls, is_operators=True)
     assert "not the backend" in fix_for("cannot assign requested address", is_operators=False)
     assert fix_for("{what} nobody has thought of", is_operators=False) == ""
+
+
+@pytest.mark.parametrize(
+    "cause", ["connection refused", "no such host", "i/o timeout", "x509: unknown authority", "EOF"]
+)
+def test_a_missing_certificate_is_never_blamed_on_the_backend(cause):
+    def advice(error):
+        visit = parse_line(f"http: TLS handshake error from 100.64.0.1:9: {error}: {cause}")
+        return fix_for(visit.error, is_operators=True)
+
+    assert "API server" in advice('getting TLS Secret "wiki.example.ts.net"')
+    assert "the way to the CA" in advice("acme.GetReg")
