@@ -5,6 +5,7 @@ import json
 import resource
 import socket
 import subprocess
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
@@ -17,6 +18,9 @@ from tests.support.configs import site
 from tests.support.waiting import eventually
 
 FEW_PORTS = "sysctl -qw net.ipv4.ip_local_port_range='40000 40999'"
+FIRST_PORT, SPARE_PORTS = 1024, 500
+_PORTS = "net.ipv4.ip_local_port_range"
+_next_port = defaultdict(lambda: FIRST_PORT)  # By the address that is visited.
 LOADS = {
     "requests": {"Clients": 20, "Requests": 5000, "Down": 100},
     "downloads": {"Clients": 4, "Requests": 4, "Down": 50_000_000},
@@ -38,10 +42,23 @@ class Visitors:
         return self.lab.own(CertificateAuthority(self.lab))
 
 
+@contextmanager
+def _unused_ports(client, address, connections):
+    """Under either entrypoint, tailscaled may refuse a visitor that comes again from a port that it has just closed."""
+    count = connections + SPARE_PORTS
+    first = _next_port[address] if _next_port[address] + count < 2**16 else FIRST_PORT
+    _next_port[address] = first + count
+    usual = client.sh(f"sysctl -n {_PORTS}; sysctl -qw {_PORTS}='{first} {first + count - 1}'").strip()
+    try:
+        yield
+    finally:
+        client.sh(f"sysctl -qw {_PORTS}='{usual}'")
+
+
 def answered(client, url, address, load, is_lost=lambda: False):
     """How many of a load's requests get their whole answer. It is none once `is_lost`, so that nobody waits in vain."""
     argv = [*client.enter(), parts.control(), f"--load={json.dumps({'URL': url, 'Address': address, **load})}"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+    with _unused_ports(client, address, load["Clients"]), subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
         while not is_lost():
             with suppress(subprocess.TimeoutExpired):
                 return int(process.communicate(timeout=0.5)[0])
