@@ -173,6 +173,7 @@ def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
     kubernetes.apply(*workloads.service_for_a_host("web", visitors.site), workloads.proxy_class(memory="192Mi"))
     kubernetes.apply(workloads.proxy_group("edge", "ingress", 1, proxyClass="containerboot"))
     kubernetes.apply(workloads.https_ingress("site", "edge", "web"))
+    kubernetes.apply(*yaml.safe_load_all((EXAMPLES / "flow-control.yaml").read_text()))
 
     def in_replica(*argv):
         return kubernetes.kubectl("exec", "--namespace=tailscale", "edge-0", "--", *argv).stdout
