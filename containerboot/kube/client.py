@@ -10,7 +10,7 @@ from kubernetes.client.rest import RESTClientObject
 
 from containerboot import __version__
 from containerboot.base.addresses import Address, Endpoint, join_host_port
-from containerboot.base.errors import Transient
+from containerboot.base.errors import Transient, raise_if_shortage
 from containerboot.base.host import SERVICE_ACCOUNT
 from containerboot.kube.transport import interrupt, rest_client, send, stream
 
@@ -77,6 +77,7 @@ def _token() -> str:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             token = file.read().strip()
     except OSError as error:
+        raise_if_shortage(error)
         raise Transient(f"{path} cannot be read: {error.strerror}. Set automountServiceAccountToken to true") from None
     if not (token and token.isascii() and token.isprintable()):
         raise Transient(f"{path} does not hold a token on one line. Set automountServiceAccountToken to true")
