@@ -86,12 +86,17 @@ def accepts_connections(path: str) -> bool:
             return False
 
 
+def socket_table(name: str) -> Iterator[list[str]]:
+    """Yield the words of each row of one of the kernel's tables, such as "tcp" or "udp6"."""
+    with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
+        next(table, None)
+        yield from map(str.split, table)
+
+
 def tcp_sockets() -> Iterator[tuple[str, str, str]]:
     """Yield the local end, the remote end and the state of each TCP socket here, in hex as the kernel prints them."""
     for name in ("tcp", "tcp6"):
-        with suppress(FileNotFoundError), open(f"/proc/net/{name}") as table:
-            next(table)
-            yield from ((local, remote, state) for _, local, remote, state, *_ in map(str.split, table))
+        yield from ((local, remote, state) for _, local, remote, state, *_ in socket_table(name))
 
 
 def is_listened_on(port: int) -> bool:

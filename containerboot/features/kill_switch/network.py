@@ -91,9 +91,7 @@ def _connect_in_silence(server: Endpoint, count: int) -> frozenset[Address]:
 
 
 def _socket_table(protocol: str, ip_version: int) -> Iterator[list[str]]:
-    with suppress(FileNotFoundError), open(f"/proc/net/{protocol}{'6' if ip_version == 6 else ''}") as table:
-        next(table, None)
-        yield from map(str.split, table)
+    return sockets.socket_table(f"{protocol}6" if ip_version == 6 else protocol)
 
 
 def _endpoint(text: str) -> Endpoint:
