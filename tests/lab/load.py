@@ -18,7 +18,8 @@ from tests.support.configs import site
 from tests.support.waiting import eventually
 
 FEW_PORTS = "sysctl -qw net.ipv4.ip_local_port_range='40000 40999'"
-FIRST_PORT, SPARE_PORTS = 1024, 500
+FIRST_PORT = 20_000  # Above those of the closed flows that `idle_connections` makes up.
+SPARE_PORTS = 500
 _PORTS = "net.ipv4.ip_local_port_range"
 _next_port = defaultdict(lambda: FIRST_PORT)  # By the address that is visited.
 LOADS = {
