@@ -23,6 +23,7 @@ from containerboot.features.kill_switch.plan import ON_LINK, OWN_MARK, OWN_MASK,
 from containerboot.features.names.marks import DOCKER_RESOLVER
 from containerboot.forward import netlink
 from containerboot.forward.routing_rules import MAIN_TABLE, TAILSCALE_TABLE
+from containerboot.forward.rule_query import list_routing_rules
 from containerboot.settings.model import sink_link
 
 SINK_TABLE = 5151
@@ -43,8 +44,6 @@ _NEW_ROUTE = 24
 _DEL_ROUTE = 25
 _NEW_RULE = 32
 _DEL_RULE = 33
-_GET_RULE = 34
-_HEAD_BYTES = 12
 _DESTINATION, _LINK_INDEX, _PRIORITY, _SOURCE, _MARK, _SUPPRESS_PREFIX_LENGTH, _TABLE, _MARK_MASK = (
     1,
     4,
@@ -136,9 +135,8 @@ def _write_rules(wanted: set[Rule]) -> bool:
 
 def _own_rules() -> Iterator[tuple[Rule, bytes]]:
     """Yield each rule of our priorities, with the kernel's own words for it."""
-    for body in netlink.exchange(netlink.ROUTING, _GET_RULE, netlink.ALL, bytes(_HEAD_BYTES)):
+    for body, fields in list_routing_rules():
         kind, prefix_length = body[:2]
-        fields = netlink.unpack(body[_HEAD_BYTES:])
         priority, table = (int.from_bytes(fields.get(each, b""), sys.byteorder) for each in (_PRIORITY, _TABLE))
         if priority in _PRIORITIES and kind in (socket.AF_INET, socket.AF_INET6):
             everywhere = EXIT_ROUTES[kind == socket.AF_INET6]
