@@ -6,7 +6,7 @@ from contextlib import suppress
 from containerboot.forward.netlink import ask, pack, unpack
 
 BYTES_TABLE = "containerboot_bytes"  # It only counts.
-_INET = 1
+INET = 1
 _TABLE_NAME = _GENERATION = 1
 _GET_TABLE = 0xA01
 _GET_GENERATION = 0xA10
@@ -30,5 +30,5 @@ def nft_is_unused() -> bool:
 
 def has_inet_table(name: str) -> bool:
     with suppress(OSError):
-        return bool(list(ask(_GET_TABLE, _INET, pack({_TABLE_NAME: os.fsencode(name)[:255] + b"\0"}))))
+        return bool(list(ask(_GET_TABLE, INET, pack({_TABLE_NAME: os.fsencode(name)[:255] + b"\0"}))))
     return False

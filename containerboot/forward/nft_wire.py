@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from containerboot.forward import netlink
 from containerboot.forward.netlink import NESTED, pack, unpack, unpack_list
+from containerboot.forward.nft_query import INET
 
-INET = 1
 _SUBSYSTEM = 10
 _BEGIN, _END = 16, 17
 _NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN, _NEW_RULE = 0xA00, 0xA02, 0xA03, 0xA06

@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import TypeVar, TypeVarTuple
 
 from containerboot.base import programs
 from containerboot.base.converge import TICK_SECONDS
 from containerboot.base.errors import Transient
-from containerboot.base.tasks import Worker
+from containerboot.base.tasks import Args, T, Worker
 from containerboot.forward.connections import Connections
 from containerboot.forward.group_keeper import GroupKeeper
 from containerboot.forward.listing import Chains
@@ -17,9 +16,6 @@ from containerboot.forward.netfilter import Firewall, Nftables
 from containerboot.forward.rule_group import RuleGroup
 from containerboot.forward.ruleset import Ruleset
 from containerboot.forward.syntax import HOOKS, IPTABLES, nft_table, place_of
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 AUDIT_SECONDS = TICK_SECONDS
 _FRESH_SECONDS = 0.5  # The audits of our rules and of tailscaled's fall together, and share one reading.
