@@ -139,9 +139,13 @@ def test_services_whose_status_does_not_fit_are_forwarded_and_named(sandbox):
 def test_a_lasting_trouble_becomes_one_event_on_the_pod(sandbox):
     sandbox.ingress_replica().proxies.put("serve-config.json", "{")
     entrypoint = sandbox.shorten("events").start()
-    soon(lambda: sandbox.api.events)
+
+    def about_the_file():  # With the timer cut short, a slow start has Events of its own.
+        return [each for each in list(sandbox.api.events.values()) if "TS_SERVE_CONFIG" in each["message"]]
+
+    soon(about_the_file)
     entrypoint.stop()
-    (event,) = (each for each in sandbox.api.events.values() if "TS_SERVE_CONFIG" in each["message"])
+    (event,) = about_the_file()
     assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "first-uid")
 
 
