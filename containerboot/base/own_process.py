@@ -17,9 +17,16 @@ _SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"zsh")
 
 
 def has_capability(bit: int) -> bool:
+    return bool(_status_number("CapEff") >> bit & 1)
+
+
+def has_seccomp_filter() -> bool:
+    return bool(_status_number("Seccomp"))
+
+
+def _status_number(name: str) -> int:
     with open("/proc/self/status") as status:
-        mask = next(line.split()[1] for line in status if line.startswith("CapEff:"))
-    return bool(int(mask, 16) >> bit & 1)
+        return next((int(line.split()[1], 16) for line in status if line.startswith(f"{name}:")), 0)
 
 
 def check_net_admin() -> None:

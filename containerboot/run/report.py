@@ -86,6 +86,7 @@ class Report(Struct, frozen=True):
     backends: tuple[Backend, ...] = ()  # Those that were probed.
     extras: dict[str, str] = {}
     daemon_runtime: str = ""  # Such as "GOGC=40".
+    receive_buffer_bytes: int | None = None  # Of tailscaled's UDP sockets, if we have lowered it.
     small_mtu: int | None = None  # The size of packet that was found to fit at the start, if a whole one does not.
 
 

@@ -189,7 +189,8 @@ def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
     for load in (*LOADS.values(), *LOADS.values()):
         count = answered(visitors.client, f"https://site.{DOMAIN}", f"{address}:443", load)
         assert count == load["Requests"], kubernetes.kubectl("logs", "-n", "tailscale", "--tail=60", "edge-0").stdout
-    assert "GOMEMLIMIT=168MiB" in in_replica("containerbootctl", "status")
+    status = json.loads(in_replica("containerbootctl", "status", "--json"))
+    assert (status["daemon_runtime"], status["receive_buffer_bytes"]) == ("GOMEMLIMIT=168MiB", 2**20)
     assert "oom_kill 0" in in_replica("cat", "/sys/fs/cgroup/memory/memory.oom_control")
     assert workloads.proxies(kubernetes)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
 

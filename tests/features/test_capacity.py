@@ -1,27 +1,40 @@
 """Real traffic inside real limits, and the notice for each thing that can run out."""
 
+import re
 import socket
 import subprocess
+import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from containerboot.base.limits import MIB
 from tests.lab.cgroup import Cgroup
-from tests.lab.container import OURS
+from tests.lab.container import CONTROL, OURS
 from tests.lab.load import FEW_PORTS, LOADS, LoadedProxy, Visitors
 from tests.run.test_preflight import READ_ONLY_SYSCTLS
 from tests.support.configs import ingress_entry, site
 from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
+from tests.support.old_kernel import without_calls
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.memory_matters
 
 REQUESTS = LOADS["requests"] | {"Requests": 4000}
+SO_RCVBUFFORCE = 33
 
 
 def runtime_of(container):
     return {name: value for name, value in container.daemon.environ().items() if name.startswith("GO")}
+
+
+def receive_buffers(pod):
+    """{inode: bytes asked for} of the UDP sockets on every address."""
+    found = re.findall(r"ino:(\d+).*?,rb(\d+)", pod.sh("ss -uanme src 0.0.0.0; ss -uanme src [::]"), re.DOTALL)
+    return {inode: int(doubled) // 2 for inode, doubled in found}
 
 
 @pytest.mark.parametrize("kind", ["replica", "ingress", "sidecar"])
@@ -44,6 +57,67 @@ def test_the_runtime_follows_the_mode_and_the_users_own_values(lab):
     pod.proxies.put("serve-config.json", {"Services": {"svc:web": site("10.43.0.9", "web.lab.ts.net")}})
     container = pod.start(*cgroup.enter, OURS, env={"GOMAXPROCS": None})
     assert runtime_of(container) == {"GOMEMLIMIT": "939MiB", "GOGC": "40", "GOMAXPROCS": "1"}
+
+
+def test_receive_buffers_stay_small_through_a_rebind_and_a_restart_of_tailscaled(lab):
+    proxy, cgroup = LoadedProxy(Visitors(lab), "replica"), lab.own(Cgroup(lab, mib=256))
+    container = proxy.pod.start(*cgroup.enter, *hurried("limits"))
+
+    def await_small_sockets(but=()):
+        def are_new_and_small():
+            buffers = receive_buffers(proxy.pod)
+            return buffers.keys().isdisjoint(but) and [*buffers.values()].count(MIB) == 2 and buffers
+
+        return eventually(are_new_and_small)
+
+    first = await_small_sockets()
+    container.await_log("UDP sockets now buffer 1 MiB")
+    assert re.search(r"UDP buffer +1 MiB", container.exec(CONTROL, "status").stdout)
+    container.tailscale("debug", "rebind")
+    second = await_small_sockets(but=first)
+    proxy.await_traffic()
+    assert proxy.carries(LOADS["uploads"], cgroup)
+    container.daemon.kill()
+    await_small_sockets(but=second)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cores", "wrap"),
+    [("replica", 1.5, ()), ("forward", None, ()), ("replica", None, without_calls("clone3"))],
+    ids=["a CPU limit", "only a forward", "a seccomp filter"],
+)
+def test_receive_buffers_are_left_alone_where_shrinking_could_harm(lab, kind, cores, wrap):
+    proxy, cgroup = LoadedProxy(Visitors(lab), kind), lab.own(Cgroup(lab, mib=256, cores=cores))
+    container = proxy.pod.start(*cgroup.enter, OURS, wrap=wrap)
+    proxy.await_traffic()
+    time.sleep(1)
+    assert [*receive_buffers(proxy.pod).values()].count(7 * MIB) == 2
+    assert container.status()["receive_buffer_bytes"] is None
+
+
+SHRINK_OWN_SOCKETS = """
+import os, socket, sys
+from containerboot.features.capacity.receive_buffers import shrink
+option, most, *sizes = map(int, sys.argv[1:])
+own = [socket.socket(type=socket.SOCK_DGRAM) for _ in sizes]
+for each, size in zip(own, sizes):
+    each.setsockopt(socket.SOL_SOCKET, option, size)
+    each.bind(("127.0.0.1", 0))
+    each.setblocking(False)
+descriptors = os.listdir("/proc/self/fd")
+assert len(shrink(os.getpid(), most)) == 1 and os.listdir("/proc/self/fd") == descriptors
+assert not any(os.get_blocking(each.fileno()) for each in own)
+print(*(each.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2 for each in own))
+"""
+
+
+@pytest.mark.parametrize("has_net_admin", [True, False])
+def test_a_buffer_is_neither_raised_nor_cut_to_the_hosts_ceiling(lab, has_net_admin):
+    ceiling = int(Path("/proc/sys/net/core/rmem_max").read_text())
+    option, most = (SO_RCVBUFFORCE, 2 * ceiling) if has_net_admin else (socket.SO_RCVBUF, ceiling // 2)
+    drop = [] if has_net_admin else ["setpriv", "--bounding-set=-net_admin"]
+    argv = [*lab.host().enter(), *drop, sys.executable, "-c", SHRINK_OWN_SOCKETS, option, most, 2 * most, most // 2]
+    assert subprocess.check_output([*map(str, argv)], text=True).split() == [str(most), str(most // 2)]
 
 
 def test_a_kill_for_memory_is_a_notice_with_the_limit_and_another_kill_is_not(lab):

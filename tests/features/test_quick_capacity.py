@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from containerboot.base.cgroups import count_memory_kills, read_limits
 from containerboot.base.limits import MIB
-from containerboot.features.capacity.plan import LEAST_MIB, plan_runtime
+from containerboot.features.capacity.plan import LEAST_MIB, plan_receive_buffer, plan_runtime
 from tests.fakes.entrypoint import soon
 
 V2 = "1 0 0:1 / {0}/v2 rw shared:4 - cgroup2 cgroup2 rw\n"
@@ -75,6 +75,21 @@ def test_the_users_values_win_and_the_heap_stays_within_the_limit(memory_bytes, 
     assert ("GOMEMLIMIT" in chosen) == bool(memory_bytes and "GOMEMLIMIT" not in given_names)
     if "GOMEMLIMIT" in chosen:
         assert LEAST_MIB <= int(chosen["GOMEMLIMIT"].removesuffix("MiB")) <= max(memory_bytes // MIB - 24, LEAST_MIB)
+
+
+@pytest.mark.parametrize(
+    ("mib", "cores", "environ", "expected"),
+    [
+        (256, None, {}, MIB),
+        (511, None, {"GOMEMLIMIT": "", "GOGC": "50"}, MIB),
+        (512, None, {}, None),
+        (0, None, {}, None),
+        (256, 4, {}, None),
+        (256, None, {"GOMEMLIMIT": "1GiB"}, None),
+    ],
+)
+def test_buffers_shrink_only_where_our_own_tight_limit_on_the_heap_costs_cpu(mib, cores, environ, expected):
+    assert plan_receive_buffer(mib * MIB or None, cores, environ) == expected
 
 
 def test_a_full_table_of_connections_is_a_notice(sandbox):

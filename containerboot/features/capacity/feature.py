@@ -1,4 +1,4 @@
-"""The notices on limits: memory, local ports, descriptors, and the kernel's table of connections."""
+"""Small receive buffers, and the notices on limits: memory, ports, descriptors, and the table of connections."""
 
 import asyncio
 import time
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
-from containerboot.base import cgroups, limits, sysctls
+from containerboot.base import cgroups, limits, log, sysctls
 from containerboot.base.converge import TICK_SECONDS, until_tick
 from containerboot.base.errors import Shortage, naming_shortages
 from containerboot.base.tasks import Job
 from containerboot.base.troubles import Kind
-from containerboot.features import Feature
+from containerboot.features import UNHURRIED_SECONDS, Feature
 from containerboot.features.capacity import gauges
+from containerboot.features.capacity.prepare import choose_receive_buffer
 from containerboot.features.context import Context, DaemonRun
 
 LOOK_SECONDS = TICK_SECONDS
@@ -27,9 +28,11 @@ class Capacity(Feature):
         self._notices: dict[str, tuple[str, float]] = {}  # By subject, each with its end.
         self._kills = 0
         self._failed_inserts: int | None = None
+        self.receive_buffer_bytes: int | None = None  # While tailscaled's sockets have a size of ours.
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_looking(run)
+        yield self._keep_buffers_small(run)
 
     def note_kill(self) -> None:
         """Call it when tailscaled has been killed, and it tells whether that was for memory."""
@@ -47,6 +50,28 @@ class Capacity(Feature):
                 f"The kernel killed tailscaled, and so cut every connection, as memory ran out {cause}.",
                 KILL_SECONDS,
             )
+
+    async def _keep_buffers_small(self, run: DaemonRun) -> None:
+        self.receive_buffer_bytes = None
+        await asyncio.sleep(UNHURRIED_SECONDS)
+        with suppress(Shortage), naming_shortages():  # tailscaled works with its own buffers too.
+            size = choose_receive_buffer(self._context.settings)
+            if size and run.daemon:
+                await self._shrink_each_new_socket(run.daemon.process.pid, size)
+
+    async def _shrink_each_new_socket(self, pid: int, size: int) -> None:
+        """tailscaled opens new ones when the network changes. It returns if the first are small, or out of reach."""
+        from containerboot.features.capacity.receive_buffers import are_still_open, shrink  # With ctypes and psutil.
+
+        shrunk = await asyncio.to_thread(shrink, pid, size)
+        if not shrunk:
+            return
+        log.info(f"To save CPU within the memory limit, tailscaled's UDP sockets now buffer {size // limits.MIB} MiB")
+        while True:
+            self.receive_buffer_bytes = size if shrunk else None
+            await asyncio.sleep(until_tick(LOOK_SECONDS))
+            if not (shrunk and are_still_open(shrunk)):
+                shrunk = await asyncio.to_thread(shrink, pid, size)
 
     async def _keep_looking(self, run: DaemonRun) -> NoReturn:
         while True:

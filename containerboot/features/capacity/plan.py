@@ -14,6 +14,7 @@ OUR_MIB = 24
 OUR_SHARE = 12  # Of a large limit we leave one part in this many, since the kernel holds more for more connections.
 LEAST_MIB = 64  # Below that the collector never rests.
 ROOMY_MIB = 512  # A smaller limit keeps the heap down by itself.
+RECEIVE_BUFFER_BYTES = MIB  # Half of it saves more CPU, but slows an upload from far away to a busy proxy.
 
 
 def plan_runtime(
@@ -29,3 +30,12 @@ def plan_runtime(
     if cores and cores < 1:
         chosen["GOMAXPROCS"] = "1"  # Go takes two, and their idle spinning counts against the limit.
     return {name: value for name, value in chosen.items() if not environ.get(name)}
+
+
+def plan_receive_buffer(memory_bytes: int | None, cores: float | None, environ: Mapping[str, str]) -> int | None:
+    """Return the size for the UDP sockets of a tailscaled that serves sites, or None to leave its own.
+
+    Under a CPU limit it stands still for part of each period, and needs the whole buffer for what arrives meanwhile.
+    """
+    is_tight = memory_bytes and memory_bytes < ROOMY_MIB * MIB and not environ.get("GOMEMLIMIT")
+    return RECEIVE_BUFFER_BYTES if is_tight and not cores else None

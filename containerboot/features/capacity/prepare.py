@@ -1,11 +1,12 @@
-"""What each launch of tailscaled needs so that traffic fits: the settings of its runtime, and local ports."""
+"""What each launch of tailscaled needs so that traffic fits: the settings of its runtime, its buffers, and ports."""
 
 import os
 from contextlib import suppress
 
 from containerboot.base import cgroups, log, sysctls
 from containerboot.base.limits import MIB
-from containerboot.features.capacity.plan import plan_runtime
+from containerboot.base.own_process import has_seccomp_filter
+from containerboot.features.capacity.plan import plan_receive_buffer, plan_runtime
 from containerboot.settings.model import Settings
 
 _HEAD_BYTES = 4096
@@ -27,6 +28,14 @@ def prepare_for_traffic(settings: Settings) -> dict[str, str]:
         within = f"limits of {' and '.join(limits)}" if limits else "no limits"
         log.info(f"With {within}, tailscaled gets {describe(chosen)}")
     return chosen
+
+
+def choose_receive_buffer(settings: Settings) -> int | None:
+    if not settings.serves or _only_forwards(settings):
+        return None
+    if has_seccomp_filter():  # A filter may kill the process that borrows a socket, and we cannot ask it first.
+        return None
+    return plan_receive_buffer(*cgroups.read_limits(), os.environ)
 
 
 def describe(variables: dict[str, str]) -> str:
