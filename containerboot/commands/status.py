@@ -108,7 +108,7 @@ def _print(report: Report, forwards: list[ForwardRow], processes: list[ProcessRo
     rows("Mode", [report.mode])
     print_extras(report.extras, wrap=True)
     rows("Runtime", [report.daemon_runtime] if report.daemon_runtime else [])
-    rows("UDP buffer", [f"{report.receive_buffer_bytes // 2**20} MiB"] if report.receive_buffer_bytes else [])
+    rows("UDP buffer", [f"{report.receive_buffer_bytes // 1024} KiB"] if report.receive_buffer_bytes else [])
     rows("Firewall", [f"{report.firewall}, {report.repairs} repairs"] if report.firewall else [])
     unapproved = {each.subject for each in report.notices if each.kind in (Kind.ROUTE_APPROVAL, Kind.SERVICE_APPROVAL)}
     listed("Routes", (_marked(route, {"not confirmed": route in unapproved}) for route in report.routes))

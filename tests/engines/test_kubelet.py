@@ -190,7 +190,7 @@ def test_a_replica_carries_every_load_within_192_mib(lab, kubernetes):
         count = answered(visitors.client, f"https://site.{DOMAIN}", f"{address}:443", load)
         assert count == load["Requests"], kubernetes.kubectl("logs", "-n", "tailscale", "--tail=60", "edge-0").stdout
     status = json.loads(in_replica("containerbootctl", "status", "--json"))
-    assert (status["daemon_runtime"], status["receive_buffer_bytes"]) == ("GOMEMLIMIT=168MiB", 2**20)
+    assert (status["daemon_runtime"], status["receive_buffer_bytes"]) == ("GOMEMLIMIT=168MiB", 768 * 1024)
     assert "oom_kill 0" in in_replica("cat", "/sys/fs/cgroup/memory/memory.oom_control")
     assert workloads.proxies(kubernetes)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
 

@@ -66,13 +66,13 @@ def test_receive_buffers_stay_small_through_a_rebind_and_a_restart_of_tailscaled
     def await_small_sockets(but=()):
         def are_new_and_small():
             buffers = receive_buffers(proxy.pod)
-            return buffers.keys().isdisjoint(but) and [*buffers.values()].count(MIB) == 2 and buffers
+            return buffers.keys().isdisjoint(but) and [*buffers.values()].count(768 * 1024) == 2 and buffers
 
         return eventually(are_new_and_small)
 
     first = await_small_sockets()
-    container.await_log("UDP sockets now buffer 1 MiB")
-    assert re.search(r"UDP buffer +1 MiB", container.exec(CONTROL, "status").stdout)
+    container.await_log("UDP sockets now buffer 768 KiB")
+    assert re.search(r"UDP buffer +768 KiB", container.exec(CONTROL, "status").stdout)
     container.tailscale("debug", "rebind")
     second = await_small_sockets(but=first)
     proxy.await_traffic()

@@ -80,8 +80,8 @@ def test_the_users_values_win_and_the_heap_stays_within_the_limit(memory_bytes, 
 @pytest.mark.parametrize(
     ("mib", "cores", "environ", "expected"),
     [
-        (256, None, {}, MIB),
-        (511, None, {"GOMEMLIMIT": "", "GOGC": "50"}, MIB),
+        (256, None, {}, 768 * 1024),
+        (511, None, {"GOMEMLIMIT": "", "GOGC": "50"}, 768 * 1024),
         (512, None, {}, None),
         (0, None, {}, None),
         (256, 4, {}, None),

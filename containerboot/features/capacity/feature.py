@@ -66,7 +66,7 @@ class Capacity(Feature):
         shrunk = await asyncio.to_thread(shrink, pid, size)
         if not shrunk:
             return
-        log.info(f"To save CPU within the memory limit, tailscaled's UDP sockets now buffer {size // limits.MIB} MiB")
+        log.info(f"To save CPU within the memory limit, tailscaled's UDP sockets now buffer {size // 1024} KiB")
         while True:
             self.receive_buffer_bytes = size if shrunk else None
             await asyncio.sleep(until_tick(LOOK_SECONDS))

@@ -14,7 +14,7 @@ OUR_MIB = 24
 OUR_SHARE = 12  # Of a large limit we leave one part in this many, since the kernel holds more for more connections.
 LEAST_MIB = 64  # Below that the collector never rests.
 ROOMY_MIB = 512  # A smaller limit keeps the heap down by itself.
-RECEIVE_BUFFER_BYTES = MIB  # Half of it saves more CPU, but slows an upload from far away to a busy proxy.
+RECEIVE_BUFFER_BYTES = 768 * 1024  # Less saves more CPU, but slows an upload from far away to a busy node.
 
 
 def plan_runtime(
