@@ -17,6 +17,11 @@ OFTEN = hurried("lab membership", "lab watchdog")
 LOGIN_URL = r"http://\S+/(?:auth/\w{20}|register/hskey-authreq-\d+)"
 
 
+def node_id(container):
+    """None during a new login, which may begin just after the node was ready."""
+    return (container.status()["node"] or {}).get("id")
+
+
 def own_status(container):
     return container.localapi("status?peers=false")["Self"]
 
@@ -159,7 +164,7 @@ def test_a_node_that_was_deleted_while_it_was_off_logs_in_though_it_has_a_cached
     container = pod.start()
     assert "loaded netmap from disk cache" in container.log
     assert pod.device.id != old.id
-    eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
+    eventually(lambda: node_id(container.await_ready()) == pod.device.id)
 
 
 @pytest.mark.parametrize("key", [AUTH_KEY, None], ids=["a key", "a person"])
@@ -178,7 +183,7 @@ def test_such_a_node_logs_in_though_tailscaled_has_dropped_the_login_url(lab, ke
     if not key:
         container.await_log("To authenticate, visit")
         assert lab.control.call("complete-login", eventually(lambda: container.status()["login_url"]))
-    eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id != old.id)
+    eventually(lambda: node_id(container.await_ready()) == pod.device.id != old.id)
 
 
 def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
@@ -192,7 +197,7 @@ def test_with_no_key_such_a_node_is_unhealthy_and_shows_the_login_url(lab):
     container = pod.run(env={"TS_AUTHKEY": None}).await_log("To authenticate, visit")
     throughout(lambda: container.get("/healthz").status == 503, 1)
     assert lab.control.call("complete-login", eventually(lambda: container.status()["login_url"]))
-    eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
+    eventually(lambda: node_id(container.await_ready()) == pod.device.id)
 
 
 def test_a_refusal_of_the_old_login_that_reaches_the_cli_does_not_end_a_new_one_that_works(lab):
@@ -203,7 +208,7 @@ def test_a_refusal_of_the_old_login_that_reaches_the_cli_does_not_end_a_new_one_
     pod.shim("tailscale", f'{real} "$@"; echo "backend error: invalid authkey"; exit 1')
     lab.control.forget(old := pod.device)
     container.await_log("backend error: invalid authkey")
-    eventually(lambda: container.await_ready(5).status()["node"]["id"] == pod.device.id != old.id)
+    eventually(lambda: node_id(container.await_ready(5)) == pod.device.id != old.id)
     throughout(lambda: container.is_running, 1)
 
 
@@ -219,7 +224,7 @@ def test_a_node_that_is_deleted_while_it_runs_logs_in_again(lab, version, manner
     lab.control.forget(old := pod.device)
     container.await_log("Logging in again")
     assert pod.device.id != old.id
-    eventually(lambda: container.await_ready().status()["node"]["id"] == pod.device.id)
+    eventually(lambda: node_id(container.await_ready()) == pod.device.id)
     if client:
         eventually(lambda: tcp_name(client, pod.device.ipv4, 80) == "app")
 
