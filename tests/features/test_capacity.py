@@ -4,7 +4,6 @@ import re
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from tests.support.configs import ingress_entry, site
 from tests.support.hurry import hurried
 from tests.support.notices import await_no_notice, await_notice
 from tests.support.old_kernel import without_calls
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, throughout
 
 pytestmark = pytest.mark.memory_matters
 
@@ -90,8 +89,7 @@ def test_receive_buffers_are_left_alone_where_shrinking_could_harm(lab, kind, co
     proxy, cgroup = LoadedProxy(Visitors(lab), kind), lab.own(Cgroup(lab, mib=256, cores=cores))
     container = proxy.pod.start(*cgroup.enter, OURS, wrap=wrap)
     proxy.await_traffic()
-    time.sleep(1)
-    assert [*receive_buffers(proxy.pod).values()].count(7 * MIB) == 2
+    throughout(lambda: [*receive_buffers(proxy.pod).values()].count(7 * MIB) == 2, 1)
     assert container.status()["receive_buffer_bytes"] is None
 
 
