@@ -44,6 +44,7 @@ def test_every_load_is_carried_within_192_mib(lab, kind):
     assert [proxy.carries(LOADS[name], cgroup) for name in ("downloads", "uploads", "connections")] == [True] * 3
     assert "With limits of 192 MiB, tailscaled gets GOMEMLIMIT=168MiB" in container.log
     assert container.status()["daemon_runtime"] == "GOMEMLIMIT=168MiB"
+    assert "GOMEMLIMIT=168MiB" in container.exec(CONTROL, "status").stdout
 
 
 def test_the_runtime_follows_the_mode_and_the_users_own_values(lab):
