@@ -79,6 +79,7 @@ class DaemonRun:
         self.firewall: Fact[FirewallPlan | None] = Fact(None)  # features/forwarding.py
         self.served: Fact[Served | None] = Fact(None)  # serve/apply.py
         self.serve_bytes: Fact[int | None] = Fact(None)  # serve/apply.py
+        self.receive_buffer_bytes: Fact[int | None] = Fact(None)  # features/capacity/
 
     @property
     def live_daemon(self) -> SupervisedDaemon | None:

@@ -158,6 +158,6 @@ class Health:
             backends=tuple(sorted(probed)),
             extras=describe_extras(settings),
             daemon_runtime=run.daemon.process.runtime if run.daemon else "",
-            receive_buffer_bytes=self._features.capacity.receive_buffer_bytes,
+            receive_buffer_bytes=run.receive_buffer_bytes.value,
             small_mtu=self._features.small_mtu.packet_bytes if self._features.small_mtu else None,
         )

@@ -78,6 +78,8 @@ def test_receive_buffers_stay_small_through_a_rebind_and_a_restart_of_tailscaled
     proxy.await_traffic()
     assert proxy.carries(LOADS["uploads"], cgroup)
     container.daemon.kill()
+    status = eventually(lambda: (status := container.report())["daemon_restarts"] and status)
+    assert status["receive_buffer_bytes"] is None or 768 * 1024 in receive_buffers(proxy.pod).values()
     await_small_sockets(but=second)
 
 

@@ -28,7 +28,6 @@ class Capacity(Feature):
         self._notices: dict[str, tuple[str, float]] = {}  # By subject, each with its end.
         self._kills = 0
         self._failed_inserts: int | None = None
-        self.receive_buffer_bytes: int | None = None  # While tailscaled's sockets have a size of ours.
 
     def daemon_loops(self, run: DaemonRun) -> Iterator[Job]:
         yield self._keep_looking(run)
@@ -52,14 +51,13 @@ class Capacity(Feature):
             )
 
     async def _keep_buffers_small(self, run: DaemonRun) -> None:
-        self.receive_buffer_bytes = None
         await asyncio.sleep(UNHURRIED_SECONDS)
         with suppress(Shortage), naming_shortages():  # tailscaled works with its own buffers too.
             size = choose_receive_buffer(self._context.settings)
             if size and run.daemon:
-                await self._shrink_each_new_socket(run.daemon.process.pid, size)
+                await self._shrink_each_new_socket(run, run.daemon.process.pid, size)
 
-    async def _shrink_each_new_socket(self, pid: int, size: int) -> None:
+    async def _shrink_each_new_socket(self, run: DaemonRun, pid: int, size: int) -> None:
         """tailscaled opens new ones when the network changes. It returns if the first are small, or out of reach."""
         from containerboot.features.capacity.receive_buffers import are_still_open, shrink  # With ctypes and psutil.
 
@@ -68,7 +66,7 @@ class Capacity(Feature):
             return
         log.info(f"To save CPU within the memory limit, tailscaled's UDP sockets now buffer {size // 1024} KiB")
         while True:
-            self.receive_buffer_bytes = size if shrunk else None
+            run.receive_buffer_bytes.set(size if shrunk else None)
             await asyncio.sleep(until_tick(LOOK_SECONDS))
             if not (shrunk and are_still_open(shrunk)):
                 shrunk = await asyncio.to_thread(shrink, pid, size)
