@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_PIDFD_OPEN = 434  # These two have one number on every architecture.
+# Python 3.13 has no os.pidfd_getfd, and some builds lack os.pidfd_open. Each has one number on every architecture.
+_PIDFD_OPEN = 434
 _PIDFD_GETFD = 438
 _SO_RCVBUFFORCE = 33
 
