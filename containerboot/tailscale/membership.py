@@ -17,9 +17,9 @@ from containerboot.tailscale.tailnet import State
 from containerboot.tailscale.watchdog import ANSWER_SECONDS, StatusCall
 
 LOOK_SECONDS = TICK_SECONDS
-LOOKS_BETWEEN_QUESTIONS = 5
-QUESTION_SECONDS = 5
-LISTEN_SECONDS = 50  # tailscaled asks for its map again within 45 s.
+SECONDS_BETWEEN_QUESTIONS = 50  # At least, since a question waits for the next look.
+PING_SECONDS = 5
+LISTEN_SECONDS = 50  # tailscaled repeats a refused request within 45 s, and a question of ours does not hurry it.
 MOST_WITNESSES = 12
 SILENCE_SECONDS = 2  # Most logins are answered sooner, and so cost no look at tailscaled's stacks.
 SAVED_LOGIN = Source(Topic.AUTH, "saved login", Effect.LOGGED)
@@ -65,10 +65,9 @@ async def _replace_lost_login_url(api: LocalApi) -> None:
 async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bus, troubles: Troubles) -> None:
     """Wait for the control server to say that it knows no such node, and then have its answer to the saved login."""
     witnesses = _Witnesses(api)
-    looks = 0
+    ask_at = time.monotonic() + SECONDS_BETWEEN_QUESTIONS
     while True:
         await asyncio.sleep(until_tick(LOOK_SECONDS))
-        looks += 1
         status = await status_call.result(ANSWER_SECONDS)
         prefs = bus.prefs.value
         if not (isinstance(status, Status) and prefs and bus.node.value) or status.auth_url:
@@ -77,11 +76,13 @@ async def _register_once_unknown(api: LocalApi, status_call: StatusCall, bus: Bu
             if status.is_online:
                 # Headscale keeps a deleted node's stream open, so only a new request shows it. That has a cost: the
                 # server passes it on to every peer. So it is made only if no peer knows this node.
-                is_due = looks % LOOKS_BETWEEN_QUESTIONS == 0 and not is_tailscales_server(prefs.control_url)
-                if not is_due or await witnesses.know_this_node():
+                if time.monotonic() < ask_at or is_tailscales_server(prefs.control_url):
                     continue
-            seconds = QUESTION_SECONDS if status.is_online else LISTEN_SECONDS
-            if await api.logs_that_it_is_unknown(seconds, sends_update=status.is_online):
+                ask_at = time.monotonic() + SECONDS_BETWEEN_QUESTIONS
+                if await witnesses.know_this_node():
+                    continue
+                log.debug("No peer shows that it knows this node. Asking the control server.")
+            if await api.logs_that_it_is_unknown(LISTEN_SECONDS, sends_update=status.is_online):
                 log.info("The control server says that it knows no such node. Offering it the saved login.")
                 await api.disconnect_control()  # It ends the old stream, which would pass for an acceptance.
                 await retry(troubles, "offer the saved login", api.register_again, source=SAVED_LOGIN)
@@ -105,7 +106,7 @@ class _Witnesses:
         if not self._addresses:  # The list of peers may be long, so one reading serves for many questions.
             online = [peer for peer in await self._api.peers() if peer.online and peer.system not in _PHONES]
             self._addresses = [peer.addresses[0] for peer in online[:MOST_WITNESSES] if peer.addresses]
-        if self._addresses and await self._api.peer_answers(self._addresses[-1], QUESTION_SECONDS):
+        if self._addresses and await self._api.peer_answers(self._addresses[-1], PING_SECONDS):
             return True
         del self._addresses[-1:]
         return False

@@ -98,9 +98,11 @@ TIMERS = {
     "lab state audit": {"containerboot.features.state:AUDIT_SECONDS": 1},
     "lab watchdog": {"containerboot.tailscale.watchdog:POLL_SECONDS": 0.5},
     "lab membership": {
-        "containerboot.tailscale.membership:LOOK_SECONDS": 0.5,
-        "containerboot.tailscale.membership:QUESTION_SECONDS": 2,
+        "containerboot.tailscale.membership:LOOK_SECONDS": 0.25,
+        "containerboot.tailscale.membership:SECONDS_BETWEEN_QUESTIONS": 2.5,
+        "containerboot.tailscale.membership:PING_SECONDS": 2,
     },
+    "lab short listening": {"containerboot.tailscale.membership:LISTEN_SECONDS": 3},
     "lab names": {
         "containerboot.features.external_name:REFRESH_SECONDS": 0.5,
         "containerboot.features.serve_rules.targets:FOLLOW_SECONDS": 0.3,
