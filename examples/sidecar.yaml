@@ -44,6 +44,7 @@ spec:
       env:
         - {name: TS_KUBE_SECRET, value: app-tailscale}
         - {name: TS_AUTH_ONCE, value: "true"}
+        - {name: TS_SOCKET, value: /var/run/tailscale/tailscaled.sock}
         - {name: TS_ENABLE_HEALTH_CHECK, value: "true"}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
