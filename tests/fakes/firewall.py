@@ -160,8 +160,6 @@ class Firewall:
         handles = "--handle" in call.arguments
         words = [word for word in call.arguments if not word.startswith("--")]
         script = call.stdin() if words == ["-f", "-"] else " ".join(words)
-        if "counter; }" in script:  # As before Linux 5.7.
-            raise Failed("Error: Could not process rule: Operation not supported")
         with self.lock:
             match words:
                 case ["list", "ruleset"]:
