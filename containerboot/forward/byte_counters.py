@@ -58,6 +58,9 @@ class ByteCounters:
         """An element that stays keeps its count, unless `before` is unknown."""
         afresh = [] if before is not None else [self._table.create(), self._table.delete(), *self._definition()]
         nft_wire.commit([*afresh, *self._changes(wanted, before or {})])
+        if afresh and not self._table.has_counters("tcp_to_backend"):
+            self.remove()  # Its rules would slow each packet, and count none.
+            raise OSError("this kernel's sets have no counters")
 
     def read(self, names: Names) -> Counts:
         counts = Counts()

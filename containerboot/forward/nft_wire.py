@@ -12,11 +12,12 @@ from containerboot.forward.nft_query import INET
 _SUBSYSTEM = 10
 _BEGIN, _END = 16, 17
 _NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN, _NEW_RULE = 0xA00, 0xA02, 0xA03, 0xA06
-_NEW_SET, _NEW_KEYS, _GET_KEYS, _DELETE_KEYS = 0xA09, 0xA0C, 0xA0D, 0xA0E
+_NEW_SET, _GET_SET, _NEW_KEYS, _GET_KEYS, _DELETE_KEYS = 0xA09, 0xA0A, 0xA0C, 0xA0D, 0xA0E
 _CREATE, _APPEND, _ACKNOWLEDGE = 0x400, 0x800, 0x004
 _FORWARD_HOOK = 2
 _VERDICT_REGISTER, _REGISTER = 0, 1
 _RETURN = -5
+_FOR_EACH_KEY = 17  # The attribute of a set that gives its keys their counters.
 _KEYS_IN_A_MESSAGE = 1000  # An attribute holds less than 64 KiB.
 _TRANSACTION_BYTES = 100_000  # Half of a socket's buffer, which a rootless container may not enlarge.
 
@@ -82,15 +83,20 @@ class Table:
         return Message(_NEW_RULE, _CREATE | _APPEND, self._naming + pack(fields))
 
     def create_counting_set(self, set_name: str, key: KeyType) -> Message:
-        name, key_type, key_size, identifier, for_each_key = 2, 4, 5, 10, 17
+        name, key_type, key_size, identifier = 2, 4, 5, 10
         fields = {
             name: _text(set_name),
             key_type: _number(key.number),
             key_size: _number(key.size),
             identifier: _number(0),  # The kernel demands one, but our rules find a set by its name.
-            for_each_key | NESTED: pack({1: _text("counter")}),
+            _FOR_EACH_KEY | NESTED: pack({1: _text("counter")}),
         }
         return Message(_NEW_SET, _CREATE, self._naming + pack(fields))
+
+    def has_counters(self, set_name: str) -> bool:
+        """Before Linux 5.7 the kernel makes a counting set with no error, and with no counters."""
+        (answer,) = netlink.ask(_GET_SET, INET, self._naming + pack({2: _text(set_name)}))
+        return _FOR_EACH_KEY in unpack(answer)
 
     def add_keys(self, set_name: str, keys: Sequence[bytes]) -> Iterator[Message]:
         return self._change_keys(_NEW_KEYS, _CREATE, set_name, keys)
@@ -99,7 +105,7 @@ class Table:
         return self._change_keys(_DELETE_KEYS, 0, set_name, keys)
 
     def read_bytes(self, set_name: str) -> dict[bytes, int]:
-        """Return the bytes that each key of a set has counted. Before Linux 5.7 no key has a counter."""
+        """Return the bytes that each key of a set has counted."""
         elements, key, counter = 3, 1, 7
         counted = {}
         for answer in netlink.ask(_GET_KEYS, INET, self._naming + pack({2: _text(set_name)}), for_all=True):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from containerboot.forward import netlink, nft_wire
 from containerboot.forward.byte_counters import ByteCounters, elements_of
 from containerboot.forward.nft_query import nft_is_unused
 from containerboot.forward.ruleset import Forward, Ruleset
@@ -58,6 +59,21 @@ def test_more_forwards_than_a_message_holds_are_added_and_deleted(lab):
         counters.remove()
         with pytest.raises(FileNotFoundError):
             counters.write(many(3), many(2))
+
+
+def test_a_kernel_that_makes_sets_with_no_counters_is_an_error_and_keeps_no_table(lab, monkeypatch):
+    create = nft_wire.Table.create_counting_set
+
+    def as_linux_5_4_reads_it(*arguments):
+        message = create(*arguments)
+        known = {kind: data for kind, data in netlink.unpack(message.attributes).items() if kind < 17}
+        return message._replace(attributes=netlink.pack(known))
+
+    monkeypatch.setattr(nft_wire.Table, "create_counting_set", as_linux_5_4_reads_it)
+    host = lab.host()
+    with host.inside(), pytest.raises(OSError, match="sets have no counters"):
+        ByteCounters("tailscale0").write(many(2), None)
+    assert host.sh("nft list tables") == ""
 
 
 def test_a_saved_ruleset_loads_again_and_the_table_alone_needs_no_audit(lab):
