@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import click
 
 from tests.lab.cgroup import Cgroup
+from tests.lab.distance import Distance
 from tests.lab.load import FEW_PORTS, LOADS, LoadedProxy, Visitors
 from tests.lab.tailnet import map_only_peer
 from tests.support.waiting import eventually
@@ -17,6 +19,8 @@ LIMITS_MIB = {"ours": (128, 160, 192, 256), "go": (256, 384, 512, 768)}
 TEN_TIMES = {"Clients": 5000, "Requests": 5000, "Down": 20_000}
 PEERS = 10_000
 IDLE_CONNECTIONS = 10_000
+FAR_UPLOAD = {"Clients": 1, "Requests": 1, "Up": 100_000_000}
+FAR_SECONDS = 0.06
 
 
 class Rival(NamedTuple):
@@ -77,6 +81,23 @@ def in_turns(lab, rivals, *, kind, turns, ten_times=False):
     return samples
 
 
+def upload_from_afar(lab, setups, *, turns):
+    """{who: seconds of each turn}. A sender that is far away has the most in flight, so small buffers harm it first."""
+    visitors = Visitors(lab)
+    rivals = {"go": Rival(setups["go"]), "ours": Rival(setups["ours"], 256)}
+    running = {who: _start(visitors, "ingress", rival) for who, rival in rivals.items()}
+    running["ours"][2].await_log("UDP sockets now buffer")
+    for proxy, _, _ in running.values():
+        lab.own(Distance(lab, visitors.client, proxy.pod, FAR_SECONDS))
+    seconds = defaultdict(list)
+    for turn in range(turns):
+        for who in sorted(running, reverse=bool(turn % 2)):
+            started = time.monotonic()
+            assert running[who][0].carries(FAR_UPLOAD)
+            seconds[who].append(time.monotonic() - started)
+    return seconds
+
+
 def carries_every_load(lab, setup, *, kind, mib):
     proxy, cgroup, _ = _start(Visitors(lab), kind, Rival(setup, mib))
     return all(proxy.carries(load, cgroup) for load in LOADS.values())
@@ -116,6 +137,7 @@ def measure(run, setups, rounds):
         "replica": turns("replica", 4 * rounds, serving),
         "ten times": turns("replica", 2, {"go": Rival(go), "none": Rival(ours)}, ten_times=True),
         "half a core": turns("replica", 4, half_a_core),
+        "afar": run(partial(upload_from_afar, turns=4 * rounds), setups),
         "ports": {who: run(answered_with_few_ports, setup) for who, setup in setups.items()},
         "resets": {who: run(reset_at_a_stop, setup) for who, setup in setups.items()},
     }

@@ -1,10 +1,12 @@
 """The results of tests/bench/load.py, as rows: a label, our cell, Go's, the target in words, and whether it is met."""
 
-from tests.bench.load import IDLE_CONNECTIONS
+from statistics import median
+
+from tests.bench.load import FAR_SECONDS, IDLE_CONNECTIONS
 from tests.lab.load import LOADS
 
 KINDS = {"ingress": "a plain Ingress over HTTPS", "replica": "a replica over HTTP"}
-SMALLEST_MIB, PEAK = 192, 0.65
+SMALLEST_MIB, PEAK, TIME_FROM_AFAR = 192, 0.65, 1.1
 CPU_AT_A_LIMIT, CPU_WITH_NO_LIMIT, CPU_OF_A_FORWARD = 1.3, 1.25, 1.1
 
 
@@ -22,6 +24,13 @@ def _peak(label, samples, most):
     return label, f"{ours:,.0f} MiB", f"{go:,.0f} MiB", target, not most or ours / go <= most
 
 
+def _afar(seconds):
+    ours, go = median(seconds["ours"]), median(seconds["go"])
+    label = f"An upload of 100 MB from {FAR_SECONDS * 1000:.0f} ms away at 256Mi, against Go with no limit"
+    target = f"{ours / go:.2f} of Go's; at most {TIME_FROM_AFAR}"
+    return label, f"{ours:.2f} s", f"{go:.2f} s", target, ours / go <= TIME_FROM_AFAR
+
+
 def rows(results):
     for kind, name in KINDS.items():
         ours, go = (results["smallest"][kind][who] for who in ("ours", "go"))
@@ -31,6 +40,7 @@ def rows(results):
             yield "Its kills for memory at 256Mi", str(kills), "", "None", False
         yield _peak("Its peak with no limit", results[kind], PEAK)
         yield _cpu("Its CPU with no limit", results[kind], "none", CPU_WITH_NO_LIMIT)
+    yield _afar(results["afar"])
     yield _peak("A replica's peak with 10,000 peers and 5,000 connections", results["ten times"], None)
     yield _cpu("Its CPU", results["ten times"], "none", None)
     yield _cpu(
